@@ -1,0 +1,32 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.ready
+KERNEL_SOURCES := CMakeLists.txt $(wildcard src/flash_attn_compat/backends/cpu/csrc/*)
+VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring
+
+.PHONY: demo test lint bench $(VENDOR_TESTS)
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m flash_attn_compat bench
+
+# Each installs a vendor's real package in an environment of its own, under .venvs.
+$(VENDOR_TESTS): test-%: | $(READY)
+	tests/vendors/$*/run.sh
+
+$(READY): pyproject.toml $(KERNEL_SOURCES)
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(TORCH)'
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""What every signature and backend shares: the request, its checks, the operators and the router."""

@@ -1,0 +1,124 @@
+"""From the many ways callers spell an option to one Request."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import MAX_SEQLEN
+from .dropout import draw_seed
+from .plans import check_tensor
+from .request import Request
+from .router import current_pin
+
+_NO_WINDOW = (-1, -1)
+Window = tuple[int | None, int | None] | list[int] | Tensor | None
+BlockSize = int | tuple[int, int] | list[int] | None
+
+
+def make_request(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = None,
+    softcap: float | None = 0.0,
+    dropout_p: float | None = 0.0,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    block_size: BlockSize = None,
+    backend: str | None = None,
+    **fields: Any,
+) -> Request:
+    """`fields` are Request's own, and pass through as they are."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        for name, value in ("q", q), ("k", k), ("v", v):
+            check_tensor(f"{name}_cache" if name != "q" and fields.get("from_cache") else name, value)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q, k, v, fields)
+    if window_size is not None and (type(window_size) is not tuple or window_size != _NO_WINDOW):
+        fields["window_left"], fields["window_right"] = _window(window_size)
+    if causal:
+        fields["window_right"] = 0
+    if softcap:
+        fields["softcap"] = _number("softcap", softcap)
+    if dropout_p:
+        fields["dropout_p"] = _number("dropout_p", dropout_p)
+        if "seed" not in fields:
+            fields["seed"] = draw_seed(q.device)
+    if max_seqlen_q is not None:
+        fields["max_seqlen_q"] = _max_seqlen("max_seqlen_q", max_seqlen_q)
+    if max_seqlen_k is not None:
+        fields["max_seqlen_k"] = _max_seqlen("max_seqlen_k", max_seqlen_k)
+    if block_size is not None:
+        fields["block_q"], fields["block_k"] = _block_size(block_size, fields.get("block_indices") is not None)
+    if softmax_scale is None:
+        head_dim = q.shape[-1] if q.dim() else 0
+        if fields.get("qv") is not None:
+            head_dim += fields["qv"].shape[-1]
+        softmax_scale = head_dim**-0.5 if head_dim else 1.0
+    elif type(softmax_scale) is not float:
+        softmax_scale = _number("softmax_scale", softmax_scale)
+    return Request(q, k, v, softmax_scale=softmax_scale, backend=current_pin(backend), **fields)
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    number = _number(name, value)
+    if not number.is_integer():
+        raise ValueError(f"{name} is {value!r}; it must be a whole number")
+    return int(number)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which it cannot get; it must be a constant")
+    if not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    return float(value)
+
+
+def _window(window_size: Any) -> tuple[int, int]:
+    sides = window_size.tolist() if hasattr(window_size, "tolist") else window_size
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise ValueError(f"window_size is {window_size!r}; it must be a pair (left, right)")
+    left, right = (-1 if side is None else integer("window_size", side) for side in sides)
+    return left if 0 <= left < MAX_SEQLEN else -1, right if 0 <= right < MAX_SEQLEN else -1
+
+
+def _max_seqlen(name: str, value: Any) -> int:
+    if isinstance(value, Tensor) and (torch.compiler.is_compiling() or value.device.type != "cpu"):
+        return -1  # reading it would stall the device or break the graph, and the token count is a bound too
+    bound = integer(name, value)
+    if bound < 0:
+        raise ValueError(f"{name} is {bound}; it must not be negative")
+    return min(bound, MAX_SEQLEN)
+
+
+def _block_size(block_size: Any, per_token: bool) -> tuple[int, int]:
+    pair = isinstance(block_size, (tuple, list))
+    if pair and (per_token or len(block_size) != 2):
+        raise ValueError(f"block_size is {block_size!r}; it must be an int, or with block_mask a pair (q, k)")
+    block_q, block_k = (integer("block_size", size) for size in (block_size if pair else (block_size, block_size)))
+    if not (0 < block_q <= MAX_SEQLEN and 0 < block_k <= MAX_SEQLEN):
+        raise ValueError(f"block_size is {block_size!r}; it must be from 1 to {MAX_SEQLEN}")
+    return 0 if per_token else block_q, block_k
+
+
+def _autocast(q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """Cast as PyTorch's attention does. A cache is never copied: the query follows it instead."""
+    if not (torch.amp.is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type)):
+        return q, k, v
+    castable = (torch.float16, torch.bfloat16, torch.float32)
+    cached = fields.get("from_cache") or fields.get("block_table") is not None
+    dtype = k.dtype if cached and k.dtype in castable else torch.get_autocast_dtype(q.device.type)
+
+    def cast(x: Tensor) -> Tensor:
+        return x.to(dtype) if x.dtype in castable else x
+
+    if fields.get("qv") is not None:
+        fields["qv"] = cast(fields["qv"])
+    return (cast(q), k, v) if cached else (cast(q), cast(k), cast(v))

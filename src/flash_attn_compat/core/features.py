@@ -1,0 +1,58 @@
+"""The features that a call can ask for, and a backend can declare."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from .request import Facts
+
+
+class Feature(NamedTuple):
+    title: str
+    used_by: Callable[[Facts], bool]
+    has_gradient: bool = True
+
+
+def _stores(dtype: torch.dtype) -> Callable[[Facts], bool]:
+    return lambda call: dtype in (call.k.dtype, call.v.dtype)
+
+
+FEATURES = {
+    "varlen": Feature("varlen", lambda call: call.cu_seqlens_q is not None or call.cu_seqlens_k is not None),
+    "causal": Feature("causal", lambda call: call.window_right == 0),
+    "window": Feature("window_size", lambda call: call.window_left >= 0 or call.window_right > 0),
+    "attention_chunk": Feature("attention_chunk", lambda call: call.attention_chunk > 0),
+    "gqa": Feature("GQA", lambda call: call.heads != call.heads_k),
+    "head_dim_v": Feature("a V head size of its own", lambda call: call.head_dim != call.head_dim_v),
+    "softcap": Feature("softcap", lambda call: call.softcap > 0),
+    "alibi": Feature("alibi_slopes", lambda call: call.alibi_slopes is not None),
+    "sinks": Feature("s_aux", lambda call: call.s_aux is not None),
+    "dropout": Feature("dropout", lambda call: call.dropout_p > 0),
+    "dropout_mask": Feature("returning the dropout mask", lambda call: call.needs_dropout_mask),
+    "lse": Feature("returning the LSE", lambda call: call.needs_lse),
+    "backward": Feature("the backward pass", lambda call: call.needs_grad),
+    "deterministic": Feature("deterministic=True", lambda call: call.needs_grad and call.deterministic),
+    "seqused_q": Feature("seqused_q", lambda call: call.seqused_q is not None),
+    "seqused_k": Feature("cache_seqlens or seqused_k", lambda call: call.seqused_k is not None),
+    "leftpad": Feature("cache_leftpad", lambda call: call.cache_leftpad is not None, False),
+    "batch_idx": Feature("cache_batch_idx", lambda call: call.cache_batch_idx is not None, False),
+    "paged": Feature("block_table", lambda call: call.block_table is not None, False),
+    "int8": Feature("an int8 cache", _stores(torch.int8), False),
+    "int4": Feature("an int4 cache", _stores(torch.int32), False),
+    "fp8": Feature("an fp8 cache", _stores(torch.float8_e4m3fn), False),
+    "qv": Feature("qv", lambda call: call.qv is not None, False),
+    "descale": Feature("descaling", lambda call: call.qk_descale is not None or call.v_descale is not None, False),
+    "block_indices": Feature("block_indices", lambda call: call.block_indices is not None),
+    "block_mask": Feature("block_mask", lambda call: call.block_mask is not None),
+}
+
+
+def features_of(facts: Facts) -> list[str]:
+    return [name for name, feature in FEATURES.items() if feature.used_by(facts)]
+
+
+def without_gradient(facts: Facts) -> list[str]:
+    """The parts of a call that are for inference only."""
+    found = [FEATURES[name].title for name in features_of(facts) if not FEATURES[name].has_gradient]
+    return [*found, "flash_attn_with_kvcache"] if facts.from_cache else found

@@ -1,0 +1,212 @@
+"""Appending to a KV cache: a mutating step of its own, which checks the whole call before it writes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .arguments import integer
+from .attention import admit, attend
+from .checks import FLOATS, INDICES, check_device, check_dtype, check_shape
+from .library import define, runs_eagerly, schema_of
+from .plans import check_tensor, check_tensors, plan
+from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
+from .request import Request, Result
+from .rotary import rotate
+from .sequences import key_slots, locate_tokens, read_in_range, read_offsets, sequences
+
+
+class NewTokens(NamedTuple):
+    k_new: Tensor  # (B, new, Hk, D), or (total_new, Hk, D) with cu_seqlens_k_new
+    v_new: Tensor
+    cu_seqlens_k_new: Tensor | None = None
+    rotary_cos: Tensor | None = None  # (positions, rotary_dim / 2)
+    rotary_sin: Tensor | None = None
+    rotary_seqlens: Tensor | None = None  # (B,) the first new position; by default the first new slot
+    rotary_interleaved: bool = True
+
+
+_LABELS = {"k_new": "k", "v_new": "v"}
+
+
+def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
+    """`cache_seqlens` as one length for each sequence."""
+    if cache_seqlens is None or (isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()):
+        return cache_seqlens
+    check_tensor("q", q)
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    if isinstance(cache_seqlens, Tensor):
+        return cache_seqlens.expand(batch)
+    if isinstance(cache_seqlens, (list, tuple)):
+        return torch.tensor(cache_seqlens, device=q.device)
+    return torch.full((batch,), integer("cache_seqlens", cache_seqlens), dtype=torch.int32, device=q.device)
+
+
+def attend_with_cache(request: Request, new: NewTokens) -> Result:
+    """Append the new tokens, if there are any, at `request.seqused_k`; then attend to the longer cache."""
+    if new.k_new is None and new.v_new is None:
+        for field in ("cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens"):
+            if getattr(new, field) is not None:
+                raise ValueError(f"{field} needs new k and v, and both are None")
+        return attend(request)
+    for field, value in zip(new._fields[:-1], new, strict=False):
+        if value is not None or field in _LABELS:
+            check_tensor(_LABELS.get(field, field), value)
+    if request.seqused_k is None:
+        raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
+    admit(request)
+    if torch._C._is_any_autocast_enabled():
+        new = new._replace(k_new=new.k_new.to(request.q.dtype), v_new=new.v_new.to(request.q.dtype))
+    if runs_eagerly(request.q, request.k, request.v):
+        with torch.no_grad():
+            q, seqused_k = _append(request, new)
+    else:
+        check_tensors(request)
+        with torch.no_grad():
+            q, seqused_k = _append_operator(*request, *new)
+    if new.rotary_cos is None:
+        q = request.q
+    elif request.q.requires_grad:
+        q = q + (request.q - request.q.detach())  # stay in the graph, so that a backward pass raises
+    return attend(request._replace(q=q, seqused_k=seqused_k))
+
+
+def check_append(request: Request, new: NewTokens) -> None:
+    """The static checks of the new tokens, for a request that has passed its own."""
+    for field, value in zip(new._fields[:-1], new, strict=False):
+        if value is not None:
+            check_device(_LABELS.get(field, field), value, request.q.device)
+    tokens: dict[str, int | None] = {"batch": request.batch, "seqlen_new": None}
+    if new.cu_seqlens_k_new is not None:
+        tokens = {"total_new": None}
+        check_dtype("cu_seqlens_k_new", new.cu_seqlens_k_new, INDICES)
+        check_shape("cu_seqlens_k_new", new.cu_seqlens_k_new, **{"batch + 1": request.batch + 1})
+    check_shape("k", new.k_new, **tokens, heads_k=request.heads_k, head_dim=request.head_dim)
+    tokens = dict(zip(tokens, new.k_new.shape, strict=False))
+    check_shape("v", new.v_new, **tokens, heads_k=request.heads_k, head_dim=request.head_dim_v)
+    for name, tensor, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
+        check_dtype(name, tensor, (request.q.dtype,))
+        if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
+            raise ValueError(f"{name}_cache is an expanded view; appending needs memory for every slot")
+        if cache.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{name}_cache was made in inference mode; appending to it needs that mode too")
+    if new.rotary_cos is None and new.rotary_sin is None and new.rotary_seqlens is None:
+        return
+    if new.rotary_cos is None or new.rotary_sin is None:
+        raise ValueError("rotary_cos and rotary_sin are both needed for rotary embedding")
+    check_dtype("rotary_cos", new.rotary_cos, FLOATS)
+    check_dtype("rotary_sin", new.rotary_sin, FLOATS)
+    check_shape("rotary_cos", new.rotary_cos, positions=None, angles=None)
+    positions, angles = new.rotary_cos.shape
+    check_shape("rotary_sin", new.rotary_sin, positions=positions, angles=angles)
+    if 2 * angles > request.head_dim:
+        raise ValueError(f"rotary_cos turns {2 * angles} channels; it must not exceed head_dim, {request.head_dim}")
+    if new.rotary_seqlens is not None:
+        check_dtype("rotary_seqlens", new.rotary_seqlens, INDICES)
+        check_shape("rotary_seqlens", new.rotary_seqlens, batch=request.batch)
+
+
+def _append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
+    """Returns the rotated queries (empty without rotary) and the new lengths."""
+    assert request.seqused_k is not None
+    backend = plan(request).backend
+    check_append(request, new)
+    k, v, offsets = new.k_new, new.v_new, new.cu_seqlens_k_new
+    seqused_k = request.seqused_k + (k.shape[1] if offsets is None else offsets.diff().to(request.seqused_k.dtype))
+    if backend.reads_on_host or k.device.type == "cpu" or offsets is not None:
+        total = _check_values(request, new, seqused_k)
+        k, v = (k, v) if offsets is None else (k[:total], v[:total])
+
+    sequence, step = _places(k, offsets)
+    q = request.q.new_empty(0)
+    if new.rotary_cos is not None and new.rotary_sin is not None:
+        first = request.seqused_k if new.rotary_seqlens is None else new.rotary_seqlens
+        position = first[sequence] + step
+        k = rotate(k, new.rotary_cos[position], new.rotary_sin[position], new.rotary_interleaved)
+        q_sequence, q_step = _places(request.q, request.cu_seqlens_q)
+        # Only padding can lie past the table's end.
+        position = (first[q_sequence] + q_step * _queries_advance(request)).clamp(max=len(new.rotary_cos) - 1)
+        q = rotate(request.q, new.rotary_cos[position], new.rotary_sin[position], new.rotary_interleaved).contiguous()
+
+    row = sequence if request.cache_batch_idx is None else request.cache_batch_idx[sequence]
+    slots = key_slots(request, row, request.seqused_k[sequence] + step)
+    _store(request.k, request.k_scale, slots, k)
+    _store(request.v, request.v_scale, slots, v)
+    return q, seqused_k
+
+
+def _places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's sequence and its place in it, broadcasting to the leading axes of x."""
+    if cu_seqlens is not None:
+        return locate_tokens(cu_seqlens, len(x))
+    return torch.arange(x.shape[0], device=x.device)[:, None], torch.arange(x.shape[1], device=x.device)
+
+
+def _queries_advance(request: Request) -> bool:
+    """As upstream: without a mask, all queries take the first new position. A window past the capacity is none."""
+    sides = request.window_left, request.window_right
+    return request.attention_chunk > 0 or any(0 <= side < request.capacity for side in sides)
+
+
+def _check_values(request: Request, new: NewTokens, seqused_k: Tensor) -> int:
+    """Returns the number of new tokens."""
+    assert request.seqused_k is not None
+    capacity = request.capacity
+    before = read_in_range("cache_seqlens", request.seqused_k, [capacity] * request.batch, "the capacity")
+    if new.cu_seqlens_k_new is not None:
+        read_offsets("cu_seqlens_k_new", new.cu_seqlens_k_new, len(new.k_new))
+    added = [end - start for start, end in zip(before, seqused_k.tolist(), strict=True)]
+    for index, (length, count) in enumerate(zip(before, added, strict=True)):
+        if length + count > capacity:
+            raise ValueError(
+                f"cache_seqlens[{index}] = {length}, and k adds {count}; the sum must not exceed "
+                f"the capacity of {'k_cache' if request.block_table is None else 'block_table'}, {capacity}"
+            )
+    if request.cache_leftpad is not None:
+        read_in_range("cache_leftpad", request.cache_leftpad, before, "the slots in use")
+    found = sequences(request._replace(seqused_k=seqused_k))
+    if new.rotary_cos is not None:
+        rows, advance = len(new.rotary_cos), _queries_advance(request)
+        if new.rotary_seqlens is not None:
+            before = read_in_range("rotary_seqlens", new.rotary_seqlens, [rows] * request.batch, "the table's length")
+        for index, (first, count, sequence) in enumerate(zip(before, added, found, strict=True)):
+            needed = first + max(count, sequence.seqlen_q if advance else min(sequence.seqlen_q, 1))
+            if needed > rows:
+                raise ValueError(f"rotary_cos has {rows} positions; sequence {index} needs {needed}")
+    return sum(added)
+
+
+def _store(cache: Tensor, scale: Tensor | None, slots: tuple[Any, Tensor], values: Tensor) -> None:
+    if cache.dtype not in QUANTIZED:
+        cache[slots] = values
+        return
+    assert scale is not None
+    scale = scale[(None,) * (4 - scale.dim())]
+    shared = [size == 1 or stride == 0 for size, stride in zip(scale.shape, scale.stride(), strict=True)]
+    if not all(shared[:2]) and all(size == 1 or not one for size, one in zip(cache.shape[:2], shared, strict=False)):
+        # Every slot has a scale of its own, so the new tokens set theirs.
+        own = scale[:, :, : 1 if shared[2] else None, : 1 if shared[3] else None]
+        own[slots] = fit_scale(values, [axis for axis in (-2, -1) if shared[axis]], cache.dtype).to(scale.dtype)
+    stored = encode(values, scale.expand(unpacked_shape(cache))[slots], cache.dtype)
+    as_integer = torch.int8 if cache.dtype.is_floating_point else cache.dtype  # few devices can index fp8
+    cache.view(as_integer)[slots] = stored.view(as_integer)
+
+
+def _split(fields: tuple[Any, ...]) -> tuple[Request, NewTokens]:
+    count = len(Request._fields)
+    return Request(*fields[:count]), NewTokens(*fields[count:])
+
+
+def _fake_append(*fields: Any) -> tuple[Tensor, Tensor]:
+    request, new = _split(fields)
+    assert request.seqused_k is not None
+    q = request.q.new_empty(0 if new.rotary_cos is None else request.q.shape)
+    return q, request.seqused_k.new_empty(request.seqused_k.shape)
+
+
+_append_operator = define(
+    "append",
+    f"({schema_of(Request, mutated=('k', 'v', 'k_scale', 'v_scale'))}, {schema_of(NewTokens)}) -> (Tensor, Tensor)",
+    lambda *fields: _append(*_split(fields)),
+    _fake_append,
+)

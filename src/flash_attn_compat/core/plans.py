@@ -1,0 +1,71 @@
+"""The checked and routed form of a call, cached on its static facts."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import backends
+from .backend import Backend, Kernel
+from .checks import check
+from .request import TENSOR_FIELDS, Facts, Request, Spec
+from .router import Route, choose, follow
+
+_TENSORS = len(TENSOR_FIELDS)
+
+
+class Plan(NamedTuple):
+    backend: Backend
+    kernel: Kernel
+
+
+def plan(request: Request) -> Plan:
+    return _plan(_key(request))
+
+
+def route(request: Request) -> Route:
+    return _choose(_facts(_key(request)))[1]
+
+
+def forget_plans() -> None:
+    """For when a backend's availability changes."""
+    _plan.cache_clear()
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is of type {type(value).__name__}; it must be a tensor")
+
+
+def check_tensors(request: Request) -> None:
+    for index, field in enumerate(TENSOR_FIELDS):
+        if index < 3 or request[index] is not None:
+            check_tensor(request.label(field), request[index])
+
+
+def _key(request: Request) -> tuple[Any, ...]:
+    tensors: Any = request[:_TENSORS]
+    try:
+        return (*[x if x is None else (x.shape, x.dtype, x.device) for x in tensors], *request[_TENSORS:])
+    except AttributeError:
+        check_tensors(request)
+        raise
+
+
+def _facts(key: tuple[Any, ...]) -> Facts:
+    specs: Any = [spec and Spec(*spec) for spec in key[:_TENSORS]]
+    return Facts(*specs, *key[_TENSORS:])
+
+
+def _choose(facts: Facts) -> tuple[Backend | None, Route]:
+    check(facts)
+    return choose(backends.load_all(), facts.q, facts.backend, lambda backend: backend.declines(facts))
+
+
+@lru_cache(maxsize=4096)
+def _plan(key: tuple[Any, ...]) -> Plan:
+    facts = _facts(key)
+    backend = follow(*_choose(facts), facts.q.device, facts.backend)
+    if 0 in facts.q.shape or 0 in facts.k.shape or 0 in (facts.batch, facts.seqlen_q, facts.seqlen_k):
+        backend = backends.load("vanilla")  # there is nothing to compute, and vendors' kernels reject that
+    return Plan(backend, backend.kernel(facts))

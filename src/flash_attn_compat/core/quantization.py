@@ -1,0 +1,57 @@
+"""The int8, int4 and fp8 formats of a KV cache. Users store these: docs/kv-cache.md fixes the format."""
+
+from typing import Any, NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+
+class Format(NamedTuple):
+    name: str
+    lowest: int
+    highest: int
+
+
+# By storage dtype.
+QUANTIZED = {
+    torch.int8: Format("int8", -128, 127),
+    torch.int32: Format("int4", -8, 7),
+    torch.float8_e4m3fn: Format("fp8", -448, 448),
+}
+
+
+def unpacked_shape(stored: Any) -> tuple[int, ...]:
+    return (*stored.shape[:-1], stored.shape[-1] * (8 if stored.dtype == torch.int32 else 1))
+
+
+def decode(stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if stored.dtype == torch.int32:
+        # Move each nibble to the top of its word; shifting it back down extends the sign.
+        to_top = torch.arange(28, -1, -4, dtype=torch.int32, device=stored.device)
+        stored = rearrange(stored[..., None] << to_top >> 28, "... word nibble -> ... (word nibble)")
+    exact = torch.promote_types(dtype, torch.float32)
+    return (stored.to(exact) * scale.to(exact)).to(dtype)
+
+
+def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds to nearest even and saturates. A zero scale stores zeros."""
+    _, lowest, highest = QUANTIZED[dtype]
+    steps = (values.float() / scale.float()).where(scale != 0, 0).clamp(lowest, highest)
+    if dtype.is_floating_point:
+        return steps.to(dtype)
+    steps = steps.nan_to_num().round().to(dtype)
+    if dtype == torch.int8:
+        return steps
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=values.device)
+    nibbles = rearrange(steps & 15, "... (word nibble) -> ... word nibble", nibble=8)
+    return (nibbles << shifts).sum(-1, dtype=torch.int32)
+
+
+def fit_scale(values: Tensor, shared_axes: list[int], dtype: torch.dtype) -> Tensor:
+    """The fp32 scale that maps the largest finite magnitude to the format's top; 1 where all values are zero."""
+    largest = values.float().abs().nan_to_num(nan=0, posinf=0)
+    if shared_axes:
+        reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
+        largest = reduce(largest, shared_axes, keepdim=True)
+    return (largest / QUANTIZED[dtype].highest).where(largest > 0, 1)

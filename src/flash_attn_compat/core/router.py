@@ -1,0 +1,128 @@
+"""Choosing a backend from static facts, pinning one, and explaining the choice."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from .backend import Routable
+
+ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_BACKEND"
+BACKEND_NAMES = ("flash_attn", "tilelang", "fla", "npu", "cpu", "torch", "vanilla")
+
+AnyBackend = TypeVar("AnyBackend", bound=Routable)
+
+
+@dataclass(frozen=True)
+class Route:
+    """Which backend serves a call, and why the others do not."""
+
+    backend: str | None  # None if the pinned backend, or every backend, declines
+    declined: dict[str, list[str]]
+    pinned: bool = False
+
+    def __str__(self) -> str:
+        head = f"backend: {self.backend or 'none'}{' (pinned)' if self.pinned and self.backend else ''}"
+        return "\n".join([head, *(f"  {name}: {'; '.join(why)}" for name, why in self.declined.items())])
+
+
+class _ThreadState(threading.local):
+    # Not a ContextVar: torch.compile can trace and guard only this.
+    def __init__(self) -> None:
+        self.pin = ""
+        self.explaining = False
+
+
+thread_state = _ThreadState()
+_warned: set[str] = set()
+
+
+def choose(
+    backends: Sequence[AnyBackend], q: Any, pin: str, declines: Callable[[AnyBackend], list[str]]
+) -> tuple[AnyBackend | None, Route]:
+    """The first backend with no reason to decline. Those after it are not asked, so their packages stay unloaded."""
+    chosen, declined = None, {}
+    if pin and all(backend.name != pin for backend in backends):
+        declined[pin] = ["it does not implement this function"]
+    for backend in backends:
+        if pin and pin != backend.name:
+            reasons = [f"{pin} is pinned"]
+        elif not backend.serves(q.device):
+            reasons = [f"it runs on {' and '.join(backend.devices or ())}, and the tensors are on {q.device.type}"]
+        elif chosen:
+            reasons = [f"{chosen.name} comes first"]
+        else:
+            reasons = [] if q.dtype in backend.dtypes else [f"{q.dtype} is not supported"]
+            missing = backend.unavailable()
+            reasons += [missing] if missing else declines(backend)
+        if reasons:
+            declined[backend.name] = reasons
+        else:
+            chosen = backend
+    return chosen, Route(chosen.name if chosen else None, declined, bool(pin))
+
+
+def follow(backend: AnyBackend | None, route: Route, device: torch.device, pin: str) -> AnyBackend:
+    """Act on a choice: raise if nothing can serve, and warn once where an accelerator gets no fused kernel."""
+    if backend is None:
+        if pin:
+            raise NotImplementedError(f"the pinned backend declines this call. {pin}: {'; '.join(route.declined[pin])}")
+        raise NotImplementedError(f"no backend can serve this call.\n{route}")
+    if backend.name == "vanilla" and device.type != "cpu" and not pin:
+        message = f"flash_attn_compat has no fused kernel for this call on {device.type}, so it will be slow.\n{route}"
+        if message not in _warned:
+            _warned.add(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return backend
+
+
+def current_pin(backend: str | None) -> str:
+    """The call's own pin, else the enclosing use_backend's, else the environment's."""
+    if backend is not None:
+        return _valid("backend", backend)
+    if thread_state.pin:
+        return thread_state.pin
+    name = os.environ.get(ENVIRONMENT_VARIABLE)
+    return _valid(ENVIRONMENT_VARIABLE, name) if name else ""
+
+
+def _valid(source: str, name: str) -> str:
+    clean = name.strip().lower() if isinstance(name, str) else name
+    if clean not in BACKEND_NAMES:
+        raise ValueError(f"{source} is {name!r}; it must be one of {', '.join(BACKEND_NAMES)}")
+    return clean
+
+
+@contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Pin a backend for this thread. A call that it declines raises. None lifts an enclosing block's pin."""
+    before = thread_state.pin
+    thread_state.pin = "" if name is None else _valid("backend", name)
+    try:
+        yield
+    finally:
+        thread_state.pin = before
+
+
+class Explained(BaseException):
+    """Carries a route out of the call that `explain` started. No `except Exception` on the way can swallow it."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Route:
+    """Which backend `fn(*args, **kwargs)` would use. It stops at the first attention call, before that runs."""
+    thread_state.explaining = True
+    try:
+        fn(*args, **kwargs)
+    except Explained as stop:
+        return stop.route
+    finally:
+        thread_state.explaining = False
+    raise ValueError(f"fn is {fn!r}, which made no flash_attn_compat call")

@@ -1,0 +1,290 @@
+"""flash-attn 2.8's functions. Signatures are spelled out, because callers inspect them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .core import ops
+from .core.arguments import BlockSize, Window, integer, make_request
+from .core.attention import attend
+from .core.kv_cache import NewTokens, attend_with_cache, cache_lengths
+from .core.plans import check_tensor
+from .core.request import Request
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attention of q (batch, seqlen_q, heads, head_dim) over k and v (batch, seqlen_k, heads_k, head_dim).
+
+    With d = i + seqlen_k - seqlen_q, query i sees keys d - left to d + right of `window_size`. A negative side is
+    unbounded, and `causal` sets right to 0. Scores go through `softmax_scale` (by default head_dim ** -0.5),
+    `softcap`, `alibi_slopes` and the mask, in that order.
+
+    Ours, beyond upstream's: `s_aux` (heads,) holds attention sinks. `block_indices` or `block_mask`, with
+    `block_size`, keep only some blocks of keys. `k_scale` and `v_scale` go with a quantised k and v.
+    `backend` pins a backend.
+
+    Returns the output, or (out, softmax_lse, S_dmask) with `return_attn_probs`.
+    """
+    request = make_request(
+        q, k, v,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, s_aux=s_aux, k_scale=k_scale, v_scale=v_scale,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+    return _with_probs(request) if return_attn_probs else attend(request).out
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`flash_attn_func` for sequences laid end to end: q is (total_q, heads, head_dim).
+
+    Sequence b holds tokens cu_seqlens[b] to cu_seqlens[b + 1]. With `block_table`, k and v are pages,
+    (pages, page_size, heads_k, head_dim), and `cu_seqlens_k` only gives the lengths.
+    """
+    check_tensor("cu_seqlens_q", cu_seqlens_q)
+    check_tensor("cu_seqlens_k", cu_seqlens_k)
+    request = make_request(
+        q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, s_aux=s_aux, k_scale=k_scale, v_scale=v_scale,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+    return _with_probs(request) if return_attn_probs else attend(request).out
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    backend: str | None = None,
+) -> Any:
+    """`flash_attn_func` on qkv (batch, seqlen, 3, heads, head_dim)."""
+    q, k, v = _unpack("qkv", qkv, ("batch", "seqlen"))
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    backend: str | None = None,
+) -> Any:
+    """`flash_attn_func` on kv (batch, seqlen_k, 2, heads_k, head_dim)."""
+    k, v = _unpack("kv", kv, ("batch", "seqlen"))
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    backend: str | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` on qkv (total, 3, heads, head_dim)."""
+    q, k, v = _unpack("qkv", qkv, ("total",))
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    backend: str | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` on kv (total_k, 2, heads_k, head_dim)."""
+    k, v = _unpack("kv", kv, ("total",))
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Write k and v into the caches at `cache_seqlens`, in place, then attend to the caches. For inference only.
+
+    The caches are (batch, capacity, heads_k, head_dim), or with `block_table` (pages, page_size, heads_k, head_dim).
+    `cache_seqlens` counts the slots in use, `cache_leftpad` included, and is never advanced. `cache_batch_idx` gives
+    each sequence's row. `rotary_cos` and `rotary_sin` turn q and k by their slots' angles first.
+
+    Returns the output, or (out, softmax_lse) with `return_softmax_lse`.
+    """
+    request = make_request(
+        q, k_cache, v_cache, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
+        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, num_splits=integer("num_splits", num_splits), needs_lse=bool(return_softmax_lse),
+        s_aux=s_aux, k_scale=k_scale, v_scale=v_scale,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+    )  # fmt: skip
+    new = NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved))  # type: ignore[arg-type]
+    out, lse, _ = attend_with_cache(request, new)
+    return (out, _upstream_lse(lse)) if return_softmax_lse else out
+
+
+def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:
+    request = request._replace(needs_lse=True, needs_dropout_mask=request.dropout_p > 0)
+    out, lse, _ = attend(request)
+    return out, _upstream_lse(lse), ops.dropout_mask(request) if request.needs_dropout_mask else out.new_empty(0)
+
+
+def _upstream_lse(lse: Tensor | None) -> Tensor:
+    """FA2 marks a row that sees no key with +inf."""
+    assert lse is not None
+    return lse.float().where(lse != -torch.inf, torch.inf)
+
+
+def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    check_tensor(name, packed)
+    if packed.dim() != len(axes) + 3 or packed.shape[-3] != len(name):
+        wanted = f"({', '.join(axes)}, {len(name)}, heads, head_dim)"
+        raise ValueError(f"{name} has shape {tuple(packed.shape)}; it must be {wanted}")
+    return packed.unbind(-3)

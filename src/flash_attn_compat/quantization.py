@@ -1,0 +1,49 @@
+"""To and from quantised KV caches."""
+
+import torch
+from torch import Tensor
+
+from .core.checks import FLOATS, check_dtype, check_scale
+from .core.quantization import QUANTIZED, decode, encode, fit_scale, unpacked_shape
+
+__all__ = ["dequantize_kv", "quantize_kv"]
+
+_DTYPES = {form.name: dtype for dtype, form in QUANTIZED.items()}
+# Which of the axes (..., token, head, channel) share one scale. -3 stands for the token axis and all before it.
+_SHARED_AXES = {"tensor": (-3, -2, -1), "head": (-3, -1), "channel": (-3,), "token": (-1,)}
+
+
+def quantize_kv(
+    x: Tensor, dtype: str | torch.dtype = "int8", granularity: str = "token", *, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Quantise keys or values of shape (..., tokens, heads, head_dim), and return (stored, scale).
+
+    dtype: "int8", "int4" or "fp8", or the storage dtype: torch.int8, torch.int32 or torch.float8_e4m3fn.
+    granularity: one scale for each "token" and head, each "channel" of a head, each "head", or the whole "tensor".
+    scale: a calibrated scale to use, whose shape then sets the granularity. Values beyond its range saturate.
+    """
+    storage = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+    if storage is None or storage not in QUANTIZED:
+        raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(map(repr, _DTYPES))}")
+    if granularity not in _SHARED_AXES:
+        raise ValueError(f"granularity is {granularity!r}; it must be one of {', '.join(map(repr, _SHARED_AXES))}")
+    check_dtype("x", x, FLOATS)
+    if x.dim() < 3:
+        raise ValueError(f"x has shape {tuple(x.shape)}; it must be (..., tokens, heads, head_dim)")
+    if storage == torch.int32 and x.shape[-1] % 8:
+        raise ValueError(f"x has head_dim {x.shape[-1]}; int4 needs a multiple of 8")
+    x = x.detach()
+    if scale is None:
+        shared = _SHARED_AXES[granularity]
+        scale = fit_scale(x, [axis for axis in range(-x.dim(), 0) if max(axis, -3) in shared], storage)
+    check_scale("scale", scale, x.shape)
+    return encode(x, scale, storage), scale
+
+
+def dequantize_kv(stored: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The values that a quantised cache stands for: stored * scale."""
+    check_dtype("stored", stored, QUANTIZED)
+    check_scale("scale", scale, unpacked_shape(stored))
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
+    return decode(stored, scale, dtype)

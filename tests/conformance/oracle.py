@@ -1,0 +1,33 @@
+"""Attention for one sequence in float64, straight from the definition. It shares no code with the package."""
+
+import math
+
+import torch
+
+
+def visible(seqlen_q, seqlen_k, causal=False, window=(-1, -1)):
+    left, right = window[0], 0 if causal else window[1]
+    offset = torch.arange(seqlen_k) - (torch.arange(seqlen_q)[:, None] + seqlen_k - seqlen_q)
+    return ((offset >= -left) | (left < 0)) & ((offset <= right) | (right < 0))
+
+
+def attention(q, k, v, mask, scale=None, softcap=0.0, slopes=None, sinks=None, keep=None):
+    """q (Sq, H, D), k and v (Sk, Hk, D), mask broadcasting to (H, Sq, Sk). Returns out (Sq, H, Dv), lse (H, Sq)."""
+    (seqlen_q, heads, head_dim), seqlen_k = q.shape, len(k)
+    kv_head = torch.arange(heads) // (heads // k.shape[1])
+    q, k, v = (x.double().transpose(0, 1) for x in (q, k[:, kv_head], v[:, kv_head]))
+    scores = q @ k.mT * (head_dim**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if slopes is not None:
+        distance = torch.arange(seqlen_q)[:, None] + seqlen_k - seqlen_q - torch.arange(seqlen_k)
+        scores = scores - slopes.double()[:, None, None] * distance.abs()
+    extra = torch.full((heads,), -math.inf, dtype=torch.float64) if sinks is None else sinks.double()
+    logits = torch.cat([scores.masked_fill(~mask, -math.inf), extra[:, None, None].expand(-1, seqlen_q, 1)], -1)
+    top = logits.detach().amax(-1, keepdim=True)
+    empty = top == -math.inf
+    weights = torch.exp(logits - top.masked_fill(empty, 0))
+    total = weights.sum(-1, keepdim=True).masked_fill(empty, 1)
+    weights = weights[..., :-1] / total
+    out = (weights if keep is None else weights * keep) @ v
+    return out.transpose(0, 1), (top + total.log()).squeeze(-1)

@@ -1,0 +1,94 @@
+"""Runs a case on a backend and compares it with the oracle."""
+
+import math
+
+import pytest
+import torch
+
+import flash_attn_compat as fa
+
+from . import oracle
+from .inputs import build, restride
+
+# The error allowed, as a share of the largest expected value. For the 16-bit types it is two roundings.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+GRADIENT_FACTOR = 2
+
+
+def prepare(case, dtype, device="cpu", backward=False, lse=True):
+    """The call, and the keyword arguments that make it on the device."""
+    call = build(case, dtype)
+    kwargs = {name: restride(x.to(device), case.strides) for name, x in call.tensors.items()}
+    kwargs |= {name: x.to(device) if torch.is_tensor(x) else x for name, x in call.options.items()}
+    if backward:
+        kwargs |= {name: kwargs[name].detach().requires_grad_() for name in ("q", "k", "v", "s_aux") if name in kwargs}
+    if lse or case.dropout:
+        kwargs["return_softmax_lse" if case.layout == "cache" else "return_attn_probs"] = True
+    return call, kwargs
+
+
+def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline=True):
+    """Check the output, and as far as asked the LSE and the gradients. Skips if the backend declines, and may."""
+    backward = backward and case.differentiable
+    call, kwargs = prepare(case, dtype, device, backward, lse)
+    route = fa.explain(call.fn, **kwargs, backend=backend)
+    if route.backend is None and may_decline:
+        pytest.skip("; ".join(route.declined[backend]))
+    result = call.fn(**kwargs, backend=backend)
+    out, got_lse, dropout_mask = (*result, None)[:3] if isinstance(result, tuple) else (result, None, None)
+    leaves = {"q": call.tensors["q"].double(), "k": call.keys, "v": call.values, "s_aux": call.options.get("s_aux")}
+    leaves = {name: x.detach().double().requires_grad_(backward) for name, x in leaves.items() if x is not None}
+    want, want_lse, real_rows = _expected(case, call, leaves, dropout_mask)
+
+    # A score in fp32 is only as exact as its size allows.
+    score_error = 2e-6 * case.magnitude * (dtype != torch.float64)
+    tolerance = max(TOLERANCE[dtype], score_error)
+    assert out.dtype == dtype and out.is_contiguous()
+    assert_close("out", out, want, tolerance)
+    if got_lse is not None:
+        assert got_lse.dtype == torch.float32
+        got_lse, empty = got_lse.detach().cpu(), want_lse == -math.inf
+        assert torch.equal(got_lse == math.inf, empty), "the LSE must be +inf exactly where a row sees no key"
+        lse_tolerance = 1e-5 if dtype.itemsize > 2 else 1e-3
+        assert_close("lse", got_lse.masked_fill(empty, 0), want_lse.masked_fill(empty, 0), lse_tolerance)
+    if case.append:
+        for name, expected in ("k_cache", call.keys), ("v_cache", call.values):
+            torch.testing.assert_close(kwargs[name].cpu().double(), expected, rtol=0, atol=0, equal_nan=True)
+    if backward:
+        dout = torch.randn(want.shape).to(dtype)
+        grads = torch.autograd.grad(out, [kwargs[name] for name in leaves], dout.where(real_rows, math.nan).to(device))
+        if want.requires_grad:
+            want.backward(dout.double())
+        for (name, leaf), grad in zip(leaves.items(), grads, strict=True):
+            expected = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            # Rounding the saved output leaves an error in proportion to the terms, even where they cancel.
+            terms = {"k": case.magnitude, "s_aux": math.sqrt(want[..., 0, :].numel()) / 8}.get(name, 1)
+            floor = TOLERANCE[torch.float32] if name == "s_aux" else 0  # the sinks themselves are fp32
+            assert_close(f"d{name}", grad, expected, max(GRADIENT_FACTOR * tolerance, floor), max(terms, 1))
+
+
+def assert_close(name, got, want, tolerance, least=1.0):
+    assert got.shape == want.shape, name
+    if want.numel():
+        error = (got.detach().cpu().double() - want.detach()).abs().max().item()
+        allowed = tolerance * max(want.abs().max().item(), least)
+        assert error <= allowed, f"{name} is off by {error:.3g}; {allowed:.3g} is allowed"
+
+
+def _expected(case, call, leaves, dropout_mask):
+    q = leaves["q"]
+    out = torch.zeros(*q.shape[:-1], call.values.shape[-1], dtype=torch.float64)
+    lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float64)
+    real_rows = torch.zeros(*q.shape[:-1], 1, dtype=torch.bool)
+    slopes = call.options.get("alibi_slopes")
+    for b, (q_place, k_place) in enumerate(zip(call.q_places, call.k_places, strict=True)):
+        keep = None
+        if case.dropout:
+            seqlen_q, seqlen_k = case.lengths[b]
+            keep = (~dropout_mask[b, :, :seqlen_q, :seqlen_k].cpu().signbit()).double() / (1 - case.dropout)
+        out[q_place], row_lse = oracle.attention(
+            q[q_place], leaves["k"][k_place], leaves["v"][k_place], call.masks[b], case.scale, case.softcap,
+            slopes[b] if case.alibi == "batch" else slopes, leaves.get("s_aux"), keep,
+        )  # fmt: skip
+        lse[q_place], real_rows[q_place] = row_lse.detach().T, True
+    return out, lse.transpose(-1, -2), real_rows
