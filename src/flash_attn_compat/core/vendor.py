@@ -1,0 +1,30 @@
+"""Reaching a real flash-attn, whether or not `install()` has put our alias in front of it."""
+
+import sys
+from contextlib import ExitStack
+from importlib import import_module, metadata
+from types import ModuleType
+from typing import Any
+
+
+def import_real(name: str) -> ModuleType:
+    """Import `flash_attn`, `flash_attn.cute`, `flash_attn_interface` or the like. ImportError if it is missing.
+
+    Take what you need from the module that comes back: an import statement may give you the alias.
+    """
+    with ExitStack() as stack:
+        for finder in filter(_is_alias, list(sys.meta_path)):
+            stack.enter_context(finder.suspended())
+        module = import_module(name)
+    if module.__name__.partition(".")[0] == "flash_attn_compat":  # someone put us into sys.modules by hand
+        raise ImportError(f"{name} is flash_attn_compat under another name", name=name)
+    return module
+
+
+def real_version(distribution: str) -> str | None:
+    """The version of `flash-attn`, `flash-attn-3` or the like, or None if it is not installed. Imports nothing."""
+    return next((found.version for found in metadata.distributions(name=distribution) if not _is_alias(found)), None)
+
+
+def _is_alias(finder_or_distribution: Any) -> bool:
+    return getattr(finder_or_distribution, "is_flash_attn_compat_alias", False)
