@@ -1,0 +1,1 @@
+"""Opt-in ways into other people's code: the import alias, and transformers."""

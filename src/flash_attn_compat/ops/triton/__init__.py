@@ -1,0 +1,1 @@
+"""Upstream's module path. Nothing here needs Triton."""

@@ -1,0 +1,110 @@
+"""Rotary embedding of a batch of sequences, from a table of angles."""
+
+import torch
+from torch import Tensor
+
+from ...core.arguments import integer
+from ...core.checks import FLOATS, INDICES, check_dtype, check_shape
+from ...core.plans import check_tensor
+from ...core.rotary import rotate
+from ...core.sequences import locate_tokens, read_offsets
+
+__all__ = ["apply_rotary"]
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    interleaved: bool = False,
+    inplace: bool = False,
+    conjugate: bool = False,
+) -> Tensor:
+    """`layers.rotary.apply_rotary_emb` in upstream's other argument order. `conjugate` turns the other way."""
+    _check(x, cos, sin, cu_seqlens)
+    cos, sin = _angles(x, cos.detach(), sin.detach(), seqlen_offsets, cu_seqlens)
+    turned = rotate(x, cos, -sin if conjugate else sin, interleaved)
+    if not inplace:
+        return turned
+    overwrite(x, turned)
+    return turned if turned.requires_grad else x
+
+
+def overwrite(x: Tensor, values: Tensor) -> None:
+    """Write unseen by autograd, as upstream's kernel does: x may be a leaf, or one of several views of a projection."""
+    with torch.no_grad():
+        (x if torch.compiler.is_compiling() else x.data).copy_(values)
+
+
+def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> None:
+    for name, tensor in ("x", x), ("cos", cos), ("sin", sin):
+        check_tensor(name, tensor)
+        check_dtype(name, tensor, FLOATS)
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device}; it must be on x's device, {x.device}")
+    if cu_seqlens is None:
+        check_shape("x", x, batch=None, seqlen=None, heads=None, head_dim=None)
+    else:
+        check_shape("x", x, total=None, heads=None, head_dim=None)
+        check_tensor("cu_seqlens", cu_seqlens)
+        check_dtype("cu_seqlens", cu_seqlens, INDICES)
+        if cu_seqlens.dim() != 1 or not len(cu_seqlens):
+            raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; it must be (batch + 1,)")
+        if _readable(cu_seqlens):
+            read_offsets("cu_seqlens", cu_seqlens, len(x))
+    check_shape("cos", cos, positions=None, pairs=None)
+    check_shape("sin", sin, positions=cos.shape[0], pairs=cos.shape[1])
+    if 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(f"cos turns {2 * cos.shape[1]} channels; it must not exceed the head_dim of x, {x.shape[-1]}")
+
+
+def _angles(
+    x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each token's row of the tables."""
+    batch = len(x) if cu_seqlens is None else len(cu_seqlens) - 1
+    if isinstance(offsets, Tensor):
+        check_dtype("seqlen_offsets", offsets, INDICES)
+        if offsets.dim():
+            check_shape("seqlen_offsets", offsets, batch=batch)
+        offsets = offsets.to(x.device).expand(batch)
+    else:
+        offsets = integer("seqlen_offsets", offsets)
+
+    if cu_seqlens is None and not isinstance(offsets, Tensor):
+        end = offsets + x.shape[1]
+        _check_positions(offsets, end, len(cos))
+        return cos[offsets:end], sin[offsets:end]
+    if cu_seqlens is None:
+        assert isinstance(offsets, Tensor)
+        positions = offsets[:, None] + torch.arange(x.shape[1], device=x.device)
+        return _look_up(cos, sin, positions)
+    cu_seqlens = cu_seqlens.to(x.device)
+    sequence, positions = locate_tokens(cu_seqlens, len(x))
+    positions = positions + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)
+    # Tokens past the last sequence stay as they are.
+    used = torch.arange(len(x), device=x.device) < cu_seqlens[-1]
+    cos, sin = _look_up(cos, sin, positions.where(used, 0))
+    return cos.where(used[:, None], 1), sin.where(used[:, None], 0)
+
+
+def _look_up(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    if _readable(positions) and positions.numel():
+        _check_positions(int(positions.min()), int(positions.max()) + 1, len(cos))
+    return cos[positions], sin[positions]
+
+
+def _check_positions(first: int, end: int, rows: int) -> None:
+    if first < 0 or end > rows:
+        raise ValueError(
+            f"with seqlen_offsets, the tokens lie at positions {first} to {end - 1}; "
+            f"cos and sin cover only 0 to {rows - 1}"
+        )
+
+
+def _readable(tensor: Tensor) -> bool:
+    """Whether its values can be checked without stalling a device or breaking a graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
