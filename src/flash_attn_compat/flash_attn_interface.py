@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .core import ops
-from .core.arguments import BlockSize, Window, integer, make_request
-from .core.attention import attend
+from .core.arguments import BlockSize, Window, integer, make_request, unpack
+from .core.attention import attend, dropout_mask
 from .core.kv_cache import NewTokens, attend_with_cache, cache_lengths
+from .core.outputs import fa2_lse
+from .core.passes import backward_pass, forward_pass
 from .core.plans import check_tensor
 from .core.request import Request
 
@@ -126,7 +126,7 @@ def flash_attn_qkvpacked_func(
     backend: str | None = None,
 ) -> Any:
     """`flash_attn_func` on qkv (batch, seqlen, 3, heads, head_dim)."""
-    q, k, v = _unpack("qkv", qkv, ("batch", "seqlen"))
+    q, k, v = unpack("qkv", qkv, ("batch", "seqlen"))
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
@@ -153,7 +153,7 @@ def flash_attn_kvpacked_func(
     backend: str | None = None,
 ) -> Any:
     """`flash_attn_func` on kv (batch, seqlen_k, 2, heads_k, head_dim)."""
-    k, v = _unpack("kv", kv, ("batch", "seqlen"))
+    k, v = unpack("kv", kv, ("batch", "seqlen"))
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
@@ -181,7 +181,7 @@ def flash_attn_varlen_qkvpacked_func(
     backend: str | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` on qkv (total, 3, heads, head_dim)."""
-    q, k, v = _unpack("qkv", qkv, ("total",))
+    q, k, v = unpack("qkv", qkv, ("total",))
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
@@ -212,7 +212,7 @@ def flash_attn_varlen_kvpacked_func(
     backend: str | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` on kv (total_k, 2, heads_k, head_dim)."""
-    k, v = _unpack("kv", kv, ("total",))
+    k, v = unpack("kv", kv, ("total",))
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
@@ -267,24 +267,142 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
     new = NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved))  # type: ignore[arg-type]
     out, lse, _ = attend_with_cache(request, new)
-    return (out, _upstream_lse(lse)) if return_softmax_lse else out
+    return (out, fa2_lse(lse)) if return_softmax_lse else out
+
+
+# Private upstream, but ring attention and diffusers import them. Like upstream's, they ignore autocast.
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns (out, softmax_lse, S_dmask, rng_state)."""
+    request = make_request(
+        q, k, v, autocast=False,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+    return forward_pass(request, return_softmax)
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns (out, softmax_lse, S_dmask, rng_state). Padding is zeroed whatever `zero_tensors` says."""
+    check_tensor("cu_seqlens_q", cu_seqlens_q)
+    check_tensor("cu_seqlens_k", cu_seqlens_k)
+    placeholder = block_table is not None and seqused_k is not None  # the table gives places, and seqused_k lengths
+    request = make_request(
+        q, k, v, autocast=False, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=None if placeholder else cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+        block_table=block_table, cache_leftpad=leftpad_k, seqused_k=seqused_k,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+    return forward_pass(request, return_softmax)
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    """Fills dq, dk and dv from `out` and `softmax_lse`, which may span more keys than k. Returns softmax_d."""
+    request = make_request(
+        q, k, v, autocast=False, seed=rng_state, deterministic=bool(deterministic),
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+    return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    """`_flash_attn_backward` for sequences laid end to end."""
+    check_tensor("cu_seqlens_q", cu_seqlens_q)
+    check_tensor("cu_seqlens_k", cu_seqlens_k)
+    request = make_request(
+        q, k, v, autocast=False, seed=rng_state, deterministic=bool(deterministic),
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+    return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
+
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     request = request._replace(needs_lse=True, needs_dropout_mask=request.dropout_p > 0)
     out, lse, _ = attend(request)
-    return out, _upstream_lse(lse), ops.dropout_mask(request) if request.needs_dropout_mask else out.new_empty(0)
-
-
-def _upstream_lse(lse: Tensor | None) -> Tensor:
-    """FA2 marks a row that sees no key with +inf."""
-    assert lse is not None
-    return lse.float().where(lse != -torch.inf, torch.inf)
-
-
-def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
-    check_tensor(name, packed)
-    if packed.dim() != len(axes) + 3 or packed.shape[-3] != len(name):
-        wanted = f"({', '.join(axes)}, {len(name)}, heads, head_dim)"
-        raise ValueError(f"{name} has shape {tuple(packed.shape)}; it must be {wanted}")
-    return packed.unbind(-3)
+    return out, fa2_lse(lse), dropout_mask(request) if request.needs_dropout_mask else out.new_empty(0)

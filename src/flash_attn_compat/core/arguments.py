@@ -30,13 +30,14 @@ def make_request(
     max_seqlen_k: int | Tensor | None = None,
     block_size: BlockSize = None,
     backend: str | None = None,
+    autocast: bool = True,
     **fields: Any,
 ) -> Request:
     """`fields` are Request's own, and pass through as they are."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         for name, value in ("q", q), ("k", k), ("v", v):
             check_tensor(f"{name}_cache" if name != "q" and fields.get("from_cache") else name, value)
-    if torch._C._is_any_autocast_enabled():
+    if autocast and torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q, k, v, fields)
     if window_size is not None and (type(window_size) is not tuple or window_size != _NO_WINDOW):
         fields["window_left"], fields["window_right"] = _window(window_size)
@@ -71,6 +72,15 @@ def integer(name: str, value: Any) -> int:
     if not number.is_integer():
         raise ValueError(f"{name} is {value!r}; it must be a whole number")
     return int(number)
+
+
+def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """The parts of "qkv" or "kv", as views."""
+    check_tensor(name, packed)
+    if packed.dim() != len(axes) + 3 or packed.shape[-3] != len(name):
+        wanted = f"({', '.join(axes)}, {len(name)}, heads, head_dim)"
+        raise ValueError(f"{name} has shape {tuple(packed.shape)}; it must be {wanted}")
+    return packed.unbind(-3)
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,6 +1,7 @@
 """The way from a Request to its Result."""
 
 import torch
+from torch import Tensor
 
 from . import ops
 from .features import without_gradient
@@ -16,6 +17,11 @@ def attend(request: Request) -> Result:
         return ops.run_forward(request)
     check_tensors(request)
     return Result(*ops.forward(*request))
+
+
+def dropout_mask(request: Request) -> Tensor:
+    """Upstream's S_dmask."""
+    return ops.dropout_mask(request)
 
 
 def admit(request: Request) -> tuple[Request, bool]:
