@@ -10,6 +10,8 @@ from .flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from .integrations.alias import install
+from .integrations.huggingface import register_transformers
 from .quantization import dequantize_kv, quantize_kv
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "install",
     "quantize_kv",
+    "register_transformers",
     "use_backend",
 ]

@@ -162,7 +162,7 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Turn qkv in place, or with `kv`, turn q and kv. `max_seqlen` saves reading a tensor of offsets on the host."""
+        """Turn qkv in place, or with `kv`, q and kv. `max_seqlen` saves reading a tensor of offsets on the host."""
         if max_seqlen is None:
             max_seqlen = qkv.shape[1] + (
                 int(seqlen_offset.max()) if isinstance(seqlen_offset, Tensor) else seqlen_offset

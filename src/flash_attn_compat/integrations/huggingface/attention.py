@@ -1,0 +1,126 @@
+"""The attention function that transformers calls in each layer."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.arguments import make_request
+from ...core.attention import attend
+from .masks import Padding, packed_offsets
+
+# Arguments that some models add, which change the result and which we have no way to honour.
+_REFUSED = frozenset({"head_mask", "indices", "block_indices", "block_table", "sinks"})
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
+    **extra: Any,
+) -> tuple[Tensor, None]:
+    """From (batch, heads, seqlen, head_dim) to (batch, seqlen, heads, head_dim). There are no weights to return."""
+    for name in _REFUSED.intersection(extra):
+        if extra[name] is not None:
+            raise NotImplementedError(f'flash_attn_compat cannot honour {name}; use attn_implementation="eager"')
+    if extra.get("output_attentions"):
+        warnings.warn(
+            'flash_attn_compat has no attention weights to output; use attn_implementation="eager"', stacklevel=2
+        )
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if extra.get("position_bias") is not None or (attention_mask is not None and attention_mask.dim() != 2):
+        plain = softcap is None and s_aux is None
+        return _dense_mask(module, query, key, value, attention_mask, plain, dropout, scaling, is_causal, extra)
+
+    if query.dtype != value.dtype:  # a norm or a rotary table in fp32 promotes q and k
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    padding = None if attention_mask is None else Padding.of(attention_mask)
+    if padding is not None:
+        sliding_window = padding.window if sliding_window is None else sliding_window
+        if (slots := padding.mask.shape[1]) < k.shape[1]:
+            k, v = k[:, :slots], v[:, :slots]
+    options = {"softmax_scale": scaling, "causal": is_causal, "softcap": softcap, "dropout_p": dropout, "s_aux": s_aux}
+    if isinstance(sliding_window, tuple):
+        options["window_size"] = sliding_window
+    elif sliding_window is not None and sliding_window < k.shape[1]:
+        options["window_size"] = (sliding_window - 1, sliding_window - 1)
+    if extra.get("deterministic"):
+        options["deterministic"] = True
+
+    if padding is not None and not padding.full:
+        return _padded(q, k, v, padding, options), None
+    cu_seqlens_q, cu_seqlens_k = extra.get("cu_seq_lens_q"), extra.get("cu_seq_lens_k")
+    if cu_seqlens_q is None and 1 < q.shape[1] == k.shape[1]:
+        cu_seqlens_q = cu_seqlens_k = packed_offsets(extra.get("position_ids"), *q.shape[:2])
+    if cu_seqlens_q is None:
+        return attend(make_request(q, k, v, **options)).out, None
+    request = make_request(
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k,
+        max_seqlen_q=extra.get("max_length_q"), max_seqlen_k=extra.get("max_length_k"), **options,
+    )  # fmt: skip
+    return attend(request).out.unflatten(0, q.shape[:2]), None
+
+
+def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str, Any]) -> Tensor:
+    # Without a diagonal this may be cross-attention, where the mask says nothing about the queries.
+    aligned = bool(options["causal"]) or "window_size" in options
+    if padding.mask.shape != k.shape[:2] or (aligned and q.shape[1] > k.shape[1]):
+        raise ValueError(
+            f"attention_mask has shape {tuple(padding.mask.shape)}; it must have {len(k)} rows, "
+            "and a column for every key, cached ones included"
+        )
+    if q.is_cpu and padding.spans is not None:
+        starts, ends, ends_early = padding.spans
+        if starts is None or not _records(q, k, v, options["s_aux"]):  # cache_leftpad has no gradient
+            # The kernel skips the padding where it lies, so nothing is copied.
+            used_q = (ends - (k.shape[1] - q.shape[1])).clamp(min=0) if aligned and ends_early else None
+            return attend(make_request(q, k, v, cache_leftpad=starts, seqused_k=ends, seqused_q=used_q, **options)).out
+    queries, keys = padding.tokens(q.shape[1], aligned), padding.tokens(k.shape[1])
+    request = make_request(
+        q[queries.index], k[keys.index], v[keys.index],
+        cu_seqlens_q=queries.cu_seqlens, cu_seqlens_k=keys.cu_seqlens,
+        max_seqlen_q=queries.longest, max_seqlen_k=keys.longest, **options,
+    )  # fmt: skip
+    out = attend(request).out
+    return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(queries.index, out)
+
+
+def _records(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _dense_mask(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    plain: bool,
+    dropout: float,
+    scaling: float | None,
+    is_causal: bool,
+    extra: dict[str, Any],
+) -> tuple[Tensor, None]:
+    """A value for every query-key pair is beyond flash attention, so transformers' SDPA takes the call."""
+    from transformers import AttentionInterface
+
+    if not plain or (mask is not None and mask.dim() != 4):
+        raise NotImplementedError(
+            "flash_attn_compat cannot join a dense attention_mask or position_bias with softcap, sinks or a 2-D mask; "
+            'use attn_implementation="eager"'
+        )
+    warnings.warn("a 4-D attention_mask or position_bias runs on PyTorch's SDPA, not flash_attn_compat", stacklevel=3)
+    sdpa = AttentionInterface()["sdpa"]
+    return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, is_causal=is_causal, **extra)
