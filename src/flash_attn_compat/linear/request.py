@@ -1,0 +1,89 @@
+"""One call of the gated delta rule, in the form that both signatures produce and all backends read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+L2NORM_EPSILON = 1e-6  # x / sqrt(sum(x * x) + epsilon)
+
+
+class Request(NamedTuple):
+    """Independent fields, tensors first. The operators' schemas are derived from these annotations.
+
+    Axes: B rows, T tokens, N sequences, Hk key heads, H value heads, K and V channels.
+    Value head h reads key head h // (H / Hk). Strides are arbitrary.
+    """
+
+    q: Tensor  # (B, T, Hk, K)
+    k: Tensor  # as q
+    v: Tensor  # (B, T, H, V), in q's dtype
+    g: Tensor  # (B, T, H) the logarithm of each token's decay, in any float dtype
+    beta: Tensor  # (B, T, H) in any float dtype
+    initial_state: Tensor | None = None  # (N, H, K, V) in any float dtype; never written
+    cu_seqlens: Tensor | None = None  # (N + 1,) with B = 1. Later tokens are padding: zero output, zero gradients
+    scale: float = 1.0  # multiplies q
+    l2norm: bool = False  # normalise q and k first
+    output_final_state: bool = False
+    recurrent: bool = False  # a scheduling hint: the caller expects few tokens
+    needs_grad: bool = False  # a backward pass may follow, on the same backend
+    backend: str = ""  # the pin
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def seqlen(self) -> int:
+        """The tokens of one row: with cu_seqlens, those of all sequences."""
+        return self.q.shape[1]
+
+    @property
+    def heads(self) -> int:
+        return self.v.shape[2]
+
+    @property
+    def heads_k(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def head_dim(self) -> int:
+        return self.k.shape[3]
+
+    @property
+    def head_dim_v(self) -> int:
+        return self.v.shape[3]
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        return self.sequences, self.heads, self.head_dim, self.head_dim_v
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype of the final state."""
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+
+TENSOR_FIELDS = Request._fields[: Request._fields.index("scale")]
+
+
+class Result(NamedTuple):
+    """Contiguous, and sharing no memory with an input."""
+
+    out: Tensor  # in v's shape and dtype
+    final_state: Tensor | None  # request.state_shape, in request.compute_dtype. None only without output_final_state
+
+
+class Gradients(NamedTuple):
+    """In the shapes of the inputs. The operator casts them to the inputs' dtypes."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dg: Tensor
+    dbeta: Tensor
+    dinitial_state: Tensor | None  # None only without initial_state
+
+
+# A request with a core.request.Spec in the place of each tensor: all that checks and routing may look at.
+Facts = Request
