@@ -57,7 +57,7 @@ def make_request(
         fields["block_q"], fields["block_k"] = _block_size(block_size, fields.get("block_indices") is not None)
     if softmax_scale is None:
         head_dim = q.shape[-1] if q.dim() else 0
-        if fields.get("qv") is not None:
+        if isinstance(fields.get("qv"), Tensor):
             head_dim += fields["qv"].shape[-1]
         softmax_scale = head_dim**-0.5 if head_dim else 1.0
     elif type(softmax_scale) is not float:
@@ -129,6 +129,6 @@ def _autocast(q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any]) -> tuple[
     def cast(x: Tensor) -> Tensor:
         return x.to(dtype) if x.dtype in castable else x
 
-    if fields.get("qv") is not None:
+    if isinstance(fields.get("qv"), Tensor):
         fields["qv"] = cast(fields["qv"])
     return (cast(q), k, v) if cached else (cast(q), cast(k), cast(v))

@@ -1,5 +1,7 @@
 """The way from a Request to its Result."""
 
+from typing import TYPE_CHECKING, Any
+
 import torch
 from torch import Tensor
 
@@ -7,21 +9,39 @@ from . import ops
 from .features import without_gradient
 from .library import runs_eagerly
 from .plans import check_tensors, route
-from .request import Request, Result
+from .request import TENSOR_FIELDS, Request, Result
 from .router import Explained, thread_state
+
+if TYPE_CHECKING:
+    from .sharding import Sharding
+
+_TENSORS = len(TENSOR_FIELDS)
 
 
 def attend(request: Request) -> Result:
     request, recorded = admit(request)
-    if not recorded and runs_eagerly(request.q, request.k, request.v):
+    if not recorded and runs_eagerly(*request[:_TENSORS]):
         return ops.run_forward(request)
     check_tensors(request)
+    if (sharding := sharding_of(request)) is not None:
+        return sharding.result(attend(sharding.localize(request)))
     return Result(*ops.forward(*request))
 
 
 def dropout_mask(request: Request) -> Tensor:
     """Upstream's S_dmask."""
+    if (sharding := sharding_of(request)) is not None:
+        return sharding.dropout_mask(ops.dropout_mask(sharding.localize(request)))
     return ops.dropout_mask(request)
+
+
+def sharding_of(request: Request, *others: Any) -> "Sharding | None":
+    """None unless an argument is a DTensor."""
+    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*request[:_TENSORS], *others)):
+        return None
+    from .sharding import Sharding  # torch.distributed.tensor is slow to import, and some builds lack it
+
+    return Sharding(request)
 
 
 def admit(request: Request) -> tuple[Request, bool]:
@@ -40,6 +60,9 @@ def admit(request: Request) -> tuple[Request, bool]:
             )
         check_tensors(request)
         # Other inference-only calls run, as they do upstream, and raise if a backward pass reaches them.
+        request = request._replace(needs_grad=not without_gradient(request))
+    elif request.dropout_p and torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
+        # vmap hides requires_grad. A backward pass can make up for that, except where it must repeat the dropout.
         request = request._replace(needs_grad=not without_gradient(request))
     if thread_state.explaining:
         raise Explained(route(request))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .arguments import integer
-from .attention import admit, attend
+from .attention import admit, attend, sharding_of
 from .checks import FLOATS, INDICES, check_device, check_dtype, check_shape
 from .library import define, runs_eagerly, schema_of
 from .plans import check_tensor, check_tensors, plan
 from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
-from .request import Request, Result
+from .request import TENSOR_FIELDS, Request, Result
 from .rotary import rotate
 from .sequences import key_slots, locate_tokens, read_in_range, read_offsets, sequences
 
@@ -57,11 +57,14 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
     admit(request)
     if torch._C._is_any_autocast_enabled():
         new = new._replace(k_new=new.k_new.to(request.q.dtype), v_new=new.v_new.to(request.q.dtype))
-    if runs_eagerly(request.q, request.k, request.v):
+    if runs_eagerly(*request[: len(TENSOR_FIELDS)], *new[:-1]):
         with torch.no_grad():
             q, seqused_k = _append(request, new)
     else:
         check_tensors(request)
+        if (sharding := sharding_of(request, *new)) is not None:
+            local = sharding.localize(request, appending=True), sharding.localize(new)
+            return sharding.result(attend_with_cache(*local))
         with torch.no_grad():
             q, seqused_k = _append_operator(*request, *new)
     if new.rotary_cos is None:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
 _LIBRARY = torch.library.Library("flash_attn_compat", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "SymInt", bool: "bool", str: "str"}
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_NO_FORWARD_MODE = "flash_attn_compat has no forward-mode derivative (jvp); use a backward pass"
 
 
 def schema_of(fields: type, mutated: tuple[str, ...] = ()) -> str:
@@ -37,25 +39,41 @@ def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...,
 
 
 def differentiable(operator: Any, save: Callable[..., None], gradients: Callable[..., Any]) -> Callable[..., Any]:
-    """Attach a gradient formula: to the operator, which export keeps, and to a Function, which torch.func needs."""
+    """Attach a gradient formula to an operator: for autograd, and for torch.func."""
     torch.library.register_autograd(operator, gradients, setup_context=save, lib=_LIBRARY)
 
     class Function(torch.autograd.Function):
-        generate_vmap_rule = True
         forward = staticmethod(lambda *args: operator(*args))
         setup_context = staticmethod(save)
         backward = staticmethod(gradients)
 
-    @torch.compiler.allow_in_graph
-    def transformed(*args: Any) -> Any:
-        return Function.apply(*args)
+        @staticmethod
+        def vmap(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[Any, int]:
+            calls = [
+                operator(*(x if axis is None else x.select(axis, index) for x, axis in zip(args, axes, strict=True)))
+                for index in range(info.batch_size)
+            ]
+            return tree_map(lambda *parts: torch.stack(parts), *calls), 0
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Any) -> None:
+            raise NotImplementedError(_NO_FORWARD_MODE)
+
+    # torch.func accepts a Function only above all its transforms, which is where this dispatch key lies. Wrapping the
+    # operator in the Function instead would be lost on export, and would take importing the compiler to declare.
+    _LIBRARY.impl(operator, Function.apply, "FuncTorchDynamicLayerFrontMode")
 
     def call(*args: Any) -> Any:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return transformed(*args)
+        # The operator would silently drop the tangents.
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise NotImplementedError(_NO_FORWARD_MODE)
         return operator(*args)
 
     return call
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 def final(operator: Any) -> Callable[..., Any]:
@@ -72,14 +90,12 @@ def autocast_off() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else nullcontext()
 
 
-def runs_eagerly(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def runs_eagerly(*tensors: Any) -> bool:
     """Whether nothing traces or transforms this call. Skipping the dispatcher then saves more than a small kernel."""
     return not (
         torch.compiler.is_compiling()
-        or type(q) not in _PLAIN
-        or type(k) not in _PLAIN
-        or type(v) not in _PLAIN
-        or q.is_meta
+        or not _PLAIN.issuperset(map(type, tensors))  # a subclass may have no memory of its own for a kernel to read
+        or tensors[0].is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_any_autocast_enabled()

@@ -80,7 +80,12 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> t
     out, lse, *tensors = ctx.saved_tensors
     request = Request(*tensors, *ctx.options)
     if not (request.needs_grad or without_gradient(request)):
-        raise RuntimeError("this attention call was traced without gradients; export it with inputs that require them")
+        # An exported graph, or vmap, hid the need for gradients from the forward pass, which kept no LSE.
+        if request.dropout_p > 0:
+            raise RuntimeError("this call has dropout, and was traced with inputs that do not require gradients")
+        request = request._replace(needs_grad=True)
+        with torch.no_grad():
+            _, lse, _ = forward(*request)
     dout = torch.zeros_like(out) if dout is None else dout
     dlse = dlse if request.needs_lse else None
     dq, dk, dv = backward(request, out, lse, dout)

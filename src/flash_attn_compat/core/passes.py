@@ -5,7 +5,7 @@ from einops import reduce
 from torch import Tensor
 
 from . import ops
-from .attention import admit, attend, dropout_mask
+from .attention import admit, attend, dropout_mask, sharding_of
 from .checks import FLOATS, check_dtype
 from .outputs import check_buffer, fa2_lse
 from .plans import check_tensor, check_tensors
@@ -32,6 +32,8 @@ def backward_pass(
     check_tensors(request)
     for name, tensor in ("dout", dout), ("out", out), ("softmax_lse", lse):
         check_tensor(name, tensor)
+    if sharding_of(request, dout, out, lse, *buffers) is not None:
+        raise TypeError("q is a DTensor; the separate backward pass takes local tensors, so pass each one's to_local()")
     check_dtype("softmax_lse", lse, FLOATS[2:])
     for name, buffer, x in zip(Gradients._fields, buffers, request[:3], strict=True):
         if buffer is not None:

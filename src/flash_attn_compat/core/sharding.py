@@ -1,0 +1,135 @@
+"""DTensor inputs. Sequences and heads are independent, so each rank attends to its own shard, with no communication."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from .request import Request, Result
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
+Axes = tuple[int | None, int | None]  # where the batch and the heads lie, counted from the last axis
+
+_TOKENS: Axes = (-4, -2)
+_AXES: dict[str, Axes] = {
+    **dict.fromkeys(("q", "k", "v", "qv", "k_new", "v_new", "k_scale", "v_scale", "block_indices"), _TOKENS),
+    **dict.fromkeys(("seqused_q", "seqused_k", "cache_leftpad", "rotary_seqlens"), (-1, None)),
+    **dict.fromkeys(("qk_descale", "v_descale", "alibi_slopes", "s_aux"), (-2, -1)),
+    "block_mask": (-4, -3),
+}
+# These address tokens across sequences, which a rank that holds only some sequences cannot follow.
+_ACROSS_SEQUENCES = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new", "block_table", "cache_batch_idx")
+_WRITTEN = ("k", "v", "k_scale", "v_scale")
+_BATCH, _HEADS = 0, 1
+
+
+class Sharding:
+    """How q lies on its mesh. Every other tensor of the call must follow it, or be replicated."""
+
+    def __init__(self, request: Request) -> None:
+        for field in ("q", "k", "v"):
+            if not isinstance(getattr(request, field), DTensor):
+                raise TypeError(
+                    f"{request.label(field)} is a plain tensor, and another argument is a DTensor; q, k and v must "
+                    "all be DTensors, or else pass the local shard of every argument"
+                )
+        q: Any = request.q
+        self.request, self.mesh = request, q.device_mesh
+        self.splits = [_split(placement, q) for placement in q.placements]  # for each axis of the mesh
+        self.parts = [1, 1]
+        for axis, split in enumerate(self.splits):
+            if split is not None:
+                self.parts[split] *= self.mesh.size(axis)
+        ranks = self.parts[_HEADS]
+        if request.heads % ranks or (request.heads_k % ranks and request.heads_k != 1):
+            raise ValueError(
+                f"q is sharded over its heads on {ranks} ranks; that must divide both its {request.heads} heads "
+                f"and the {request.heads_k} heads of {request.label('k')}"
+            )
+
+    def localize(self, fields: Fields, appending: bool = False) -> Fields:
+        """This rank's part of a Request, or of NewTokens."""
+        named: Any = fields
+        local = [
+            self._localize(field, x, appending) if isinstance(x, Tensor) else x
+            for field, x in zip(named._fields, fields, strict=True)
+        ]
+        return type(fields)(*local)
+
+    def result(self, local: Result) -> Result:
+        out = self._join(local.out, self.request.out_shape, _TOKENS)
+        if not self.request.needs_lse:
+            return Result(out, None)
+        assert local.lse is not None
+        return Result(out, self._join(local.lse, self.request.lse_shape, (-3, -2)))
+
+    def dropout_mask(self, local: Tensor) -> Tensor:
+        return self._join(local, (self.request.batch, self.request.heads, *local.shape[2:]), (-4, -3))
+
+    def _localize(self, field: str, x: Any, appending: bool) -> Tensor:
+        name = self.request.label(field.removesuffix("_new") if field in ("k_new", "v_new") else field)
+        if field == "seed":
+            return self._own_seed(x)
+        if field in _ACROSS_SEQUENCES and _BATCH in self.splits:
+            raise ValueError(f"{name} cannot go with a q that is sharded over its batch; shard over heads instead")
+        if field in ("k", "v") and _BATCH in self.splits and x.shape[0] != self.request.batch:
+            raise ValueError(f"{name} has {x.shape[0]} rows; with a sharded batch it must have {self.request.batch}")
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
+        if x.device_mesh != self.mesh:
+            raise ValueError(f"{name} is on {x.device_mesh}; it must be on q's mesh, {self.mesh}")
+        wanted = self._placements(x.shape, _AXES.get(field, (None, None)), broadcasts=field not in ("q", "qv"))
+        if tuple(x.placements) != wanted:
+            # A replicated tensor is cut locally. That copies it, so it cannot be one that an append writes to.
+            may_cut = not (appending and field in _WRITTEN)
+            pairs = zip(x.placements, wanted, strict=True)
+            if not all(_same(has, needs, x) or (may_cut and has.is_replicate()) for has, needs in pairs):
+                raise ValueError(f"{name} has the placements {tuple(x.placements)}; to follow q they must be {wanted}")
+            x = x.redistribute(self.mesh, wanted)
+        # Ranks that share one copy each hold a term of its gradient.
+        pairs = zip(wanted, self.splits, strict=True)
+        return x.to_local(grad_placements=[Partial() if p.is_replicate() and s is not None else p for p, s in pairs])
+
+    def _placements(self, shape: Any, axes: Axes, broadcasts: bool = False) -> tuple[Placement, ...]:
+        full = (self.request.batch, self.request.heads)
+
+        def place(split: int | None) -> Placement:
+            axis = None if split is None else axes[split]
+            if split is None or axis is None or -axis > len(shape):
+                return Replicate()
+            return Replicate() if broadcasts and shape[axis] == 1 != full[split] else Shard(len(shape) + axis)
+
+        return tuple(place(split) for split in self.splits)
+
+    def _own_seed(self, seed: Tensor) -> Tensor:
+        """Ranks that were seeded alike drop the same weights where they are replicas, and different ones otherwise."""
+        shard = 0
+        for axis, split in enumerate(self.splits):
+            if split is not None:
+                shard = shard * self.mesh.size(axis) + self.mesh.get_local_rank(axis)
+        return (seed + shard * 0x9E3779B1) % 2**32
+
+    def _join(self, local: Tensor, shape: tuple[int, ...], axes: Axes) -> Tensor:
+        strides = [1]
+        for size in reversed(shape[1:]):
+            strides.insert(0, strides[0] * size)
+        placements = self._placements(shape, axes)
+        return DTensor.from_local(
+            local, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+        )
+
+
+def _split(placement: Any, q: Tensor) -> int | None:
+    if placement.is_replicate():
+        return None
+    if type(placement) is Shard and (axis := placement.dim % q.dim() - q.dim()) in _TOKENS:
+        return _TOKENS.index(axis)
+    raise ValueError(
+        f"q has the placement {placement!r}; it must be replicated, or sharded over its batch or heads. "
+        "Redistribute it, or split a sequence with ring attention"
+    )
+
+
+def _same(has: Any, needs: Any, x: Tensor) -> bool:
+    return has == needs or (type(has) is type(needs) is Shard and has.dim % x.dim() == needs.dim)
