@@ -1,0 +1,20 @@
+"""Merging attention over disjoint sets of keys."""
+
+import torch
+from einops import reduce
+from torch import Tensor
+
+
+def combine(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """outs (part, ..., d) and lses (part, ...) to out (..., d) and lse (...), in fp32 or better.
+
+    A part whose LSE is infinite, with either sign, saw no key. Its output is not read.
+    """
+    exact = torch.promote_types(torch.promote_types(outs.dtype, lses.dtype), torch.float32)
+    empty = lses.isinf()
+    nothing = empty.all(0)
+    # Rows that no part saw get finite logits, so that their gradients are zero rather than NaN.
+    logits = lses.to(exact).masked_fill(empty, -torch.inf).masked_fill(nothing, 0)
+    lse = logits.logsumexp(0)
+    weighted = outs.masked_fill(empty[..., None], 0) * (logits - lse).exp()[..., None]
+    return reduce(weighted, "part ... -> ...", "sum").contiguous(), lse.masked_fill(nothing, -torch.inf)

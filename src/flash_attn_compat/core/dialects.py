@@ -1,0 +1,84 @@
+"""What FlashAttention-3's and vLLM's calls have in common: fp8 tensors, descales and `out=`."""
+
+import torch
+from torch import Tensor
+
+from .arguments import integer
+from .attention import attend
+from .checks import FLOATS, check_device, check_scale
+from .kv_cache import NewTokens, attend_with_cache
+from .outputs import check_buffer
+from .plans import check_tensor
+from .request import Request
+
+_FP8 = torch.float8_e4m3fn
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
+
+
+def attend_dialect(
+    request: Request, descales: Descales, names: dict[str, str], new: NewTokens | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Returns (out, lse). `names` gives the dialect's own word for a field, for use in errors."""
+    try:
+        if request.k.dtype is _FP8 or request.v.dtype is _FP8:
+            request, new = _from_fp8(request, new)
+        if descales[0] is not None or descales[1] is not None or descales[2] is not None:
+            request = _descale(request, descales)
+        if out is not None:
+            check_buffer("out", out, request.out_shape, request.q.dtype, request.q.device)
+        result, lse, _ = attend(request) if new is None else attend_with_cache(request, new)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        message = str(error)
+        for ours, theirs in names.items():
+            message = message.replace(ours, theirs)
+        error.args = (message,)
+        raise
+    return result if out is None else out.copy_(result), lse
+
+
+def splits(num_splits: int) -> int:
+    """Anything below 1 asks for the heuristic."""
+    return max(integer("num_splits", num_splits), 0)
+
+
+def scheduler_metadata(cache_seqlens: Tensor) -> Tensor:
+    """Every backend plans its own work, so this holds no plan. Callers copy it into an int32 buffer."""
+    check_tensor("cache_seqlens", cache_seqlens)
+    return torch.zeros(1, dtype=torch.int32, device=cache_seqlens.device)
+
+
+def _from_fp8(request: Request, new: NewTokens | None) -> tuple[Request, NewTokens | None]:
+    """k and v are read where they lie, as quantised tensors with a scale of 1. bf16 holds every fp8 value."""
+    dtype = torch.bfloat16 if request.q.dtype is _FP8 else request.q.dtype
+
+    def widen(x: Tensor | None) -> Tensor | None:
+        return x.to(dtype) if isinstance(x, Tensor) and x.dtype is _FP8 else x
+
+    def unit(stored: Tensor) -> Tensor | None:
+        return torch.ones((), dtype=torch.float32, device=stored.device) if stored.dtype is _FP8 else None
+
+    if new is not None:
+        for name, tokens, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
+            # Wider values would leave it open whether the descale is already divided out of them.
+            if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
+                raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
+        new = NewTokens(*map(widen, new))  # type: ignore[arg-type]
+    q = request.q.to(dtype)
+    return request._replace(q=q, qv=widen(request.qv), k_scale=unit(request.k), v_scale=unit(request.v)), new
+
+
+def _descale(request: Request, descales: Descales) -> Request:
+    if request.k.dim() < 3 or request.q.dim() < 3:
+        return request  # the core's checks reject these, and say why
+    shape = (request.batch, request.heads_k)
+    full = []
+    for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
+        if descale is not None:
+            check_tensor(name, descale)
+            check_device(name, descale, request.q.device)
+            if descale.shape != shape or descale.dtype not in FLOATS:
+                check_scale(name, descale, shape)
+                descale = descale.expand(shape)
+        full.append(descale)
+    q, k, v = full
+    return request._replace(qk_descale=k if q is None else q if k is None else q * k, v_descale=v)
