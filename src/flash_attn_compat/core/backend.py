@@ -34,6 +34,10 @@ class Routable:
         """Why this backend cannot run in this process, and what to do about it. May import the vendor's package."""
         return None
 
+    def details(self, facts: Facts | None = None) -> list[str]:
+        """For a backend with several kernels: which one serves these facts, or without facts, the state of each."""
+        return []
+
     def serves(self, device: torch.device) -> bool:
         return self.devices is None or device.type in self.devices
 

@@ -1,5 +1,6 @@
 """The checked and routed form of a call, cached on its static facts."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ def plan(request: Request) -> Plan:
 
 
 def route(request: Request) -> Route:
-    return _choose(_facts(_key(request)))[1]
+    facts = _facts(_key(request))
+    backend, chosen = _choose(facts)
+    return chosen if backend is None else replace(chosen, details=tuple(backend.details(facts)))
 
 
 def forget_plans() -> None:

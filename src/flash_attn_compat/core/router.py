@@ -25,9 +25,11 @@ class Route:
     backend: str | None  # None if the pinned backend, or every backend, declines
     declined: dict[str, list[str]]
     pinned: bool = False
+    details: tuple[str, ...] = ()  # which of the backend's kernels, and why not a faster one
 
     def __str__(self) -> str:
         head = f"backend: {self.backend or 'none'}{' (pinned)' if self.pinned and self.backend else ''}"
+        head += f" ({'; '.join(self.details)})" if self.details else ""
         return "\n".join([head, *(f"  {name}: {'; '.join(why)}" for name, why in self.declined.items())])
 
 
