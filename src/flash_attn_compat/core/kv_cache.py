@@ -1,6 +1,7 @@
 """Appending to a KV cache: a mutating step of its own, which checks the whole call before it writes."""
 
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from .checks import FLOATS, INDICES, check_device, check_dtype, check_shape
 from .library import define, runs_eagerly, schema_of
 from .plans import check_tensor, check_tensors, plan
 from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
-from .request import TENSOR_FIELDS, Request, Result
+from .request import TENSOR_FIELDS, Facts, Request, Result, Spec
 from .rotary import rotate
 from .sequences import key_slots, locate_tokens, read_in_range, read_offsets, sequences
 
@@ -24,6 +25,20 @@ class NewTokens(NamedTuple):
     rotary_sin: Tensor | None = None
     rotary_seqlens: Tensor | None = None  # (B,) the first new position; by default the first new slot
     rotary_interleaved: bool = True
+
+
+class AppendingKernel(Protocol):
+    """What a Kernel may add, if its vendor appends, rotates and attends in one call."""
+
+    facts: Facts
+
+    def fuses(self, new: NewTokens) -> bool:
+        """Whether it takes such tokens, given as Specs. The answer is cached."""
+        ...
+
+    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
+        """`request.seqused_k` does not count the new tokens yet. None leaves the call, unwritten, to the core."""
+        ...
 
 
 _LABELS = {"k_new": "k", "v_new": "v"}
@@ -50,14 +65,16 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
                 raise ValueError(f"{field} needs new k and v, and both are None")
         return attend(request)
     for field, value in zip(new._fields[:-1], new, strict=False):
-        if value is not None or field in _LABELS:
+        if not isinstance(value, Tensor) and (value is not None or field in _LABELS):
             check_tensor(_LABELS.get(field, field), value)
     if request.seqused_k is None:
         raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
-    admit(request)
+    _, recorded = admit(request)
     if torch._C._is_any_autocast_enabled():
         new = new._replace(k_new=new.k_new.to(request.q.dtype), v_new=new.v_new.to(request.q.dtype))
     if runs_eagerly(*request[: len(TENSOR_FIELDS)], *new[:-1]):
+        if not recorded and (result := _append_and_forward(request, new)) is not None:
+            return result
         with torch.no_grad():
             q, seqused_k = _append(request, new)
     else:
@@ -74,7 +91,35 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
     return attend(request._replace(q=q, seqused_k=seqused_k))
 
 
-def check_append(request: Request, new: NewTokens) -> None:
+def _append_and_forward(request: Request, new: NewTokens) -> Result | None:
+    kernel: Any = plan(request).kernel
+    if not hasattr(kernel, "append_and_forward"):
+        return None
+    if not _fuses(kernel, *[x if x is None else (x.shape, x.dtype, x.device) for x in new[:-1]]):  # type: ignore[attr-defined]
+        return None
+    _check_writable(request)
+    if request.q.is_cpu:
+        _check_values(request, new, _lengths_after(request, new))
+    return kernel.append_and_forward(request, new)
+
+
+@lru_cache(maxsize=4096)
+def _fuses(kernel: AppendingKernel, *key: Any) -> bool:
+    specs: Any = [spec and Spec(*spec) for spec in key]
+    _check_new_tokens(kernel.facts, NewTokens(*specs))
+    return kernel.fuses(NewTokens(*specs))
+
+
+def _check_writable(request: Request) -> None:
+    for name, cache in ("k_cache", request.k), ("v_cache", request.v):
+        strides = cache.stride()
+        if 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(cache.shape, strides, strict=True)):
+            raise ValueError(f"{name} is an expanded view; appending needs memory for every slot")
+        if cache.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{name} was made in inference mode; appending to it needs that mode too")
+
+
+def _check_new_tokens(request: Facts, new: NewTokens) -> None:
     """The static checks of the new tokens, for a request that has passed its own."""
     for field, value in zip(new._fields[:-1], new, strict=False):
         if value is not None:
@@ -87,12 +132,8 @@ def check_append(request: Request, new: NewTokens) -> None:
     check_shape("k", new.k_new, **tokens, heads_k=request.heads_k, head_dim=request.head_dim)
     tokens = dict(zip(tokens, new.k_new.shape, strict=False))
     check_shape("v", new.v_new, **tokens, heads_k=request.heads_k, head_dim=request.head_dim_v)
-    for name, tensor, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
-        check_dtype(name, tensor, (request.q.dtype,))
-        if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
-            raise ValueError(f"{name}_cache is an expanded view; appending needs memory for every slot")
-        if cache.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError(f"{name}_cache was made in inference mode; appending to it needs that mode too")
+    check_dtype("k", new.k_new, (request.q.dtype,))
+    check_dtype("v", new.v_new, (request.q.dtype,))
     if new.rotary_cos is None and new.rotary_sin is None and new.rotary_seqlens is None:
         return
     if new.rotary_cos is None or new.rotary_sin is None:
@@ -113,9 +154,10 @@ def _append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     """Returns the rotated queries (empty without rotary) and the new lengths."""
     assert request.seqused_k is not None
     backend = plan(request).backend
-    check_append(request, new)
+    _check_new_tokens(request, new)
+    _check_writable(request)
     k, v, offsets = new.k_new, new.v_new, new.cu_seqlens_k_new
-    seqused_k = request.seqused_k + (k.shape[1] if offsets is None else offsets.diff().to(request.seqused_k.dtype))
+    seqused_k = _lengths_after(request, new)
     if backend.reads_on_host or k.device.type == "cpu" or offsets is not None:
         total = _check_values(request, new, seqused_k)
         k, v = (k, v) if offsets is None else (k[:total], v[:total])
@@ -136,6 +178,12 @@ def _append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     _store(request.k, request.k_scale, slots, k)
     _store(request.v, request.v_scale, slots, v)
     return q, seqused_k
+
+
+def _lengths_after(request: Request, new: NewTokens) -> Tensor:
+    before, offsets = request.seqused_k, new.cu_seqlens_k_new
+    assert before is not None
+    return before + (new.k_new.shape[1] if offsets is None else offsets.diff().to(before.dtype))
 
 
 def _places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:

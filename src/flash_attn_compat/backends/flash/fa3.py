@@ -1,0 +1,153 @@
+"""FlashAttention-3, from the tree of flash-attn 2.7.4 on: made for Hopper, and also built for Ampere and Ada."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from ...core import vendor
+from ...core.kv_cache import NewTokens
+from ...core.request import Facts, Request, Result
+from .generation import COMMON_FEATURES, Generation, aligned, indices, rotary_table, round_up
+from .packages import Gpu, Package, Unusable, import_module, package
+
+_MAX_SPLITS = 256
+_HEAD_DIMS = (64, 96, 128, 192, 256)
+# Older releases give these no default.
+_OPTIONAL = (
+    "k_new", "v_new", "qv", "out", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "seqlens_rotary",
+    "max_seqlen_q", "max_seqlen_k", "q_descale", "k_descale", "v_descale",
+)  # fmt: skip
+
+
+class FA3(Generation):
+    name = "FA3"
+    features = COMMON_FEATURES | {"attention_chunk", "seqused_q", "leftpad", "qv"}
+
+    @staticmethod
+    def load() -> Package:
+        module = import_module("flash_attn_interface")
+        version = Version(vendor.real_version("flash-attn-3") or "3")
+        found = package(version, module, forward="_flash_attn_forward", backward="_flash_attn_backward")
+        if not {"page_table", "leftpad_k", "seqused_q", "num_splits"} <= found.parameters["forward"]:
+            raise Unusable("is too old; build it from flash-attn 2.7.4 or later")
+        flags = {}
+        with suppress(Unusable):  # only newer builds record their options
+            flags = import_module("flash_attn_config").CONFIG["build_flags"]
+        return found._replace(disabled=frozenset(flag.partition("_DISABLE_")[2] for flag, on in flags.items() if on))
+
+    @staticmethod
+    def runs_on(gpu: Gpu) -> bool:
+        return 80 <= gpu.arch <= 90
+
+    @staticmethod
+    def head_dims(facts: Facts, gpu: Gpu, package: Package) -> tuple[int, int] | None:
+        size, size_v = round_up(facts.head_dim), round_up(facts.head_dim_v)
+        if gpu.arch == 90 and "qv" in package.parameters["forward"]:
+            if size <= 64 < size_v <= 512 and "HDIMDIFF64" not in package.disabled:
+                return size, size_v
+            if 128 < size <= 192 and 96 < size_v <= 128 and "HDIMDIFF192" not in package.disabled:
+                return size, size_v
+        size = max(size, size_v)
+        return (size, size) if any(size <= n and f"HDIM{n}" not in package.disabled for n in _HEAD_DIMS) else None
+
+    @staticmethod
+    def limits(facts: Facts, gpu: Gpu, package: Package) -> Iterator[str]:
+        widest = max(facts.head_dim, facts.head_dim_v)
+        if facts.attention_chunk and "attention_chunk" not in package.parameters["forward"]:
+            yield "is too old for attention_chunk"
+        if facts.qv is not None and not (gpu.arch == 90 and facts.head_dim <= 64 and facts.head_dim_v >= 256):
+            yield "supports qv only on sm_90, with a head size of at most 64 and a V head size of at least 256"
+        elif facts.qv is not None and "qv" not in package.parameters["forward"]:
+            yield "is too old for qv"
+        if facts.needs_grad and (facts.attention_chunk or widest > 256):
+            yield "has no backward pass with attention_chunk or above head size 256"
+        if facts.needs_grad and facts.deterministic and widest > 192:
+            yield "has no deterministic backward pass above head size 192"
+        if package.disabled:
+            ragged = facts.cu_seqlens_q, facts.cu_seqlens_k, facts.seqused_q, facts.seqused_k, facts.cache_leftpad
+            used = {
+                "BACKWARD": facts.needs_grad,
+                "PAGEDKV": facts.block_table is not None,
+                "VARLEN": facts.block_table is not None or any(x is not None for x in ragged),
+                "LOCAL": facts.window_left >= 0 or facts.window_right > 0 or facts.attention_chunk,
+                "SOFTCAP": facts.softcap,
+                "FP16": facts.q.dtype == torch.float16,
+                "SM8x": gpu.arch < 90,
+            }
+            yield from (f"was built with DISABLE_{flag}" for flag in used if used[flag] and flag in package.disabled)
+
+    def configure(self, gpu: Gpu) -> None:
+        facts, (_, functions, parameters, disabled) = self.facts, self.package
+        self.out_name = "out_" if "out_" in parameters["forward"] else "out"
+        options: dict[str, Any] = {"softmax_scale": facts.softmax_scale, "softcap": facts.softcap}
+        causal, window = facts.window_right == 0, (facts.window_left, facts.window_right or -1)
+        if "window_size" in parameters["forward"]:
+            options["window_size"] = window
+        else:
+            options["window_size_left"], options["window_size_right"] = window
+        options.update(max_seqlen_q=facts.seqlen_q, max_seqlen_k=facts.seqlen_k)
+
+        forward = {name: None for name in _OPTIONAL if name in parameters["forward"]} | options
+        if facts.attention_chunk:
+            forward["attention_chunk"] = facts.attention_chunk
+        # Splitting the keys pays in decoding. 0 leaves the number to FA3.
+        decoding = facts.from_cache or facts.block_table is not None
+        splits = 1 if "SPLIT" in disabled else min(facts.num_splits, _MAX_SPLITS) or int(not decoding)
+        self.call_forward = partial(functions["forward"], **forward, causal=causal, num_splits=splits)
+        options["is_causal" if "is_causal" in parameters["backward"] else "causal"] = causal
+        self.call_backward = partial(functions["backward"], **options, deterministic=facts.deterministic)
+
+    def fuses(self, new: NewTokens) -> bool:
+        facts = self.facts
+        if "APPENDKV" in self.package.disabled or facts.cu_seqlens_k is not None:
+            return False
+        if new.rotary_seqlens is not None and "seqlens_rotary" not in self.package.parameters["forward"]:
+            return False
+        # A window decides whether the queries' positions advance, and FA3 drops wide ones by a rule of its own.
+        windowed = facts.window_right > 0 or (facts.window_left >= 0 and facts.window_right < 0)
+        return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1) and self.can_append(new)
+
+    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
+        # A sequence without queries gets no tile to store its keys. With one set of offsets, it has no keys either.
+        if self.has_padding or new.cu_seqlens_k_new is not None:
+            same_offsets = request.cu_seqlens_q is new.cu_seqlens_k_new
+            if request.seqused_q is not None or not same_offsets:
+                return None
+        return super().append_and_forward(request, new)
+
+    def run_forward(self, request: Request, q: Tensor, k: Tensor, v: Tensor, new: NewTokens | None) -> tuple[Any, ...]:
+        more: dict[str, Any] = {}
+        if new is not None:
+            more = {
+                "k_new": aligned(new.k_new), "v_new": aligned(new.v_new), "rotary_interleaved": new.rotary_interleaved,
+                "rotary_cos": rotary_table(new.rotary_cos), "rotary_sin": rotary_table(new.rotary_sin),
+                "cu_seqlens_k_new": indices(new.cu_seqlens_k_new),
+            }  # fmt: skip
+            if new.rotary_seqlens is not None:
+                more["seqlens_rotary"] = indices(new.rotary_seqlens)
+        if request.qv is not None:
+            more["qv"] = aligned(request.qv)
+        if self.has_padding:
+            more[self.out_name] = q.new_zeros(*q.shape[:-1], v.shape[-1])
+        results = self.call_forward(
+            q, k, v, cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k),
+            seqused_q=indices(request.seqused_q), seqused_k=indices(request.seqused_k),
+            page_table=indices(request.block_table), kv_batch_idx=indices(request.cache_batch_idx),
+            leftpad_k=indices(request.cache_leftpad), **more,
+        )  # fmt: skip
+        return results[0], results[1], None
+
+    def run_backward(self, request: Request, **tensors: Tensor) -> tuple[Tensor, ...]:
+        unused_keys = request.cu_seqlens_k is not None or request.seqused_k is not None
+        gradients = self.gradient_buffers(tensors, zeroed=self.has_padding or unused_keys)
+        self.call_backward(
+            softmax_lse=tensors.pop("lse"), **tensors, **gradients,
+            cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k),
+            sequed_q=indices(request.seqused_q), sequed_k=indices(request.seqused_k),  # FA3's spelling
+        )  # fmt: skip
+        return tuple(gradients.values())
