@@ -1,0 +1,105 @@
+"""The build of FlashAttention-2 inside PyTorch. Its masks are bottom-right, and it takes a whole call at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.request import Facts, Gradients, Request, Result
+from .operands import Operands, result
+from .operators import aten
+from .packing import can_gather, is_dense, pack, packed_lse, past_the_end, unpack
+
+_FORWARD, _BACKWARD = aten._flash_attention_forward.default, aten._flash_attention_backward.default
+_ARGUMENTS = {argument.name for operator in (_FORWARD, _BACKWARD) for argument in operator._schema.arguments}
+_PAGE_MULTIPLE = 256
+_LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0))
+
+
+def serves(facts: Facts, operands: Operands, capability: tuple[int, int]) -> bool:
+    widest = 192 if facts.needs_grad and capability not in _LARGE_SHARED_MEMORY else 256
+    return (
+        "rng_state" in _ARGUMENTS  # torch 2.7 and later
+        and capability >= (8, 0)
+        and operands.dtype.itemsize == 2
+        and operands.width <= widest
+        and not (facts.needs_grad and facts.deterministic)
+        and (_follows_pages(facts) or can_gather(facts))
+    )
+
+
+@dataclass(frozen=True)
+class Flash:
+    operands: Operands
+    dense: bool
+    keep_pages: bool
+
+    @classmethod
+    def of(cls, facts: Facts, operands: Operands) -> "Flash":
+        # The operator takes the number of keys for an unbounded side of a window. With more queries than keys that
+        # is too few, and only a packed call can claim more.
+        dense = is_dense(facts) and not (_windowed(facts) and facts.seqlen_q > facts.seqlen_k)
+        return cls(operands, dense, _follows_pages(facts))
+
+    def forward(self, request: Request) -> Result:
+        if self.dense:
+            q, k, v = request[:3]
+            if len(k) != len(q):
+                k, v = k[: len(q)], v[: len(q)]
+            out, lse, state, *_ = _FORWARD(
+                *self.operands.inputs(q, k, v), None, None, q.shape[1], k.shape[1],
+                request.dropout_p, request.window_right == 0, False, **self._options(request),
+            )  # fmt: skip
+        else:
+            packing = pack(request, self.keep_pages)
+            pages = {} if packing.block_table is None else {"block_table": packing.block_table}
+            out, lse, state, *_ = _FORWARD(
+                *self.operands.inputs(*packing[:3]), packing.cu_seqlens_q, packing.starts_k, *_bounds(request),
+                request.dropout_p, request.window_right == 0, False,
+                seqused_k=packing.seqlens_k, **pages, **self._options(request),
+            )  # fmt: skip
+            if request.cu_seqlens_q is not None:
+                padding = past_the_end(out, request.cu_seqlens_q)
+                out, lse = out.masked_fill_(padding[:, None, None], 0), lse.masked_fill_(padding, torch.inf)
+            out, lse = unpack(request, out, lse)
+        wanted = request.needs_lse or request.needs_grad or request.s_aux is not None
+        lse = lse.masked_fill_(lse == torch.inf, -torch.inf) if wanted else None
+        return result(request, out, lse, state.view(torch.int64) if request.dropout_p else None)
+
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+        lse = lse.where(lse != -torch.inf, torch.inf)
+        tensors: Any = request[:3]
+        layout: Any = None, None, request.seqlen_q, request.seqlen_k
+        if not self.dense:
+            packing = pack(request)
+            tensors, layout = packing[:3], (packing.cu_seqlens_q, packing.starts_k, *_bounds(request))
+            out, lse, dout = out.flatten(0, -3), packed_lse(lse), dout.flatten(0, -3)
+        state = lse.new_empty(2, dtype=torch.int64) if request.seed is None else request.seed
+        dq, dk, dv = _BACKWARD(
+            self.operands.fit(dout), *self.operands.inputs(*tensors), self.operands.fit(out), lse.contiguous(), *layout,
+            request.dropout_p, request.window_right == 0, state.view(torch.uint64),
+            lse.new_empty((), dtype=torch.uint64), **self._options(request),
+        )  # fmt: skip
+        for grad, cu_seqlens in (dq, request.cu_seqlens_q), (dk, request.cu_seqlens_k), (dv, request.cu_seqlens_k):
+            if cu_seqlens is not None:
+                grad.masked_fill_(past_the_end(grad, cu_seqlens)[:, None, None], 0)
+        return self.operands.gradients(request, dq, dk, dv)
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        left, right = request.window_left, request.window_right
+        return {"scale": self.operands.scale, "window_size_left": left, "window_size_right": right or -1}
+
+
+def _follows_pages(facts: Facts) -> bool:
+    return "block_table" in _ARGUMENTS and facts.page_size % _PAGE_MULTIPLE == 0 and facts.cache_leftpad is None
+
+
+def _windowed(facts: Facts) -> bool:
+    return facts.window_left >= 0 or facts.window_right > 0
+
+
+def _bounds(request: Request) -> tuple[int, int]:
+    # Told that one query is the most, the operator assumes that every sequence has exactly one.
+    max_q = request.seqlen_q if request.cu_seqlens_q is None else max(request.seqlen_q, 2)
+    return max_q, max(request.seqlen_k, request.seqlen_q * _windowed(request))

@@ -1,0 +1,79 @@
+"""Putting tensors into the form that PyTorch's operators take, and their results back into ours."""
+
+from typing import NamedTuple
+
+import torch
+from einops import reduce, repeat
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...core.request import Gradients, Request, Result
+from ...core.sequences import locate_tokens
+from ...core.sinks import fold_sinks
+
+
+class Operands(NamedTuple):
+    dtype: torch.dtype
+    width: int  # the one head size of q, k and v. Zero channels change no score
+    alignment: int  # of pointers and strides, in elements
+    softmax_scale: float
+
+    @property
+    def scale(self) -> float:
+        """Positive, because kernels scale scores that are already masked to -inf. The sign goes into q."""
+        return abs(self.softmax_scale) or 1.0
+
+    def signed(self, q: Tensor) -> Tensor:
+        return q if self.softmax_scale > 0 else q * (self.softmax_scale / self.scale)
+
+    def fit(self, x: Tensor) -> Tensor:
+        """x itself, wherever the operator can take it as it is."""
+        if x.dtype != self.dtype:
+            x = x.to(self.dtype)
+        if x.shape[-1] != self.width:
+            x = pad(x, (0, self.width - x.shape[-1]))
+        *strides, channel_stride = x.stride()
+        if channel_stride != 1 or 0 in strides or any(n % self.alignment for n in (*strides, x.storage_offset())):
+            x = x.clone(memory_format=torch.contiguous_format)
+        return x
+
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.fit(self.signed(q)), self.fit(k), self.fit(v)
+
+    def gradients(self, request: Request, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:
+        pairs = zip((self.signed(dq), dk, dv), request[:3], strict=True)
+        return Gradients(*(_trim(grad, x.shape[-1], x.dtype).view(x.shape) for grad, x in pairs))
+
+
+def result(request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | None = None) -> Result:
+    if request.s_aux is not None:
+        assert lse is not None
+        out, lse = fold_sinks(out, lse, request.s_aux)
+        if request.cu_seqlens_q is not None or request.seqused_q is not None:
+            lse = lse.masked_fill(_padding(request).unsqueeze(-2), -torch.inf)
+    return Result(_trim(out, request.head_dim_v, request.q.dtype), lse, seed)
+
+
+def spread_heads(x: Tensor, heads: int) -> Tensor:
+    """K or V with a head for each query head, for operators without GQA."""
+    if x.shape[-2] == heads:
+        return x
+    return repeat(x, "... kv d -> ... (kv g) d", g=heads // x.shape[-2]).contiguous()
+
+
+def sum_heads(grad: Tensor, heads_k: int) -> Tensor:
+    """The gradient through `spread_heads`."""
+    return grad if grad.shape[-2] == heads_k else reduce(grad, "... (kv g) d -> ... kv d", "sum", kv=heads_k)
+
+
+def _padding(request: Request) -> Tensor:
+    """True for the tokens of q that belong to no sequence, and so have no sink either."""
+    if request.cu_seqlens_q is None:
+        assert request.seqused_q is not None
+        return torch.arange(request.q.shape[1], device=request.q.device) >= request.seqused_q[:, None]
+    sequence, place = locate_tokens(request.cu_seqlens_q, len(request.q))
+    return place >= (request.cu_seqlens_q.diff() if request.seqused_q is None else request.seqused_q)[sequence]
+
+
+def _trim(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return (x if x.shape[-1] == width else x[..., :width]).to(dtype).contiguous()

@@ -1,0 +1,87 @@
+"""Every layout of sequences as offsets into packed tensors, worked out on the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...core.request import Facts, Request
+
+MAX_BATCH = 2**15 - 1  # CUDA's grid takes twice as many, and the efficient operator may split each sequence in two
+FEW_TOKENS = 2**16  # padding up to this many costs too little memory to matter
+
+
+class Packing(NamedTuple):
+    q: Tensor  # (total_q, H, D)
+    k: Tensor  # (total_k, Hk, D), or pages with block_table
+    v: Tensor
+    cu_seqlens_q: Tensor
+    starts_k: Tensor  # (B + 1,) each sequence's first key. Without seqlens_k, they are offsets
+    seqlens_k: Tensor | None
+    block_table: Tensor | None = None
+
+
+def is_dense(facts: Facts) -> bool:
+    indices = (
+        facts.cu_seqlens_q, facts.cu_seqlens_k, facts.seqused_q, facts.seqused_k,
+        facts.cache_leftpad, facts.cache_batch_idx, facts.block_table,
+    )  # fmt: skip
+    return all(x is None for x in indices)
+
+
+def can_gather(facts: Facts) -> bool:
+    """Whether a copy of each sequence's pages, as long as the longest may be, would be no larger than the cache."""
+    return not facts.page_size or facts.batch * facts.seqlen_k <= max(facts.k.shape[:2].numel(), FEW_TOKENS)
+
+
+def pack(request: Request, keep_pages: bool = False) -> Packing:
+    """Pages are gathered, unless the operator can follow the table itself."""
+    q, k, v = request[:3]
+    batch, starts, lengths, rows = request.batch, request.cu_seqlens_k, request.seqused_k, request.cache_batch_idx
+    steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    cu_seqlens_q = steps * q.shape[1] if request.cu_seqlens_q is None else _int32(request.cu_seqlens_q)
+    q = q.flatten(0, -3)
+    if lengths is None and (request.block_table is not None or request.cache_leftpad is not None or rows is not None):
+        lengths = steps.new_full((batch,), request.capacity) if starts is None else starts.diff()
+
+    if request.block_table is not None:
+        assert lengths is not None
+        table = request.block_table[:batch] if rows is None else request.block_table[rows]
+        if keep_pages:
+            return Packing(
+                q, k, v, cu_seqlens_q, _int32(pad(lengths.cumsum(0), (1, 0))), _int32(lengths), _int32(table)
+            )
+        if request.cache_leftpad is None:
+            table = table[:, : -(-request.seqlen_k // request.page_size)]
+        table = table.clamp(0, len(k) - 1)  # entries past a sequence's end may hold anything
+        k, v, rows = k[table].flatten(1, 2), v[table].flatten(1, 2), None
+    if k.dim() == 4:
+        starts = (steps if rows is None else pad(rows, (0, 1))) * k.shape[1]
+        k, v = k.flatten(0, 1), v.flatten(0, 1)
+    assert starts is not None
+    if request.cache_leftpad is not None:
+        starts, lengths = starts + pad(request.cache_leftpad, (0, 1)), lengths - request.cache_leftpad  # type: ignore[operator]
+    return Packing(q, k, v, cu_seqlens_q, _int32(starts), lengths if lengths is None else _int32(lengths))
+
+
+def past_the_end(x: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """(tokens,): true for the padding of a packed tensor, which the operators leave unwritten."""
+    return torch.arange(len(x), device=x.device) >= cu_seqlens[-1]
+
+
+def packed_lse(lse: Tensor) -> Tensor:
+    """(H, total_q) from a request's layout."""
+    return lse if lse.dim() == 2 else lse.transpose(0, 1).flatten(1)
+
+
+def unpack(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Back to the request's layout."""
+    if request.cu_seqlens_q is None:
+        axes = request.q.shape[:2]
+        out, lse = out.unflatten(0, axes), lse.unflatten(1, axes).transpose(0, 1)
+    return out, lse.contiguous()
+
+
+def _int32(x: Tensor) -> Tensor:
+    return x.int().contiguous()
