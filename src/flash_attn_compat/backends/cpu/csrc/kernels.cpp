@@ -1,0 +1,16 @@
+// Compiled once for each instruction set. FAC_ISA names the namespace, and vec.h reads the other settings.
+#include "kernels.h"
+
+#include "backward.h"
+#include "forward.h"
+#include "probes.h"
+
+#define FAC_QUOTE(name) #name
+#define FAC_NAME(name) FAC_QUOTE(name)
+
+namespace fac::FAC_ISA {
+
+extern const Kernels kernels;
+const Kernels kernels{FAC_NAME(FAC_ISA), forward, backward, peak_gflops, read_bandwidth};
+
+}  // namespace fac::FAC_ISA

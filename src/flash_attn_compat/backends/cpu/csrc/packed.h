@@ -1,0 +1,160 @@
+// The two products of the forward pass when many rows meet each key, as in prefill. A tile of keys and values is first
+// copied into panels, which settles pages, strides and quantisation. Word is float, or uint32_t for two bf16.
+#pragma once
+
+#include "gemm.h"
+#include "softmax.h"
+#include "threads.h"
+
+namespace fac::FAC_ISA {
+
+// Asks for the row that will be packed a little later. Rows of one head lie too far apart for the hardware to guess.
+FAC_INLINE void prefetch_row(const Tensor& x, const Slot* slots, Index n, Index count, Index head) {
+  constexpr Index kAhead = 8;
+  if (n + kAhead >= count) return;
+  const char* row = x.at(slots[n + kAhead].row, slots[n + kAhead].token, head);
+  const Index bytes = std::min<Index>(x.shape[3] * x.stride[3], 1024);
+  for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte);
+}
+
+template <class WordType>
+class PackedProducts {
+ public:
+  using Word = WordType;
+  static constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
+
+  static Index tile_keys(const Problem&) { return kMostTileKeys; }
+
+  PackedProducts(const Problem& problem, const Sequence& sequence, Scratch& scratch)
+      : problem_(problem),
+        sequence_(sequence),
+        head_dim_(problem.head_dim()),
+        head_dim_v_(problem.head_dim_v()),
+        k_words_(round_up(ceil_div(head_dim_, kPerWord), kLanes)),
+        v_columns_(round_up(head_dim_v_, kLanes)) {
+    // With qv, a query is q followed by qv, and a key is k followed by v.
+    const Index words = k_words_ + (problem.qv ? round_up(ceil_div(head_dim_v_, kPerWord), kLanes) : 0);
+    depth_ = problem.qv ? words : ceil_div(head_dim_, kPerWord);
+    keys_ = {scratch.take<Word>(Panels<Word>::words(words, kMostTileKeys)), words};
+    values_ = {scratch.take<Word>(Panels<Word>::words(kMostTileKeys / kPerWord, v_columns_)), kMostTileKeys / kPerWord};
+    staged_ = scratch.take<Word>(std::max(kLanes * words, 2 * v_columns_));
+    scales_ = scratch.take<float>(round_up(std::max(head_dim_, head_dim_v_), kLanes));
+  }
+
+  Index query_words() const { return keys_.depth; }
+
+  void load_query(const ForwardRow& row, Index) const {
+    const Index token = sequence_.q_start + row.query;
+    Word* q = static_cast<Word*>(row.q);
+    load_words(problem_.q, {}, {sequence_.q_row, token}, row.head, head_dim_, q);
+    if (problem_.qv) load_words(problem_.qv, {}, {sequence_.q_row, token}, row.head, head_dim_v_, q + k_words_);
+  }
+
+  void start_tile(Range keys, Range) {
+    count_ = keys.size();
+    problem_.locate(sequence_, keys, slots_);
+  }
+
+  void start_head(Index head) {
+    pack_keys(head);
+    pack_values(head);
+  }
+
+  void multiply_keys(Block& block) const {
+    const Word* queries[kBlockRows];
+    for (Index i = 0; i < block.count; ++i) queries[i] = static_cast<const Word*>(block.rows[i]->q);
+    const Range columns = widened(block.columns, kLanes);
+    multiply(
+        block.count, columns.first, columns.end, depth_,
+        [&queries](Index i, Index k) FAC_LAMBDA { return queries[i][k]; }, keys_.from(0), kFromZero,
+        [lines = block.lines](Index i, Index j, Floats sum) FAC_LAMBDA { store(lines + i * kLineStride + j, sum); });
+  }
+
+  void multiply_values(const Block& block) const {
+    float* outs[kBlockRows];
+    for (Index i = 0; i < block.count; ++i) outs[i] = block.rows[i]->out;
+    const Index first = block.columns.first / kPerWord, depth = ceil_div(block.columns.end, kPerWord) - first;
+    const Word* weights = reinterpret_cast<const Word*>(block.lines) + first;
+    multiply(
+        block.count, 0, v_columns_, depth,
+        [weights](Index i, Index k) FAC_LAMBDA { return weights[i * kLineStride + k]; }, values_.from(first),
+        [&outs, &block](Index i, Index j) FAC_LAMBDA { return load(outs[i] + j) * block.rescale[i]; },
+        [&outs](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + j, sum); });
+  }
+
+  void finish_row(const ForwardRow&, Index) const {}
+
+ private:
+  void load_floats(const Tensor& x, const Tensor& scale, Slot slot, Index head, Index channels, float* out) const {
+    load_row(x, x.at(slot.row, slot.token, head), channels, out);
+    if (!scale) return;
+    const char* address = scale.at(slot.row, slot.token, head);
+    if (scale.stride[3] == 0) return scale_row(out, channels, load_scalar(scale, address));
+    load_row(scale, address, channels, scales_);
+    scale_row(out, channels, scales_);
+  }
+
+  void load_words(const Tensor& x, const Tensor& scale, Slot slot, Index head, Index channels, Word* out) const {
+    if constexpr (kPerWord == 1) {
+      load_floats(x, scale, slot, head, channels, out);
+    } else {
+      const char* row = x.at(slot.row, slot.token, head);
+      Index c = 0;
+      for (; x.stride[3] == 2 && c + 2 * kLanes <= channels; c += 2 * kLanes)
+        store(out + c / 2, read<Words>(row + 2 * c));
+      uint16_t* halves = reinterpret_cast<uint16_t*>(out);
+      for (; c < round_up(channels, 2 * kLanes); ++c)
+        halves[c] = c < channels ? read<uint16_t>(row + c * x.stride[3]) : 0;
+    }
+  }
+
+  void pack_keys(Index head) {
+    const Index words = keys_.depth;
+    for (Index first = 0; first < count_; first += kLanes) {
+      for (Index n = first; n < first + kLanes; ++n) {
+        Word* row = staged_ + (n - first) * words;
+        if (n >= count_) {
+          std::fill_n(row, words, Word{});
+          continue;
+        }
+        prefetch_row(problem_.k, slots_, n, count_, head);
+        load_words(problem_.k, problem_.k_scale, slots_[n], head, head_dim_, row);
+        if (problem_.qv) load_words(problem_.v, problem_.v_scale, slots_[n], head, head_dim_v_, row + k_words_);
+      }
+      keys_.set_columns(first, staged_, words);
+    }
+  }
+
+  void pack_values(Index head) {
+    float* rows = reinterpret_cast<float*>(staged_);
+    for (Index first = 0; first < count_; first += kPerWord) {
+      for (Index n = first; n < first + kPerWord; ++n) {
+        float* row = rows + (n - first) * v_columns_;
+        prefetch_row(problem_.v, slots_, n, count_, head);
+        if (n < count_) {
+          load_floats(problem_.v, problem_.v_scale, slots_[n], head, head_dim_v_, row);
+        } else {
+          std::fill_n(row, v_columns_, 0.0f);
+        }
+      }
+      if constexpr (kPerWord == 2) {
+        // A word pairs one channel of two keys. The floats came from bf16, so their low halves are zero.
+        for (Index c = 0; c < v_columns_; c += kLanes) {
+          store(staged_ + c, load(staged_ + c) >> 16 | load(staged_ + v_columns_ + c));
+        }
+      }
+      values_.set_row(first / kPerWord, staged_, v_columns_);
+    }
+  }
+
+  const Problem& problem_;
+  const Sequence& sequence_;
+  const Index head_dim_, head_dim_v_, k_words_, v_columns_;
+  Index depth_, count_ = 0;
+  Panels<Word> keys_, values_;  // [channel][key] and [key][channel]
+  Word* staged_;
+  float* scales_;
+  Slot slots_[kMostTileKeys];
+};
+
+}  // namespace fac::FAC_ISA

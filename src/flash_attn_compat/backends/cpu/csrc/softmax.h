@@ -1,0 +1,98 @@
+// The online softmax of the forward pass, for a block of rows and one tile of keys.
+#pragma once
+
+#include "scores.h"
+
+namespace fac::FAC_ISA {
+
+constexpr Index kBlockRows = 48;
+constexpr Index kMostTileKeys = 256;
+constexpr Index kLineStride = kMostTileKeys + 16;  // rows a power of two apart would share cache sets
+
+struct ForwardRow : Row {
+  void* q;       // in the form that the products want
+  float* out;    // the weighted sum of values so far
+  float* total;  // one vector, whose lanes add up to the sum of the weights so far
+  float max;     // the largest score so far; a product if the rules are plain
+};
+
+struct Block {
+  ForwardRow* rows[kBlockRows];
+  Index count;
+  Range keys;                             // the tile
+  Range columns;                          // the part of the tile that these rows see
+  float* lines;                           // [row][kLineStride]: products, and then weights
+  alignas(64) float rescale[kBlockRows];  // what the earlier tiles' sums shrink by
+
+  float* line(Index i) const { return lines + i * kLineStride; }
+};
+
+// Turns a line into scores, and returns their largest, lane by lane.
+FAC_INLINE Floats prepare_line(const ScoreRules& rules, const Row& row, Range keys, Range columns, float* line) {
+  if (!rules.plain) {
+    Floats unused;
+    for (Index j = columns.first; j < columns.end; j += kLanes) {
+      store(line + j, rules.score(row, keys.first + j, load(line + j), unused));
+    }
+  }
+  mask(line, columns, columns_seen(row, keys), -kInfinity);
+  Floats even = splat(-kInfinity), odd = even;
+  for (Index j = columns.first; j < columns.end; j += 2 * kLanes) {
+    even = maximum(load(line + j), even);
+    odd = maximum(load(line + j + kLanes), odd);
+  }
+  return maximum(even, odd);
+}
+
+// Replaces scores by their weights: floats, or for Word = uint32_t, pairs of bf16 at half the column.
+template <class Word, bool Drops>
+FAC_INLINE Floats exponentiate(const ScoreRules& rules, const ForwardRow& row, Index first_key, Range columns,
+                               float* line) {
+  const Floats max = splat(row.max), to_log2 = splat(rules.to_log2);
+  Floats total{};
+  for (Index j = columns.first; j < columns.end; j += 2 * kLanes) {
+    Floats first = exp2((load(line + j) - max) * to_log2), second = exp2((load(line + j + kLanes) - max) * to_log2);
+    total += first + second;
+    if constexpr (Drops) {
+      first = rules.dropout.kept(row.dropout_hash, first_key + j) ? first : 0;
+      second = rules.dropout.kept(row.dropout_hash, first_key + j + kLanes) ? second : 0;
+    }
+    if constexpr (std::is_same_v<Word, float>) {
+      store(line + j, first);
+      store(line + j + kLanes, second);
+    } else {
+#ifdef FAC_BF16_DOT
+      store(line + j / 2, to_bfloat16_pairs(first, second));
+#endif
+    }
+  }
+  return total;
+}
+
+template <class Word>
+void softmax(const ScoreRules& rules, Block& block) {
+  const Range keys = block.keys, columns = widened(block.columns, 2 * kLanes);
+  for (Index first = 0; first < block.count; first += kLanes) {
+    // kLanes rows at a time, so that one vector holds all their maxima.
+    const Index count = std::min<Index>(kLanes, block.count - first);
+    ForwardRow* const* rows = block.rows + first;
+    Floats largest[kLanes], before{};
+    for (Index i = 0; i < kLanes; ++i) {
+      largest[i] = i < count ? prepare_line(rules, *rows[i], keys, columns, block.line(first + i)) : Floats{};
+      if (i < count) before = lane_numbers() == int32_t(i) ? splat(rows[i]->max) : before;
+    }
+    const Floats after =
+        maximum(fold_each(largest, [](Floats a, Floats b) FAC_LAMBDA { return maximum(a, b); }), before);
+    store(block.rescale + first, exp2((before - after) * rules.to_log2));
+    for (Index i = 0; i < count; ++i) {
+      ForwardRow& row = *rows[i];
+      row.max = after[i];
+      float* line = block.line(first + i);
+      const Floats total = rules.dropout ? exponentiate<Word, true>(rules, row, keys.first, columns, line)
+                                         : exponentiate<Word, false>(rules, row, keys.first, columns, line);
+      store(row.total, load(row.total) * block.rescale[first + i] + total);
+    }
+  }
+}
+
+}  // namespace fac::FAC_ISA

@@ -1,0 +1,45 @@
+// A strided view of someone else's memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace fac {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+constexpr Index round_down(Index a, Index b) { return a / b * b; }
+
+// Keys and values stored as int32 are packed int4, and as uint8 are fp8 (e4m3fn).
+enum class Dtype { float32, float16, bfloat16, float64, int8, uint8, int32, int64 };
+
+template <class T>
+inline T read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+// Always four axes, aligned to the right. An axis of size one has stride zero, so it broadcasts.
+struct Tensor {
+  char* data = nullptr;
+  bool given = false;
+  Dtype dtype = Dtype::float32;
+  Index shape[4] = {1, 1, 1, 1};
+  Index stride[4] = {};  // in bytes
+
+  explicit operator bool() const { return given; }
+
+  char* at(Index a, Index b, Index c, Index d = 0) const {
+    return data + a * stride[0] + b * stride[1] + c * stride[2] + d * stride[3];
+  }
+
+  Index integer(Index a, Index b, Index c, Index d) const {
+    return dtype == Dtype::int32 ? read<int32_t>(at(a, b, c, d)) : read<int64_t>(at(a, b, c, d));
+  }
+};
+
+}  // namespace fac

@@ -1,0 +1,67 @@
+"""Loading the C++ extension, and choosing among its instruction sets."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+
+ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_ISA"
+
+kernels: Any = None
+load_error: str | None = None
+try:
+    kernels = import_module("._kernels", __package__)
+except ImportError as error:
+    load_error = f"its C++ extension is missing ({error}); install GCC or Clang, then reinstall flash_attn_compat"
+else:
+    # Looking the symbol up through PyTorch's own module finds the OpenMP runtime that it uses, and loads no other.
+    _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if _parallel is not None:
+        kernels.share_openmp_pool(ctypes.cast(_parallel, ctypes.c_void_p).value)
+
+_chosen = ""
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, the best first. Empty without the extension."""
+    return kernels.instruction_sets() if kernels else []
+
+
+def instruction_set() -> str:
+    """The one in use: the best, unless the environment or use_instruction_set names another."""
+    global _chosen
+    if not _chosen:
+        name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower()
+        _chosen = _valid(ENVIRONMENT_VARIABLE, name) if name else next(iter(instruction_sets()), "")
+    return _chosen
+
+
+@contextmanager
+def use_instruction_set(name: str) -> Iterator[None]:
+    """For tests and benchmarks. It holds for all threads."""
+    global _chosen
+    before, _chosen = _chosen, _valid("the instruction set", name)
+    try:
+        yield
+    finally:
+        _chosen = before
+
+
+def peak_gflops(dtype: torch.dtype) -> float:
+    """Measured now, with independent multiply-adds on every thread."""
+    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), dtype == torch.bfloat16)
+
+
+def read_bandwidth() -> float:
+    """In GB/s, measured now by summing 512 MiB on every thread."""
+    return kernels.read_bandwidth(instruction_set(), torch.get_num_threads())
+
+
+def _valid(source: str, name: str) -> str:
+    if name not in instruction_sets():
+        raise ValueError(f"{source} is {name!r}; on this machine it must be one of {', '.join(instruction_sets())}")
+    return name
