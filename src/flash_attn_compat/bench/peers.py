@@ -1,0 +1,147 @@
+"""Other people's attention. Each gets its inputs in its own layout, outside the timed call."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from .shapes import Shape
+from .timing import Call
+
+
+class Peer(NamedTuple):
+    call: Call
+    to_ours: Callable[[Any], Any] | None = lambda result: result  # None if it computes something else
+
+
+def sdpa_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+
+def zentorch_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return torch.ops.zentorch.zentorch_sdpa(q, k, v, 0.0, causal)[0]
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
+    q, k, v = _heads_first(q, k, v)
+    return Peer(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True), _tokens_first)
+
+
+def zentorch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
+    import_module("zentorch")
+    return Peer(partial(zentorch_kernel, *_heads_first(q, k, v), causal), _tokens_first)
+
+
+def sdpa_training(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, causal: bool) -> Peer:
+    *inputs, dout = _heads_first(q, k, v, dout)
+    call = with_gradients(partial(sdpa_kernel, causal=causal), inputs, dout)
+    return Peer(call, lambda results: [_tokens_first(x) for x in results])
+
+
+def loop(package: str, q: Tensor, k: Tensor, v: Tensor, offsets: list[int], causal: bool) -> Peer:
+    """One call for each packed sequence."""
+    import_module(package)
+    kernel = zentorch_kernel if package == "zentorch" else sdpa_kernel
+    sequences: Any = [_heads_first(*(x[None, start:stop] for x in (q, k, v))) for start, stop in pairwise(offsets)]
+    return Peer(
+        lambda: [kernel(q, k, v, causal) for q, k, v in sequences], lambda outs: _tokens_first(torch.cat(outs, 2))[0]
+    )
+
+
+def gather_sdpa(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, lengths: list[int]) -> Peer:
+    def call() -> Tensor:
+        outs = []
+        for row, length in enumerate(lengths):
+            pages = block_table[row, : -(-length // k.shape[1])]
+            keys, values = (_tokens_first(x[pages].flatten(0, 1)[None, :length]) for x in (k, v))
+            outs.append(sdpa_kernel(_tokens_first(q[row, None]), keys, values, False))
+        return torch.cat(outs)
+
+    return Peer(call, _tokens_first)
+
+
+def gather_matmul(q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, block_size: int) -> Peer:
+    """Causal top-k attention on one sequence, a few queries at a time."""
+    step, scale = 64, q.shape[-1] ** -0.5
+    padded = (F.pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % block_size)) for x in (k, v))
+    k, v = (rearrange(x, "(block slot) kv d -> kv block slot d", slot=block_size).contiguous() for x in padded)
+    q = rearrange(q, "1 q (kv g) d -> q kv g d", kv=len(k))
+    heads, slots, queries = (torch.arange(n, device=q.device) for n in (len(k), block_size, len(q)))
+
+    def call() -> Tensor:
+        outs = []
+        for start in range(0, len(q), step):
+            blocks = block_indices[0, start : start + step].long()
+            keys, values = (x[heads[:, None], blocks].flatten(2, 3) for x in (k, v))
+            positions = (blocks[..., None] * block_size + slots).flatten(2)[:, :, None]
+            hidden = (positions < 0) | (positions > queries[start : start + step, None, None, None])
+            scores = (q[start : start + step] @ keys.mT * scale).masked_fill_(hidden, -torch.inf)
+            outs.append(scores.softmax(-1) @ values)
+        return torch.cat(outs)
+
+    return Peer(call, lambda out: rearrange(out, "q kv g d -> 1 q (kv g) d"))
+
+
+def flex_window(shape: Shape, q: Tensor, k: Tensor, v: Tensor, left: int) -> Peer:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= query - left)
+
+    return _flex(shape, q, k, v, create_block_mask(visible, None, None, shape.tokens, shape.tokens, shape.device))
+
+
+def flex_tiles(shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tile: int) -> Peer:
+    from torch.nn.attention.flex_attention import BlockMask
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return mask[batch, head, query // tile, key // tile]
+
+    counts, columns = mask.sum(-1).int(), mask.int().argsort(dim=-1, descending=True, stable=True).int()
+    partial_tiles = torch.zeros_like(counts), torch.zeros_like(columns)
+    tiles = BlockMask.from_kv_blocks(*partial_tiles, counts, columns, tile, visible, (shape.tokens, shape.tokens))
+    return _flex(shape, q, k, v, tiles)
+
+
+def _flex(shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Peer:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch.compiler.reset()  # past its limit on recompilations, it would run uncompiled
+    kernel: Any = flex_attention if shape.quick else torch.compile(flex_attention, dynamic=False)
+    return Peer(partial(kernel, *_heads_first(q, k, v), block_mask=mask, enable_gqa=True), _tokens_first)
+
+
+def fla_nsa(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, block_indices: Tensor, block_size: int) -> Peer:
+    options = {"block_indices": block_indices, "block_counts": block_indices.shape[-1], "block_size": block_size}
+    return Peer(with_gradients(partial(import_module("fla.ops.nsa").parallel_nsa, **options), [q, k, v], dout))
+
+
+def transformers_delta_rule(name: str, *inputs: Tensor, **options: Any) -> Peer:
+    """The fallback itself, under whatever transformers or we have put around it."""
+    module = import_module("transformers.models.qwen3_next.modeling_qwen3_next")
+    return Peer(partial(inspect.unwrap(getattr(module, name)), *inputs, **options))
+
+
+def with_gradients(attention: Callable[..., Tensor], inputs: list[Tensor], dout: Tensor) -> Call:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    def call() -> list[Tensor]:
+        out = attention(*leaves)
+        return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
+
+    return call
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2).contiguous() for x in tensors]
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    return x.transpose(1, 2)
