@@ -1,6 +1,7 @@
 """flash-attn's API on every device."""
 
 from .core.router import explain, use_backend
+from .diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -15,6 +16,7 @@ from .integrations.huggingface import register_transformers
 from .quantization import dequantize_kv, quantize_kv
 
 __all__ = [
+    "VerificationError",
     "dequantize_kv",
     "explain",
     "flash_attn_func",
@@ -28,4 +30,5 @@ __all__ = [
     "quantize_kv",
     "register_transformers",
     "use_backend",
+    "verify",
 ]

@@ -1,5 +1,6 @@
 """The attention operators and their gradient formula."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +16,14 @@ from .request import TENSOR_FIELDS, Gradients, Request, Result
 
 _REQUEST = schema_of(Request)
 _TENSORS = len(TENSOR_FIELDS)
+# The last of these, if there is one, runs each forward pass. Verify mode puts itself here.
+interceptors: list[Callable[[Request], Result]] = []
 
 
 def run_forward(request: Request) -> Result:
     """Every forward pass comes through here, with or without the operator around it."""
+    if interceptors:
+        return interceptors[-1](request)
     return plan(request).kernel.forward(request)
 
 

@@ -1,0 +1,62 @@
+"""`replay`: run a saved call again. It exits with 1 if a backend fails here too, and 2 if nothing could run."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from torch import Tensor
+
+from .. import backends
+from ..core.plans import plan, route
+from ..core.request import Request, Result
+from ..diagnostics import saved_call
+from ..diagnostics.comparison import first_mismatch, moved, reference
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="a call that verify mode saved")
+    options.add_backend(parser)
+    parser.add_argument("--device", type=options.device, default="cpu", help="where to run it; by default, the CPU")
+    parser.add_argument("--tolerance", type=float, help="as for verify; by default it follows the dtype")
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        request, saved, origin = saved_call.load(args.file)
+    except saved_call.UnreadableCall as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print("Saved from", *(f"  {name}: {value}" for name, value in origin.items()), sep="\n")
+    print("Call", *_arguments(request), sep="\n", flush=True)
+
+    want = reference(request)
+
+    def judge(name: str, result: Result) -> bool:
+        mismatch = first_mismatch(request, moved(result, "cpu"), want, args.tolerance)
+        agrees = "agrees" if result.seed is None else "is finite; its dropout mask is its own, and cannot be compared"
+        print(f"  {name}: {agrees if mismatch is None else f'FAILS at {mismatch}'}", flush=True)
+        return mismatch is None
+
+    print("Against float64 attention")
+    judge("the saved result", saved)
+    verdicts, on_device = [], moved(request, args.device)
+    for name in args.backend or [backend.name for backend in backends.load_all() if backend.serves(args.device)]:
+        pinned = on_device._replace(backend=name)
+        if reasons := route(pinned).declined.get(name):
+            print(f"  {name} declines: {'; '.join(reasons)}")
+        else:
+            verdicts.append(judge(f"{name} on {args.device}", plan(pinned).kernel.forward(pinned)))
+    return 2 if not verdicts else 0 if all(verdicts) else 1
+
+
+def _arguments(request: Request) -> list[str]:
+    lines = []
+    for field, value in request._asdict().items():
+        if isinstance(value, Tensor):
+            bad = int((~value.double().isfinite()).sum()) if value.is_floating_point() else 0
+            note = f", with {bad} values that are not finite" if bad else ""
+            lines.append(f"  {request.label(field)}: {tuple(value.shape)} {value.dtype}{note}")
+        elif value != Request._field_defaults[field]:
+            lines.append(f"  {field}: {value}")
+    return lines

@@ -1,0 +1,84 @@
+"""The self-test's calls of the gated delta rule: each feature in a prefill, in training, and in decoding."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, normalize
+
+from ..linear import ops
+from ..linear.backend import FEATURES
+from ..linear.backends import load_all
+from ..linear.plans import route
+from ..linear.request import Request
+from . import definitions
+from .comparison import TOLERANCE
+from .trials import Declined, Measurement, compare, gradients, leaves
+
+__all__ = ["NAMES", "TITLE", "load_all", "measure"]
+
+TITLE = "gated delta rule"
+NAMES = ("plain", *FEATURES)
+
+_INPUTS = ("q", "k", "v", "g", "beta", "initial_state")
+_TRAINING = {"backward", "state_gradient"}
+_FUSED_TOLERANCE = 2**-7  # accelerators' kernels round the state and their fp32 products to about ten bits
+
+
+def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device) -> Iterator[Measurement]:
+    tolerance = max(TOLERANCE[dtype], 0 if device.type == "cpu" else _FUSED_TOLERANCE)
+    modes = [set()] if feature in _TRAINING else [set(), {"backward"}, {"decode", "initial_state", "final_state"}]
+    refusals = []
+    for mode in modes:
+        features = frozenset({feature, *mode})
+        request = leaves(build(features, dtype)._replace(backend=backend), _INPUTS, device)
+        refusals.append(route(request).declined.get(backend, []))
+        if not refusals[-1]:
+            got = _results(request, *ops.run(request)[:2])
+            yield from compare(" + ".join(sorted(features)), got, _expected(features, dtype), tolerance)
+    if all(refusals):
+        raise Declined("; ".join(min(refusals, key=len)))
+
+
+def _results(request: Request, out: Tensor, state: Tensor | None) -> dict[str, Tensor]:
+    found = {"out": out, "final_state": state} if request.output_final_state and state is not None else {"out": out}
+    return found | (gradients(request, _INPUTS, list(found.values())) if request.needs_grad else {})
+
+
+@lru_cache(maxsize=4)
+def _expected(features: frozenset[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    request = leaves(build(features, dtype), _INPUTS, "cpu", torch.float64)
+    return _results(request, *definitions.delta_rule(request))
+
+
+def build(features: frozenset[str], dtype: torch.dtype) -> Request:
+    """Two sequences on the CPU. Outside decoding, one at least is longer than the kernels' chunks of 64."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    lengths = (1, 1) if "decode" in features else (70, 20)
+    axes = (1, sum(lengths)) if "varlen" in features else (2, lengths[0])
+    heads, head_dim = 4 if "gva" in features else 2, 64
+    head_dim_v = 128 if "head_dim_v" in features else head_dim
+    q, k = normal(2, *axes, 2, head_dim)
+    if "l2norm" not in features:
+        q, k = normalize(q, dim=-1), normalize(k, dim=-1)
+    return Request(
+        q.to(dtype),
+        k.to(dtype),
+        normal(*axes, heads, head_dim_v).to(dtype),
+        g=logsigmoid(normal(*axes, heads) + 3),
+        beta=normal(*axes, heads).sigmoid().to(dtype),
+        initial_state=normal(2, heads, head_dim, head_dim_v)
+        if features & {"initial_state", "state_gradient"}
+        else None,
+        cu_seqlens=torch.tensor([0, lengths[0], sum(lengths)]) if "varlen" in features else None,
+        scale=head_dim**-0.5,
+        l2norm="l2norm" in features,
+        output_final_state=bool(features & {"final_state", "state_gradient"}),
+        recurrent="decode" in features,
+        needs_grad=bool(features & _TRAINING),
+    )
