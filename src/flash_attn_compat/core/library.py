@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,11 +32,29 @@ def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...,
         with autocast_off():
             return real(*args)
 
+    def traced(*args: Any) -> Any:
+        if mutates and any(isinstance(x, Tensor) and isinstance(x.storage_offset(), torch.SymInt) for x in args):
+            _keep_symbolic_offsets()
+        return fake(*args)
+
+    mutates = "!" in schema
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, without_autocast, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.flash_attn_compat, name).default
-    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    torch.library.register_fake(operator, traced, lib=_LIBRARY)
     return operator
+
+
+@cache
+def _keep_symbolic_offsets() -> None:
+    """Inductor has no rule for a view's symbolic offset, and takes it for 0: a write to kv[1] would land in kv[0]."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+    def offset(view: Any) -> Any:
+        traced = V.graph.current_node.meta["val"]
+        return traced.node.expr if isinstance(traced, torch.SymInt) else traced
 
 
 def differentiable(operator: Any, save: Callable[..., None], gradients: Callable[..., Any]) -> Callable[..., Any]:
