@@ -122,5 +122,6 @@ def _dense_mask(
             'use attn_implementation="eager"'
         )
     warnings.warn("a 4-D attention_mask or position_bias runs on PyTorch's SDPA, not flash_attn_compat", stacklevel=3)
+    is_causal = is_causal and mask is None  # a dense mask holds the diagonal
     sdpa = AttentionInterface()["sdpa"]
     return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, is_causal=is_causal, **extra)

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from packaging.version import Version
-from torch import Tensor
 
 from .attention import attention
+from .batching import with_host_memory, with_paged_cache
 from .masks import key_mask, noted_key_mask
 
 OUR_NAME, FLASH_NAME = "flash_attn_compat", "flash_attention_2"
@@ -49,8 +49,14 @@ def _serve(modeling_utils: ModuleType, name: str, function: Callable[..., Any], 
     model = modeling_utils.PreTrainedModel
     choose = _get(model, "_check_and_adjust_attn_implementation")
     _get(model, "_can_set_attn_implementation")
+    if name in _served:
+        return
     if _check_version() == 4:
-        function = partial(_with_paged_cache, function)
+        function = partial(with_paged_cache, function)
+        cache: Any = import_module("transformers.generation.continuous_batching.cache")
+        cache.get_device_and_memory_breakdown = partial(
+            with_host_memory, _get(cache, "get_device_and_memory_breakdown")
+        )
     modeling_utils.AttentionInterface.register(name, function)
     import_module("transformers.masking_utils").AttentionMaskInterface.register(name, mask)
 
@@ -88,30 +94,6 @@ def _check_model(model: Any, name: str | None) -> None:
             f"{type(model).__name__} takes no registered attention function in this version of transformers; "
             f'call flash_attn_compat.install() and use attn_implementation="{FLASH_NAME}"'
         )
-
-
-def _with_paged_cache(function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    """In transformers 4, continuous batching leaves it to the attention function to update the cache."""
-    if kwargs.get("cache") is None:
-        return function(module, *args, **kwargs)
-    query, key, value = args[:3]
-    stored: list[Tensor] = kwargs["cache"].update(key, value, module.layer_idx, **kwargs)
-    key, value = (x.transpose(0, 1).unsqueeze(0) for x in stored)
-    layer_type = "full_attention" if kwargs.get("sliding_window") is None else "sliding_attention"
-    if isinstance(kwargs["cu_seq_lens_k"], dict):
-        kwargs["cu_seq_lens_k"], kwargs["max_seqlen_k"] = (
-            kwargs[n][layer_type] for n in ("cu_seq_lens_k", "max_seqlen_k")
-        )
-    return attention(
-        module,
-        query,
-        key,
-        value,
-        None,
-        max_length_q=kwargs["max_seqlen_q"],
-        max_length_k=kwargs["max_seqlen_k"],
-        **kwargs,
-    )
 
 
 def _check_version() -> int:
