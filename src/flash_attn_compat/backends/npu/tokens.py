@@ -1,0 +1,178 @@
+"""Moving tokens between the caller's layouts and the operators' own.
+
+The operators reject empty sequences and rows that see no key, or leave their results undefined. They are never shown
+any. Results travel flat, as (token, head, ...) over all of q's leading axes.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.quantization import decode, unpacked_shape
+from ...core.request import Request
+from ...core.sequences import Sequence, key_slots, sequences
+
+_INDEX_FIELDS = (
+    "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx", "block_table",
+)  # fmt: skip
+
+Live = dict[int, Sequence]  # the sequences that have work to do, by their place in the batch
+Index = slice | Tensor  # along a flat token axis; a tensor is on the device
+
+
+class Batch(NamedTuple):
+    request: Request
+    host: Request  # the same, with its index tensors on the CPU
+    live: Live
+
+
+def read_batch(request: Request, *more_fields: str) -> Batch:
+    """Read and check the index tensors, with one copy to the host."""
+    tensors = {name: x for name in (*_INDEX_FIELDS, *more_fields) if (x := getattr(request, name)) is not None}
+    host = request
+    if tensors:
+        dtype = torch.int64 if any(x.dtype == torch.int64 for x in tensors.values()) else torch.int32
+        joined = torch.cat([x.flatten().to(dtype) for x in tensors.values()]).cpu()
+        parts = joined.split([x.numel() for x in tensors.values()])
+        moved: dict[str, Any] = {name: p.view(x.shape) for (name, x), p in zip(tensors.items(), parts, strict=True)}
+        host = request._replace(**moved)
+    return Batch(request, host, {i: s for i, s in enumerate(sequences(host)) if s.seqlen_q and s.seqlen_k})
+
+
+def trimmed(batch: Batch) -> Batch:
+    """Without the first queries, if they see no key, and the first keys, if no query sees them.
+
+    Masks and ALiBi count from a sequence's end, so they mean the same afterwards.
+    """
+    left, right = batch.request.window_left, batch.request.window_right
+    live = {}
+    for index, (q_row, q_start, seqlen_q, k_row, k_start, seqlen_k) in batch.live.items():
+        blind = max(0, seqlen_q - seqlen_k - right) if right >= 0 else 0
+        unseen = max(0, seqlen_k - seqlen_q - left) if left >= 0 else 0
+        live[index] = Sequence(q_row, q_start + blind, seqlen_q - blind, k_row, k_start + unseen, seqlen_k - unseen)
+    return batch._replace(live=live)
+
+
+def is_uniform(live: Live) -> bool:
+    return len({(s.seqlen_q, s.seqlen_k) for s in live.values()}) == 1
+
+
+def grouped(live: Live, key: Callable[[Sequence], Hashable]) -> list[Live]:
+    groups: dict[Hashable, Live] = {}
+    for index, sequence in live.items():
+        groups.setdefault(key(sequence), {})[index] = sequence
+    return list(groups.values())
+
+
+def spread(lengths: Iterable[int]) -> tuple[Tensor, Tensor]:
+    """For runs laid end to end: each element's run, and its place in that run. On the host."""
+    counts = torch.tensor(list(lengths), device="cpu")
+    run = torch.repeat_interleave(counts)
+    return run, torch.arange(len(run), device="cpu") - (counts.cumsum(0) - counts)[run]
+
+
+def query_index(request: Request, live: Live) -> Index:
+    return _runs(request.q, [(s.q_row, s.q_start, s.seqlen_q) for s in live.values()])
+
+
+def key_index(request: Request, live: Live) -> Index:
+    """For keys that are not paged."""
+    return _runs(request.k, [(s.k_row, s.k_start, s.seqlen_k) for s in live.values()])
+
+
+def _runs(x: Tensor, runs: list[tuple[int, int, int]]) -> Index:
+    spans = [(row * x.shape[-3] + start, length) for row, start, length in runs]
+    if all(start + length == after for (start, length), (after, _) in pairwise(spans)):
+        return slice(spans[0][0], sum(spans[-1]))
+    run, place = spread(length for _, length in spans)
+    return (torch.tensor([start for start, _ in spans], device="cpu")[run] + place).to(x.device)
+
+
+def padding(batch: Batch) -> Tensor:
+    """True for the tokens of q that belong to no sequence."""
+    q = batch.request.q
+    marks = torch.ones(q.shape[:-2], dtype=torch.bool, device=q.device)
+    marks.view(-1)[query_index(batch.request, dict(enumerate(sequences(batch.host))))] = False
+    return marks
+
+
+def flat(x: Tensor) -> Tensor:
+    return x.flatten(0, -3)
+
+
+def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The live keys and values end to end, (token, head, d) in q's dtype. A view where they already lie so."""
+    request, host, live = batch
+    plain = request.block_table is None and request.k_scale is None and request.v_scale is None
+    if plain and request.seqused_k is None and request.cache_batch_idx is None:
+        index = key_index(request, live)
+        return flat(request.k)[index], flat(request.v)[index]
+    # A cache is indexed where it lies, since flattening a strided one would copy all of it.
+    run, place = spread(s.seqlen_k for s in live.values())
+    rows, starts = torch.tensor([(s.k_row, s.k_start) for s in live.values()], device="cpu")[run].unbind(1)
+    rows_and_slots: Any = key_slots(host, rows, starts + place)
+    return read_keys(request, torch.stack(rows_and_slots).to(request.k.device).unbind(), request.q.dtype)
+
+
+def read_keys(request: Request, index: tuple[Any, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Copies of k and v at an index into (row or page, slot, head), dequantised."""
+    index = index[4 - request.k.dim() :]  # a packed tensor has no row axis
+
+    def read(stored: Tensor, scale: Tensor | None) -> Tensor:
+        if scale is None:
+            return stored[index].to(dtype)
+        as_integer = stored.view(torch.int8) if stored.is_floating_point() else stored  # fp8 cannot be indexed
+        scale = scale.expand(*unpacked_shape(stored)[:-1], scale.shape[-1] if scale.dim() else 1)
+        return decode(as_integer[index].view(stored.dtype), scale[index], dtype)
+
+    return read(request.k, request.k_scale), read(request.v, request.v_scale)
+
+
+def placed(like: Tensor, parts: list[tuple[Index, Tensor]], fill: float = 0.0) -> Tensor:
+    """One row for each token of `like`: those of the parts where they belong, and `fill` in the rest."""
+    tokens, (index, rows) = like.shape[:-2].numel(), parts[0]
+    if isinstance(index, slice) and len(rows) == tokens:
+        return rows
+    whole = rows.new_full((tokens, *rows.shape[1:]), fill)
+    for index, rows in parts:
+        whole[index] = rows
+    return whole
+
+
+def widened(x: Tensor, channels: int) -> Tensor:
+    """Contiguous, and padded with zero channels, which change no score."""
+    return (x if x.shape[-1] == channels else torch.nn.functional.pad(x, (0, channels - x.shape[-1]))).contiguous()
+
+
+class Rows(NamedTuple):
+    """The result of a forward pass, flat."""
+
+    out: Tensor  # (token, head, d)
+    lse: Tensor | None  # (token, head)
+    seed: Tensor | None = None
+
+
+class Saved(NamedTuple):
+    """What a backward pass starts from, flat."""
+
+    out: Tensor
+    lse: Tensor
+    dout: Tensor
+
+    def without(self, empty: Tensor) -> "Saved":
+        """Give the rows marked in `empty` (..., head) no weight on any key, whatever the operator shows them."""
+        out, dout = (x.masked_fill(empty[..., None], 0) for x in (self.out, self.dout))
+        return Saved(out, self.lse.masked_fill(empty, 1e30), dout)
+
+
+def joined(request: Request, parts: list[tuple[Index, Rows]]) -> Rows:
+    out = placed(request.q, [(index, rows.out) for index, rows in parts])
+    lses = [(index, rows.lse) for index, rows in parts if rows.lse is not None]
+    return Rows(out, placed(request.q, lses, -torch.inf) if lses else None, parts[0][1].seed)
+
+
+def wants_lse(request: Request) -> bool:
+    return request.needs_lse or request.needs_grad or request.s_aux is not None
