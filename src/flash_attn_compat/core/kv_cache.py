@@ -158,7 +158,7 @@ def _append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     _check_writable(request)
     k, v, offsets = new.k_new, new.v_new, new.cu_seqlens_k_new
     seqused_k = _lengths_after(request, new)
-    if backend.reads_on_host or k.device.type == "cpu" or offsets is not None:
+    if backend.reads_on_host or k.device.type != "cuda" or offsets is not None:
         total = _check_values(request, new, seqused_k)
         k, v = (k, v) if offsets is None else (k[:total], v[:total])
 
