@@ -1,6 +1,5 @@
 """Checks that need shapes, dtypes and options only. Index values are checked in sequences.py."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ MAX_SEQUENCES = 2**24
 MAX_SEQLEN = 2**30
 MAX_HEADS = 2**16
 MAX_HEAD_DIM = 2**13
+MAX_FACTOR = 1e18  # so that softmax_scale / softcap fits fp32
 
 
 def check(facts: Facts) -> None:
@@ -160,10 +160,10 @@ def _check_per_sequence(facts: Facts) -> None:
 
 
 def _check_options(facts: Facts) -> None:
-    if not math.isfinite(facts.softmax_scale):
-        raise ValueError(f"softmax_scale is {facts.softmax_scale}; it must be finite")
-    if not 0 <= facts.softcap < math.inf:
-        raise ValueError(f"softcap is {facts.softcap}; it must be positive and finite, or 0 for none")
+    if not abs(facts.softmax_scale) <= MAX_FACTOR:
+        raise ValueError(f"softmax_scale is {facts.softmax_scale}; it must be from {-MAX_FACTOR} to {MAX_FACTOR}")
+    if facts.softcap and not 1 / MAX_FACTOR <= facts.softcap <= MAX_FACTOR:
+        raise ValueError(f"softcap is {facts.softcap}; it must be 0, or from {1 / MAX_FACTOR} to {MAX_FACTOR}")
     if not 0 <= facts.dropout_p < 1:
         raise ValueError(f"dropout_p is {facts.dropout_p}; it must be at least 0 and less than 1")
     _check_range("attention_chunk", facts.attention_chunk, 0, MAX_SEQLEN)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .arguments import integer
 from .attention import admit, attend, sharding_of
-from .checks import FLOATS, INDICES, check_device, check_dtype, check_shape
+from .checks import FLOATS, INDICES, MAX_SEQLEN, check_device, check_dtype, check_shape
 from .library import define, runs_eagerly, schema_of
 from .plans import check_tensor, check_tensors, plan
 from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
@@ -54,7 +54,10 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
         return cache_seqlens.expand(batch)
     if isinstance(cache_seqlens, (list, tuple)):
         return torch.tensor(cache_seqlens, device=q.device)
-    return torch.full((batch,), integer("cache_seqlens", cache_seqlens), dtype=torch.int32, device=q.device)
+    length = integer("cache_seqlens", cache_seqlens)
+    if not 0 <= length <= MAX_SEQLEN:
+        raise ValueError(f"cache_seqlens is {length}; it must be from 0 to {MAX_SEQLEN}")
+    return torch.full((batch,), length, dtype=torch.int32, device=q.device)
 
 
 def attend_with_cache(request: Request, new: NewTokens) -> Result:
