@@ -162,7 +162,10 @@ def test_packed_forms(backend):
 
 def test_gradients_through_a_paged_cache(backend):
     q, cache = torch.randn(2, 1, 4, 8, requires_grad=True), torch.zeros(3, 6, 2, 8)
-    new = torch.ones(2, 1, 2, 8)
-    with pytest.raises(NotImplementedError, match="paged cache"):
-        fa.flash_attn_with_kvcache(q, cache, cache, new, new, cache_seqlens=2, block_table=PAGES, backend=backend)
-    assert not cache.any()
+    offsets = ints(0, 1, 2)
+    for out in (
+        fa.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=2, block_table=PAGES, backend=backend),
+        fa.flash_attn_varlen_func(q[:, 0], cache, cache, offsets, offsets, 1, 1, block_table=PAGES, backend=backend),
+    ):
+        with pytest.raises(NotImplementedError, match="no gradient through a paged cache"):
+            out.sum().backward()

@@ -54,12 +54,8 @@ def admit(request: Request) -> tuple[Request, bool]:
         or getattr(request.qv, "requires_grad", False)
     )
     if recorded:
-        if request.block_table is not None:
-            raise NotImplementedError(
-                "there is no gradient through a paged cache (block_table); call it under torch.no_grad()"
-            )
         check_tensors(request)
-        # Other inference-only calls run, as they do upstream, and raise if a backward pass reaches them.
+        # Inference-only calls run, as they do upstream, and raise if a backward pass reaches them.
         request = request._replace(needs_grad=not without_gradient(request))
     elif request.dropout_p and torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
         # vmap hides requires_grad. A backward pass can make up for that, except where it must repeat the dropout.

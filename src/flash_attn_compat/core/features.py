@@ -37,7 +37,7 @@ FEATURES = {
     "seqused_k": Feature("cache_seqlens or seqused_k", lambda call: call.seqused_k is not None),
     "leftpad": Feature("cache_leftpad", lambda call: call.cache_leftpad is not None, False),
     "batch_idx": Feature("cache_batch_idx", lambda call: call.cache_batch_idx is not None, False),
-    "paged": Feature("block_table", lambda call: call.block_table is not None, False),
+    "paged": Feature("a paged cache (block_table)", lambda call: call.block_table is not None, False),
     "int8": Feature("an int8 cache", _stores(torch.int8), False),
     "int4": Feature("an int4 cache", _stores(torch.int32), False),
     "fp8": Feature("an fp8 cache", _stores(torch.float8_e4m3fn), False),
