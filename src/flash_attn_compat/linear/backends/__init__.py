@@ -13,4 +13,4 @@ def load(name: str) -> Backend:
 
 @cache
 def load_all() -> tuple[Backend, ...]:
-    return tuple(map(load, ("fla", "npu", "vanilla")))
+    return tuple(map(load, ("fla", "npu", "cpu", "vanilla")))

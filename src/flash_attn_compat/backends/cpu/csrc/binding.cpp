@@ -69,6 +69,18 @@ void backward(std::string_view instruction_set, int threads, nb::handle request,
   kernels_named(instruction_set).backward(problem, threads);
 }
 
+void delta_rule(std::string_view instruction_set, int threads, nb::handle request, nb::list offsets, nb::handle out,
+                nb::handle state) {
+  DeltaProblem problem;
+  FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(g), FAC_TENSOR(beta), FAC_TENSOR(initial_state);
+  FAC_OPTION(scale), FAC_OPTION(l2norm);
+  problem.out = tensor_from(out);
+  problem.final_state = tensor_from(state);
+  for (nb::handle offset : offsets) problem.offsets.push_back(nb::cast<Index>(offset));
+  const nb::gil_scoped_release release;
+  kernels_named(instruction_set).delta_rule(problem, threads);
+}
+
 }  // namespace
 
 Tensor tensor_from(nb::handle object) {
@@ -108,6 +120,7 @@ NB_MODULE(_kernels, module) {
   module.def("share_openmp_pool", [](uintptr_t address) { share_openmp_pool(reinterpret_cast<void*>(address)); });
   module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("backward", backward);
+  module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def(
       "peak_gflops",
       [](std::string_view name, int threads, bool bfloat16) {

@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 #include "backward.h"
+#include "delta_rule.h"
 #include "forward.h"
 #include "probes.h"
 
@@ -11,6 +12,6 @@
 namespace fac::FAC_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels{FAC_NAME(FAC_ISA), forward, backward, peak_gflops, read_bandwidth};
+const Kernels kernels{FAC_NAME(FAC_ISA), forward, backward, peak_gflops, read_bandwidth, delta_rule};
 
 }  // namespace fac::FAC_ISA

@@ -1,6 +1,7 @@
 // What each instruction set's build of kernels.cpp offers.
 #pragma once
 
+#include "delta_rule_problem.h"
 #include "problem.h"
 
 namespace fac {
@@ -11,6 +12,7 @@ struct Kernels {
   void (*backward)(const Problem&, int threads);
   double (*peak_gflops)(bool bfloat16, int threads);
   double (*read_bandwidth)(int threads);  // GB/s
+  void (*delta_rule)(const DeltaProblem&, int threads);
 };
 
 // The builds that this processor can run, the best first.

@@ -1,0 +1,36 @@
+// The gated delta rule's forward pass: cutting it into tasks, each of which takes the form that suits its length.
+#pragma once
+
+#include <numeric>
+
+#include "delta_rule_chunks.h"
+#include "delta_rule_steps.h"
+
+namespace fac::FAC_ISA {
+
+inline void delta_rule(const DeltaProblem& problem, int threads) {
+  constexpr Index kMostSteps = 4;             // more tokens are quicker as a chunk, even one that is mostly empty
+  constexpr double kLeastParallelCost = 5e4;  // elements of the state, times tokens
+  std::vector<Index> longest_first(problem.sequences());
+  std::iota(longest_first.begin(), longest_first.end(), 0);
+  std::stable_sort(longest_first.begin(), longest_first.end(),
+                   [&](Index a, Index b) { return problem.seqlen(a) > problem.seqlen(b); });
+
+  const Index heads = problem.heads(), columns = problem.head_dim_v(), longest = problem.seqlen(longest_first[0]);
+  const double tokens = double(problem.q.shape[0]) * problem.q.shape[1];
+  if (tokens * heads * problem.head_dim() * columns < kLeastParallelCost) threads = 1;
+  // Each slice of a head's columns repeats the work on its keys, so there are only as many as keep the threads busy.
+  const Index wanted = longest > kMostSteps ? Index(threads * longest / (tokens * heads)) : 1;
+  const Index slice = round_up(ceil_div(columns, std::max<Index>(wanted, 1)), kPanel),
+              slices = ceil_div(columns, slice);
+
+  parallel_for(problem.sequences() * heads * slices, threads, [&](Index i) {
+    const Index first = i % slices * slice;
+    const DeltaTask task{problem, longest_first[i / slices / heads], i / slices % heads, first,
+                         std::min(slice, columns - first)};
+    if (task.seqlen <= kMostSteps) return delta_rule_by_steps(task);
+    DeltaChunks(task).run();
+  });
+}
+
+}  // namespace fac::FAC_ISA
