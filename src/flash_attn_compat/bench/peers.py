@@ -124,7 +124,7 @@ def fla_nsa(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, block_indices: Tensor
 
 
 def transformers_delta_rule(name: str, *inputs: Tensor, **options: Any) -> Peer:
-    """The fallback itself, under whatever transformers or we have put around it."""
+    """The fallback itself, even after register_transformers()."""
     module = import_module("transformers.models.qwen3_next.modeling_qwen3_next")
     return Peer(partial(inspect.unwrap(getattr(module, name)), *inputs, **options))
 
