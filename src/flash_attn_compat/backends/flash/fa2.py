@@ -209,7 +209,7 @@ def _uses_kvcache(facts: Facts) -> bool:
 def _clips_window(facts: Facts) -> bool:
     """FA2 drops a side that reaches the key length. If just one side is left, it sets the other to that length."""
     seqlen_k, right = facts.capacity, facts.window_right
-    if 0 <= right < seqlen_k:
+    if 0 <= right < seqlen_k or not seqlen_k:
         return False
     reach = facts.seqlen_q - 1  # from the first query's diagonal to the last key
     wanted = reach if right < 0 else min(right, reach)

@@ -1,0 +1,104 @@
+"""FA2's real Python wrapper, whichever version is installed, over a stand-in for its extension."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+import flash_attn_compat as fa
+from tests.conformance import Case, prepare, run
+from tests.conformance.oracle import visible
+
+from . import fa2_extension, shared
+from .shared import *  # noqa: F403
+from .shared import randn
+
+ARCH = 80
+sys.modules["flash_attn_2_cuda"] = fa2_extension
+
+
+def moves_the_window(seqlen_q, seqlen_k, causal, window):
+    """Whether the stand-in, given this window as it is, would mask other keys than the documented ones."""
+    q, k = torch.empty(seqlen_q, 1, 8), torch.empty(seqlen_k, 1, 8)
+    options = fa2_extension.Options(q, 1, seqlen_q, seqlen_k, None, 0, 1.0, causal, *window, 0.0)
+    return not torch.equal(options.softmax(0, q, k).visible, visible(seqlen_q, seqlen_k, causal, window))
+
+
+def declines(case, lse):
+    if case.page_size:
+        padded = case.head_dim % 8 or case.head_dim_v not in (0, case.head_dim)
+        return case.page_size % 256 or padded or case.leftpad or (case.layout == "varlen" and (lse or case.sinks))
+    if case.layout == "varlen":
+        return False
+    q, k, _ = prepare(case, torch.half)[0].tensors.values()
+    return q.numel() and k.numel() and moves_the_window(q.shape[1], k.shape[1], case.causal, case.window)
+
+
+def test_declines_exactly_the_windows_that_it_would_move():
+    for seqlen_q, seqlen_k, left, right in product((1, 3, 4, 6), (1, 2, 4), (-1, 0, 1, 4), range(-1, 7)):
+        case = Case(lengths=((seqlen_q, seqlen_k),), window=(left, right), heads=(1, 1), head_dim=8)
+        assert shared.served(case, torch.half) != moves_the_window(seqlen_q, seqlen_k, False, (left, right)), case
+        run(replace(case, layout="varlen"), "flash_attn", torch.half, backward=False, may_decline=False)
+
+
+@pytest.mark.parametrize("layout", ["dense", "varlen", "cache"])
+@pytest.mark.parametrize("window", [(-1, 0), (500, 0)])
+def test_causal_alibi_has_the_documented_lse(layout, window):
+    case = Case(layout, ((5, 60), (5, 60)), window=window, alibi="batch", sinks=True)
+    run(case, "flash_attn", torch.half, may_decline=False)
+
+
+@pytest.mark.parametrize("slopes", [torch.rand(1, 4), torch.rand(4).half(), torch.rand(4, 2).T.double()])
+def test_alibi_slopes_in_any_form(slopes):
+    q, k, v = (randn(2, 9, 4, 32).requires_grad_() for _ in "qkv")
+    shared.agrees_with_vanilla(fa.flash_attn_func, q=q, k=k, v=v, alibi_slopes=slopes)
+
+
+def test_leftpad_over_a_full_cache():
+    q, k, v = randn(2, 1, 4, 32), randn(2, 16, 2, 32), randn(2, 16, 2, 32)
+    shared.agrees_with_vanilla(fa.flash_attn_with_kvcache, q=q, k_cache=k, v_cache=v, cache_leftpad=shared.ints(3, 0))
+
+
+def test_append_is_one_call():
+    shared.check_fused_append(position_of_new_k=3)
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+def test_backward_repeats_the_dropout(varlen):
+    """With v the identity, out holds the weights that survived, and so does dv for dout the identity."""
+    q, k, v = randn(1, 32, 1, 32), randn(1, 32, 1, 32), torch.eye(32).half()[None, :, None].requires_grad_()
+    offsets = shared.ints(0, 32)
+    if varlen:
+        out = fa.flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, 32, 32, 0.5, backend="flash_attn")
+    else:
+        out = fa.flash_attn_func(q, k, v, 0.5, backend="flash_attn")
+    out.backward(v.detach().view_as(out))
+    assert 0.4 < (out == 0).float().mean() < 0.6
+    torch.testing.assert_close(v.grad.squeeze(), out.squeeze().T)
+
+
+def test_without_its_extension_the_package_is_skipped():
+    """A new process has no stand-in, so this is a real wheel that fails to import."""
+    script = "from flash_attn_compat.backends import flash; print(flash.BACKEND.unavailable())"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "FA2 is installed but fails to import (ModuleNotFoundError: No module named 'flash_attn_2_cuda')" in printed
+
+
+def test_behind_the_import_alias():
+    script = (
+        "import sys, torch, flash_attn_compat as fa\n"
+        "from flash_attn_compat.backends import flash\n"
+        "from tests.vendors.flash import arithmetic, fa2_extension\n"
+        "sys.modules['flash_attn_2_cuda'], flash.BACKEND.devices = fa2_extension, ('cpu',)\n"
+        "torch.cuda.get_device_capability = lambda device: (8, 0)\n"
+        "fa.install(fa3=True)\n"
+        "from flash_attn import flash_attn_func\n"
+        "assert flash_attn_func is fa.flash_attn_func\n"
+        "flash_attn_func(*torch.randn(3, 1, 4, 2, 32).half())\n"
+        "assert [name for name, *_ in arithmetic.calls] == ['fwd']\n"
+        "assert flash.BACKEND.details()[1] == 'FA3 is not installed'\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
