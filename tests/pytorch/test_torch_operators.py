@@ -11,6 +11,7 @@ import flash_attn_compat as fa
 from flash_attn_compat.backends import pytorch
 from flash_attn_compat.core.arguments import make_request
 from flash_attn_compat.core.plans import plan
+from flash_attn_compat.diagnostics import self_test
 from tests.conformance import CASES, Case, prepare
 
 from . import stand_ins
@@ -104,6 +105,13 @@ def test_backward_meets_the_dropout_mask_of_the_forward_pass(machine):
     assert 0.4 < (weights == 0).float().mean() < 0.6
     weights.backward(v.detach())
     torch.testing.assert_close(v.grad[0, :, 0], weights[0, :, 0].T)
+
+
+@pytest.mark.parametrize("machine", ["a100", "t4"], indirect=True)
+def test_the_self_test_follows_an_operator_that_draws_its_own_dropout(machine):
+    (item,) = self_test.items([torch.device("cpu")], ["torch"], ["dropout"], ["float16"])
+    assert self_test.run(item).status == "ok"
+    assert stand_ins.calls[-1][0].endswith("backward")
 
 
 class Shapes(TorchDispatchMode):

@@ -51,7 +51,7 @@ def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device
                 yield from _trial(features, request)
                 break
     if not served:
-        raise Declined("; ".join(min(refusals, key=len)))
+        raise Declined(refusals)
 
 
 def _forms(features: frozenset[str]) -> Iterator[frozenset[str]]:

@@ -88,6 +88,8 @@ def first_mismatch(request: Request, got: Result, want: Result, tolerance: float
         problem += (
             "; the reference is finite" if finite else "; the reference is not finite either, so look at the inputs"
         )
+    elif wrong_out[index] and not error[index].isfinite():
+        problem = "the output is finite and the reference is not, so the backend hides NaN or infinity in the inputs"
     elif wrong_out[index]:
         problem = f"the output is off by {error[index]:.3g}, and {allowed[index]:.3g} is allowed"
     else:

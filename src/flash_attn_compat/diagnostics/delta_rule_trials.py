@@ -38,7 +38,7 @@ def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device
             got = _results(request, *ops.run(request)[:2])
             yield from compare(" + ".join(sorted(features)), got, _expected(features, dtype), tolerance)
     if all(refusals):
-        raise Declined("; ".join(min(refusals, key=len)))
+        raise Declined(refusals)
 
 
 def _results(request: Request, out: Tensor, state: Tensor | None) -> dict[str, Tensor]:

@@ -12,7 +12,11 @@ GRADIENT_FACTOR = 2
 
 
 class Declined(Exception):
-    """The backend serves no call with the feature. The argument is its reasons."""
+    """The backend serves no call with the feature. Of its reasons for each call, the message keeps the fewest."""
+
+    def __init__(self, refusals: list[list[str]]) -> None:
+        fewest = min(refusals, key=len)
+        super().__init__("; ".join(fewest))
 
 
 class Measurement(NamedTuple):

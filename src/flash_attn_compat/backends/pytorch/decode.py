@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from einops import rearrange
 from torch import Tensor
 
 from ...core.backend import Kernel
@@ -29,10 +28,11 @@ class GroupsAsQueries:
     kernel: Kernel
 
     def forward(self, request: Request) -> Result:
-        q = rearrange(request.q, "b 1 (kv g) d -> b g kv d", kv=request.heads_k)
+        batch, _, heads, head_dim = request.q.shape
+        q = request.q.reshape(batch, request.heads_k, -1, head_dim).transpose(1, 2)  # (B, group, Hk, D)
         out, lse, _ = self.kernel.forward(request._replace(q=q, window_right=-1, max_seqlen_q=-1, s_aux=None))
-        lse = lse if lse is None else rearrange(lse, "b kv g -> b (kv g) 1")
-        return result(request, rearrange(out, "b g kv d -> b 1 (kv g) d"), lse)
+        lse = lse if lse is None else lse.view(batch, heads, 1)
+        return result(request, out.transpose(1, 2).reshape(batch, 1, heads, -1), lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         return self.kernel.backward(request, out, lse, dout)

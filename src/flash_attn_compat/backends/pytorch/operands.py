@@ -1,5 +1,6 @@
 """Putting tensors into the form that PyTorch's operators take, and their results back into ours."""
 
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class Operands(NamedTuple):
         if x.shape[-1] != self.width:
             x = pad(x, (0, self.width - x.shape[-1]))
         *strides, channel_stride = x.stride()
-        if channel_stride != 1 or 0 in strides or any(n % self.alignment for n in (*strides, x.storage_offset())):
+        if channel_stride != 1 or 0 in strides or gcd(*strides, x.storage_offset()) % self.alignment:
             x = x.clone(memory_format=torch.contiguous_format)
         return x
 
@@ -76,4 +77,5 @@ def _padding(request: Request) -> Tensor:
 
 
 def _trim(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    return (x if x.shape[-1] == width else x[..., :width]).to(dtype).contiguous()
+    x = x if x.shape[-1] == width else x[..., :width]
+    return (x if x.dtype == dtype else x.to(dtype)).contiguous()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import sub
 from typing import Any, NamedTuple
 
 import torch
@@ -91,11 +92,12 @@ class Pieces:
             blind = 0 if right < 0 else max(0, -offset - right)  # the first queries may see no key
             if blind >= seqlen_q or not seqlen_k:
                 continue
-            first, end = visible_keys(request, torch.arange(offset, seqlen_k, device="cpu"), seqlen_k)
+            diagonals = torch.arange(offset, seqlen_k, device="cpu")
+            first, end = (x.tolist() for x in visible_keys(request, diagonals, seqlen_k))
             step = self._step(request, span, first[blind:], end[blind:])
             for start in range(blind, seqlen_q, step):
                 stop = min(start + step, seqlen_q)
-                low, high = int(first[start]), int(end[stop - 1])
+                low, high = first[start], end[stop - 1]
                 causal, bias = _own_mask(request, first[start:stop], end[start:stop]), None
                 if causal is None:
                     bias = self._bias(request, span, range(start + offset, stop + offset), range(low, high))
@@ -106,13 +108,13 @@ class Pieces:
                 q_index = slice(q_row, q_row + span.size), slice(q_start + start, q_start + stop)
                 yield Piece(q_index, k_index, bias, bool(causal))
 
-    def _step(self, request: Request, span: Span, first: Tensor, end: Tensor) -> int:
+    def _step(self, request: Request, span: Span, first: list[int], end: list[int]) -> int:
         """The queries in one piece."""
-        queries, widest = len(first), int((end - first).max())
-        if _own_mask(request, first, end) is None:
-            queries = min(max(widest // 2, _FEWEST_QUERIES), _MOST_QUERIES)
-        elif self.has_lse:
-            return queries
+        needs_bias = _own_mask(request, first, end) is None
+        if self.has_lse and not needs_bias:
+            return len(first)
+        widest = max(map(sub, end, first))
+        queries = min(max(widest // 2, _FEWEST_QUERIES), _MOST_QUERIES) if needs_bias else len(first)
         planes = 1 if self.has_lse and request.alibi_slopes is None else span.size * request.heads
         return max(1, min(queries, _MAX_SCORES // (planes * min(widest + queries, span.first.seqlen_k))))
 
@@ -130,7 +132,7 @@ class Pieces:
         return bias[..., : len(keys)].expand(span.size, request.heads, -1, -1)
 
 
-def _own_mask(request: Request, first: Tensor, end: Tensor) -> bool | None:
+def _own_mask(request: Request, first: list[int], end: list[int]) -> bool | None:
     """The `is_causal` that gives these queries their ranges of keys, or None if that takes a bias."""
     if request.alibi_slopes is not None or first[0] != first[-1]:
         return None
