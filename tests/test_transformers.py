@@ -179,6 +179,15 @@ class TestOurName:
         assert calls[-1].cache_leftpad is calls[-2].cache_leftpad, "the mask is read once for all layers"
         assert calls[-1].k.transpose(1, 2).is_contiguous()
 
+    def test_layers_that_share_a_mask_keep_their_own_sinks_scales_and_pins(self, implementation, calls):
+        models = pair(implementation, "gpt_oss", num_hidden_layers=4, layer_types=["full_attention"] * 4)
+        for model in models:
+            model.model.layers[2].self_attn.scaling = 0.1
+        last = models[0].model.layers[3].self_attn
+        last.forward = flash_attn_compat.use_backend("vanilla")(last.forward)
+        assert_same_tokens(*models, batch(MASKS["left"]))
+        assert [call.backend for call in calls[2:]] == ["", "vanilla"]
+
     def test_each_row_of_a_batch_may_be_packed(self, implementation):
         ours, eager = pair(implementation, "llama")
         inputs = {"input_ids": batch(["1" * 6] * 2)["input_ids"], "use_cache": False}

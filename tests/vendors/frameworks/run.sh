@@ -12,3 +12,7 @@ scripts/side-env diffusers diffusers==0.43.0
 .venv/bin/python -m flash_attn_compat run -m pytest -q $here/test_transformers.py
 .venvs/transformers4/bin/python -m flash_attn_compat run -m pytest -q $here/test_transformers.py
 .venvs/diffusers/bin/python -m flash_attn_compat run -m pytest -q $here/test_diffusers.py
+
+FLASH_ATTN_SOURCE=$(scripts/flash-attn-source 2.8.3)
+export FLASH_ATTN_SOURCE
+.venv/bin/python -m pytest -q $here/test_upstream.py $here/test_launchers.py

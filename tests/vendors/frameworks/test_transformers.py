@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import flash_attn_compat
 from tests.test_transformers import *  # noqa: F403 (the tests run again here, with the fixture below)
-from tests.test_transformers import VERSION_4, batch, pair
+from tests.test_transformers import MASKS, VERSION_4, assert_same_tokens, batch, pair
 
 
 @pytest.fixture(params=["flash_attention_2", "flash_attn_compat"])
@@ -77,6 +77,13 @@ def test_a_model_with_flash_attention_classes_of_its_own(calls):
     real = inputs["attention_mask"].bool()
     assert_close(ours(**inputs).logits[real], eager(**inputs).logits[real], atol=1e-4, rtol=1e-4)
     assert len(calls) == 2
+
+
+@pytest.mark.skipif(VERSION_4, reason="compiling is slow, and our code is the same")
+def test_a_compiled_model():
+    flash_attn_compat.register_transformers()
+    ours, eager = pair("flash_attn_compat", "llama", num_hidden_layers=1)
+    assert_same_tokens(torch.compile(ours, backend="eager"), eager, batch(MASKS["left"]))
 
 
 def test_install_after_transformers_has_looked_for_flash_attn(monkeypatch):

@@ -1,6 +1,7 @@
 """The attention function that transformers calls in each layer."""
 
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from ...core.arguments import make_request
 from ...core.attention import attend
+from ...core.request import Request
+from ...core.router import thread_state
 from .masks import Padding, packed_offsets
 
 # Arguments that some models add, which change the result and which we have no way to honour.
@@ -48,8 +51,16 @@ def attention(
     padding = None if attention_mask is None else Padding.of(attention_mask)
     if padding is not None:
         sliding_window = padding.window if sliding_window is None else sliding_window
-        if (slots := padding.mask.shape[1]) < k.shape[1]:
-            k, v = k[:, :slots], v[:, :slots]
+        if padding.slots < k.shape[1]:
+            k, v = k[:, : padding.slots], v[:, : padding.slots]
+    # In decoding, building a request takes about as long as the kernel, so layers that ask alike share one.
+    call = None
+    if padding is not None and not (dropout or torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        autocast = torch._C._is_any_autocast_enabled()
+        call = None if autocast else (q.shape, k.shape, scaling, sliding_window, softcap, is_causal, thread_state.pin)
+        if (fields := padding.requests.get(call)) is not None:
+            request = Request._make((q, k, v, *fields))
+            return attend(request if s_aux is None else request._replace(s_aux=s_aux)).out, None
     options = {"softmax_scale": scaling, "causal": is_causal, "softcap": softcap, "dropout_p": dropout, "s_aux": s_aux}
     if isinstance(sliding_window, tuple):
         options["window_size"] = sliding_window
@@ -59,7 +70,7 @@ def attention(
         options["deterministic"] = True
 
     if padding is not None and not padding.full:
-        return _padded(q, k, v, padding, options), None
+        return _padded(q, k, v, padding, options, call), None
     cu_seqlens_q, cu_seqlens_k = extra.get("cu_seq_lens_q"), extra.get("cu_seq_lens_k")
     if cu_seqlens_q is None and 1 < q.shape[1] == k.shape[1]:
         cu_seqlens_q = cu_seqlens_k = packed_offsets(extra.get("position_ids"), *q.shape[:2])
@@ -73,7 +84,7 @@ def attention(
     return attend(request).out.unflatten(0, q.shape[:2]), None
 
 
-def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str, Any]) -> Tensor:
+def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str, Any], call: Hashable) -> Tensor:
     # Without a diagonal this may be cross-attention, where the mask says nothing about the queries.
     aligned = bool(options["causal"]) or "window_size" in options
     if padding.mask.shape != k.shape[:2] or (aligned and q.shape[1] > k.shape[1]):
@@ -86,7 +97,10 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str
         if starts is None or not _records(q, k, v, options["s_aux"]):  # cache_leftpad has no gradient
             # The kernel skips the padding where it lies, so nothing is copied.
             used_q = (ends - (k.shape[1] - q.shape[1])).clamp(min=0) if aligned and ends_early else None
-            return attend(make_request(q, k, v, cache_leftpad=starts, seqused_k=ends, seqused_q=used_q, **options)).out
+            request = make_request(q, k, v, cache_leftpad=starts, seqused_k=ends, seqused_q=used_q, **options)
+            if call is not None:
+                padding.requests[call] = request._replace(s_aux=None)[3:]
+            return attend(request).out
     queries, keys = padding.tokens(q.shape[1], aligned), padding.tokens(k.shape[1])
     request = make_request(
         q[queries.index], k[keys.index], v[keys.index],

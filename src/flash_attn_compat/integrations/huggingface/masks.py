@@ -1,5 +1,6 @@
 """transformers' padding masks: making them, and reading from them where each sequence's tokens lie."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -71,7 +72,9 @@ class Padding:
 
     def __init__(self, mask: Tensor, window: int | None = None) -> None:
         self.mask = mask.bool()
+        self.slots = mask.shape[1]
         self.window = window
+        self.requests: dict[Hashable, tuple[Any, ...]] = {}  # without q, k and v, by what a layer asked for
         self._tokens: dict[tuple[int, bool], Tokens] = {}
 
     @staticmethod
@@ -87,15 +90,15 @@ class Padding:
         """Each row's first slot (None if all are 0), its end, and whether any ends early. None if a row has a gap."""
         starts = self.mask.byte().argmax(1)
         ends = starts + self.mask.sum(1)
-        slots = torch.arange(self.mask.shape[1], device=self.mask.device)
+        slots = torch.arange(self.slots, device=self.mask.device)
         if (self.mask & (slots >= ends[:, None])).any():
             return None
-        return starts.int() if starts.any() else None, ends.int(), bool((ends < len(slots)).any())
+        return starts.int() if starts.any() else None, ends.int(), bool((ends < self.slots).any())
 
     def tokens(self, count: int, masked: bool = True) -> Tokens:
         """The tokens in the last `count` slots, or without `masked`, `count` tokens of every row."""
         if (count, masked) not in self._tokens:
-            kept = self.mask[:, self.mask.shape[1] - count :] if masked else self.mask.new_ones(len(self.mask), count)
+            kept = self.mask[:, self.slots - count :] if masked else self.mask.new_ones(len(self.mask), count)
             lengths = pad(kept.sum(1), (1, 0))
             offsets = lengths.cumsum(0, dtype=torch.int32)
             self._tokens[count, masked] = Tokens(kept.nonzero(as_tuple=True), offsets, int(lengths.max()))

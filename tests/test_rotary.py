@@ -1,0 +1,134 @@
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from flash_attn_compat.layers import rotary
+
+ANGLES = torch.rand(20, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 6
+COS, SIN = ANGLES.cos(), ANGLES.sin()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def turned(x, angles, interleaved=False):
+    """One sequence (seqlen, heads, head_dim), by complex multiplication."""
+    n = angles.shape[-1]
+    real, imaginary = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(0, n), slice(n, 2 * n))
+    z = torch.complex(x[..., real], x[..., imaginary]) * torch.exp(1j * angles[: len(x), None])
+    out = x.clone()
+    out[..., real], out[..., imaginary] = z.real, z.imag
+    return out
+
+
+def batch_turned(x, angles=ANGLES, interleaved=False):
+    return torch.stack([turned(row, angles, interleaved) for row in x])
+
+
+def leaf(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def assert_same_with_gradient(out, x, expected, expected_x):
+    dout = torch.randn_like(out)
+    assert_close(out, expected)
+    assert_close(torch.autograd.grad(out, x, dout), torch.autograd.grad(expected, expected_x, dout))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_apply_rotary_emb(seed):
+    rng = random.Random(seed)
+    varlen, interleaved, inplace, per_sequence = (rng.random() < 0.5 for _ in range(4))
+    lengths = [rng.randint(0, 6) for _ in range(3)] if varlen else [5] * 3
+    offsets = [rng.randint(0, 14) for _ in range(3)] if per_sequence else [rng.randint(0, 14)] * 3
+    tail = 2 * varlen
+    original = leaf(sum(lengths) + tail, 2, rng.choice([6, 9]))
+    *parts, rest = original.split([*lengths, tail])
+    expected = torch.cat([*(turned(p, ANGLES[o:], interleaved) for p, o in zip(parts, offsets, strict=True)), rest])
+
+    x = original.detach().clone().requires_grad_()
+    out = rotary.apply_rotary_emb(
+        x if varlen else x.unflatten(0, (3, 5)), COS, SIN, interleaved, inplace,
+        torch.tensor(offsets, dtype=torch.int32) if per_sequence else offsets[0],
+        torch.tensor([0, *accumulate(lengths)], dtype=torch.int32) if varlen else None, max(lengths),
+    )  # fmt: skip
+    assert_close(x, expected if inplace else original)
+    assert_same_with_gradient(out.reshape(x.shape), x, expected, original)
+
+
+@pytest.mark.parametrize(("gqa", "compiled"), [(False, False), (True, False), (False, True)])
+def test_qkv_turns_q_and_k_in_place(gqa, compiled):
+    original = leaf(2, 5, 8, 8) if gqa else leaf(2, 5, 3, 2, 8)
+    q, k, v = original.split([4, 2, 2], 2) if gqa else original.unbind(2)
+    expected = (torch.cat if gqa else torch.stack)([batch_turned(q), batch_turned(k, 2 * ANGLES), v], 2)
+    function = rotary.apply_rotary_emb_qkv_
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    arguments = COS, SIN, (2 * ANGLES).cos(), (2 * ANGLES).sin(), False, 0, 4 if gqa else None
+
+    qkv = original.detach().clone().requires_grad_()
+    assert_same_with_gradient(function(qkv, *arguments), qkv, expected, original)
+    assert_close(qkv, expected)
+    qkv = original.detach().clone()
+    assert rotary.apply_rotary_emb_qkv_(qkv, *arguments) is qkv
+    assert_close(qkv, expected)
+
+
+def test_the_module_turns_two_views_of_one_projection():
+    x = leaf(2, 5, 6, 8)
+    angles = (torch.arange(3, 8)[:, None] / 100 ** (torch.arange(3) / 3)).double()
+    expected = torch.cat([batch_turned(x[:, :, :5], angles, True), x[:, :, 5:]], 2)
+    q, kv = (x * 1).split([4, 2], 2)
+    q, kv = rotary.RotaryEmbedding(6, base=100, interleaved=True)(q, kv.unsqueeze(3), torch.tensor([3, 3]))
+    out = torch.cat([q, kv.squeeze(3)], 2)
+    assert_close(out, expected, atol=1e-5, rtol=0)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, expected)), atol=1e-5, rtol=0)
+
+
+def test_xpos_scores_depend_on_distance_alone_and_decay():
+    q, k, _ = rotary.RotaryEmbedding(2, scale_base=4)(torch.ones(1, 6, 3, 1, 2))[0, :, :, 0].unbind(1)
+    distance = torch.arange(6.0)[:, None] - torch.arange(6.0)
+    assert_close(q @ k.T, 2 * distance.cos() * (0.4 / 1.4) ** (distance / 4))
+
+
+def test_tables_stay_exact_in_a_half_precision_model_and_survive_inference_mode():
+    module, x = rotary.RotaryEmbedding(8).bfloat16(), torch.randn(1, 2, 3, 1, 8)
+    with torch.inference_mode():
+        module(x.clone(), seqlen_offset=5000)
+    out = module(x.clone().requires_grad_(), seqlen_offset=5000)
+    assert_close(out, rotary.RotaryEmbedding(8)(x, seqlen_offset=5000))
+    out.sum().backward()
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_plain_forms(interleaved):
+    x = leaf(2, 20, 2, 6)
+    assert_close(rotary.apply_rotary_emb_torch(x, COS, SIN, interleaved), batch_turned(x, ANGLES, interleaved))
+    quarter_turn = torch.full_like(ANGLES, torch.pi / 2)
+    assert_close(rotary.rotate_half(x, interleaved), batch_turned(x, quarter_turn, interleaved))
+    back = rotary.apply_rotary(x, COS, SIN, interleaved=interleaved, conjugate=True)
+    assert_close(back, batch_turned(x, -ANGLES, interleaved))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seqlen_offsets": 16}, "positions 16 to 20; cos and sin cover only 0 to 19"),
+        ({"seqlen_offsets": torch.tensor([0, 16])}, "positions 0 to 20"),
+        ({"seqlen_offsets": torch.tensor([-1, 0])}, "positions -1 to 4"),
+        ({"seqlen_offsets": torch.tensor([0, 0, 0])}, r"seqlen_offsets has shape \(3,\)"),
+        ({"sin_k": SIN[:, :2]}, r"sin has shape \(20, 2\)"),
+        ({"cos_k": COS.repeat(1, 2), "sin_k": SIN.repeat(1, 2)}, "turns 12 channels"),
+        ({"num_heads_q": 3}, "num_heads_q is 3"),
+        ({"num_heads_q": None}, "num_heads_q is None"),
+    ],
+)
+def test_bad_input_raises_before_anything_is_written(arguments, message):
+    qkv = torch.ones(2, 5, 4, 8)
+    with pytest.raises(ValueError, match=message):
+        rotary.apply_rotary_emb_qkv_(qkv, COS, SIN, **{"num_heads_q": 2, **arguments})
+    assert (qkv == 1).all()
