@@ -119,7 +119,7 @@ def build(features: frozenset[str], dtype: torch.dtype) -> Request:
 
     heads, heads_k = (4, 2) if "gqa" in features else (2, 2)
     head_dim, head_dim_v = (192 if "head_dim_v" in features else _HEAD_DIM), _HEAD_DIM
-    seqlen_q, seqlen_k = 1 if "decode" in features else 140, _HEAD_DIM if features & _DROPOUT else 300
+    seqlen_q, seqlen_k = (100, _HEAD_DIM) if features & _DROPOUT else (1 if "decode" in features else 140, 300)
     q_axes: tuple[int, ...] = (2, seqlen_q)
     k_axes: tuple[int, ...] = (2, seqlen_k)
     fields: dict[str, Any] = {}
