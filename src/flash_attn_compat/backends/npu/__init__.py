@@ -29,6 +29,11 @@ class Npu(Backend):
     def unavailable(self) -> str | None:
         return stack().problem
 
+    def details(self, facts: Facts | None = None) -> list[str]:
+        if facts is not None or stack().problem:
+            return []
+        return [f"Ascend {stack().chip}, CANN {'.'.join(map(str, stack().cann)) or 'of an unknown release'}"]
+
     def declines(self, facts: Facts) -> list[str]:
         reasons = [f"{reason} by npu_fusion_attention" for reason in super().declines(facts)]
         if not has_operator("npu_fusion_attention", "actual_seq_qlen"):

@@ -13,9 +13,21 @@ from torch import Tensor
 from ...core.request import Facts, Gradients, Request
 from . import tiles
 from .tokens import (
-    Batch, Index, Rows, Saved,
-    flat, grouped, is_uniform, joined, key_index, packed_keys, placed, query_index, spread, widened,
-)  # fmt: skip
+    Batch,
+    Index,
+    Rows,
+    Saved,
+    flat,
+    grouped,
+    is_uniform,
+    joined,
+    key_index,
+    packed_keys,
+    placed,
+    query_index,
+    spread,
+    widened,
+)
 from .vendor import has_operator, stack
 
 

@@ -11,9 +11,21 @@ from torch import Tensor
 from ...core.request import Gradients
 from . import operators
 from .tokens import (
-    Batch, Index, Live, Rows, Saved,
-    flat, is_uniform, joined, key_index, packed_keys, placed, query_index, spread, wants_lse,
-)  # fmt: skip
+    Batch,
+    Index,
+    Live,
+    Rows,
+    Saved,
+    flat,
+    is_uniform,
+    joined,
+    key_index,
+    packed_keys,
+    placed,
+    query_index,
+    spread,
+    wants_lse,
+)
 
 MAX_TOKENS = 10**6  # in one sequence, and in one varlen call
 MAX_SEQUENCES = 1024  # in one varlen call

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.request import Request
-from .tokens import Live, widened
+from .tokens import Live, longest, widened
 
 FULL_MASK, CAUSAL, BAND = 1, 3, 4  # sparse_mode. Both of the last two align to the bottom right, as we do
 
@@ -20,7 +20,7 @@ def compressed_mask(device: torch.device) -> Tensor:
 
 def mask_options(request: Request, live: Live) -> dict[str, Any]:
     """The window of trimmed sequences. The operators take -1 for an offset, so an open side gets a length."""
-    seqlen_q, seqlen_k = max(s.seqlen_q for s in live.values()), max(s.seqlen_k for s in live.values())
+    seqlen_q, seqlen_k = longest(live)
     left, right = request.window_left, request.window_right
     open_left, open_right = not 0 <= left < seqlen_k - 1, not 0 <= right < seqlen_q - 1
     if open_left and open_right:

@@ -15,7 +15,7 @@ from ...core.masking import visible_keys
 from ...core.request import Gradients, Request
 from ...core.sequences import key_slots
 from . import operators
-from .tokens import Batch, Rows, Saved, flat, read_keys, spread
+from .tokens import Batch, Rows, Saved, flat, longest, read_keys, spread
 
 _CALL_BYTES = 2**28  # of gathered keys, masks and biases
 _HEIGHT = 256
@@ -97,7 +97,7 @@ def _calls(batch: Batch, edges_only: bool) -> Iterator[_Call]:
     elif request.block_indices is not None:
         height = 1
     else:
-        seqlen_q, seqlen_k = (max(lengths) for lengths in zip(*(s[2::3] for s in batch.live.values()), strict=True))
+        seqlen_q, seqlen_k = longest(batch.live)
         height = max(1, min(seqlen_q, _HEIGHT, _CALL_BYTES // (per_query * seqlen_k)))
     table = _table(batch, height, edges_only)
     widths, on_device, done = table[-1].tolist(), table.to(request.q.device), 0
@@ -142,10 +142,8 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     visible = wanted & real & (keys >= first) & (keys < end)
     keys = keys.clamp(min=0).minimum(tiles.seqlen_k - 1)
     seen = visible.any(2)[..., None]
-    if (mask := request.block_mask) is not None:
-        heads = torch.arange(mask.shape[1], device=device)[:, None, None]
-        block_rows = mask[tiles.sequence % len(mask), heads, queries // request.block_q][:, :, :, 0] != 0
-        visible = visible & block_rows.gather(3, (keys // request.block_k).expand(*block_rows.shape[:3], -1))
+    if request.block_mask is not None:
+        visible = visible & _kept(request, tiles, queries, keys)
     if visible.shape[1] > 1:
         visible = _per_head(visible, request.heads)
     empty = ~visible.any(3, keepdim=True)
@@ -178,11 +176,23 @@ def _keys(request: Request, tiles: _Tiles, tokens: Tensor, width: int) -> tuple[
         keys = tiles.first_key + steps
         return keys + tiles.gap_length * (keys >= tiles.gap_start), steps < tiles.width
     blocks = flat(request.block_indices)[tokens.flatten()].long().clamp(-1, request.seqlen_k // request.block_k + 1)
-    order = torch.arange(blocks.shape[-1], device=blocks.device)
-    repeated = ((blocks[..., None] == blocks[..., None, :]) & (order < order[:, None])).any(-1)
-    keys = blocks[..., None] * request.block_k + torch.arange(width // len(order), device=blocks.device)
-    wanted = (~repeated & (blocks >= 0))[..., None].expand(keys.shape)
+    blocks = blocks.float().sort().values.long()  # integers sort on the NPU's slow scalar cores
+    new = blocks > torch.nn.functional.pad(blocks, (1, 0), value=-1)[..., :-1]
+    keys = blocks[..., None] * request.block_k + torch.arange(width // blocks.shape[-1], device=blocks.device)
+    wanted = new[..., None].expand(keys.shape)
     return rearrange(keys, "n h topk k -> n h 1 (topk k)"), rearrange(wanted, "n h topk k -> n h 1 (topk k)")
+
+
+def _kept(request: Request, tiles: _Tiles, queries: Tensor, keys: Tensor) -> Tensor:
+    """block_mask, looked up once for each block of queries that a tile touches, then spread over its queries."""
+    mask, device = request.block_mask, keys.device
+    assert mask is not None
+    first = tiles.first_query // request.block_q
+    rows = first + torch.arange((queries.shape[2] - 2) // request.block_q + 2, device=device)[:, None]
+    heads = torch.arange(mask.shape[1], device=device)[:, None, None]
+    kept = mask[tiles.sequence % len(mask), heads, rows.clamp(max=mask.shape[2] - 1), keys // request.block_k] != 0
+    row = (queries // request.block_q - first)[:, 0, :, 0]
+    return kept.transpose(1, 2)[torch.arange(len(kept), device=device)[:, None], row].transpose(1, 2)
 
 
 def _per_head(x: Tensor, heads: int) -> Tensor:

@@ -60,6 +60,10 @@ def is_uniform(live: Live) -> bool:
     return len({(s.seqlen_q, s.seqlen_k) for s in live.values()}) == 1
 
 
+def longest(live: Live) -> tuple[int, int]:
+    return max(s.seqlen_q for s in live.values()), max(s.seqlen_k for s in live.values())
+
+
 def grouped(live: Live, key: Callable[[Sequence], Hashable]) -> list[Live]:
     groups: dict[Hashable, Live] = {}
     for index, sequence in live.items():

@@ -70,8 +70,7 @@ def _lengths(request: Request) -> list[int]:
 
 
 def _infer(request: Request, lengths: list[int]) -> Result:
-    shape, total = request.state_shape, sum(lengths)
-    initial = request.q.new_zeros(shape) if request.initial_state is None else request.initial_state
+    initial = request.q.new_zeros(request.state_shape) if request.initial_state is None else request.initial_state
     live = [index for index, length in enumerate(lengths) if length]  # the operators reject an empty sequence
     if len(live) == len(lengths):
         out, final = _run(request, initial, lengths)
@@ -82,9 +81,7 @@ def _infer(request: Request, lengths: list[int]) -> Result:
         if live:
             out, states = _run(request, initial[live], [lengths[index] for index in live])
             final[live] = states.float()
-    if padding := request.v.shape[:2].numel() - total:
-        out = torch.cat([out, out.new_zeros(padding, *out.shape[1:])])
-    return Result(out.view(request.v.shape), final)
+    return Result(npu_chain.padded(request, out), final)
 
 
 def _run(request: Request, initial: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:

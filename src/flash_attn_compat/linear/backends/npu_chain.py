@@ -149,7 +149,7 @@ def _key_gradient(request: Request, layout: _Layout, x: Tensor, dunit: Tensor) -
         x = x.flatten(0, 1)[: len(dx)]
         unit = normalised(x)
         dx = _inverse_norm(x) * (dx - unit * (dx * unit).sum(-1, keepdim=True))
-    return _padded(request, dx)
+    return padded(request, dx)
 
 
 def _inverse_norm(x: Tensor) -> Tensor:
@@ -161,10 +161,10 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _callers(request: Request, layout: _Layout, x: Tensor) -> Tensor:
-    return _padded(request, x[layout.tokens])
+    return padded(request, x[layout.tokens])
 
 
-def _padded(request: Request, tokens: Tensor) -> Tensor:
+def padded(request: Request, tokens: Tensor) -> Tensor:
     """From the tokens in use to the caller's (B, T, ...), with zeros after them."""
     shape = request.q.shape[:2]
     if padding := shape.numel() - len(tokens):

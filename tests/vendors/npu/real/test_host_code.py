@@ -1,0 +1,109 @@
+"""The real torch_npu binary checks every call, picks its kernel and shapes its results. The values are simulated."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flash_attn_compat as fa
+from flash_attn_compat.backends.npu.vendor import has_kernel, stack
+from tests.conformance import CASES, prepare, run
+from tests.linear import cases as linear
+from tests.vendors.npu.simulation.machine import MACHINE, bind
+
+A5 = MACHINE.chip == "950"
+BOTH = ["FlashAttentionScoreV4", "FlashAttentionScoreGradV4"]
+DENSE = BOTH if A5 else ["FlashAttentionScore", "FlashAttentionScoreGrad"]
+VARLEN = BOTH if A5 else ["FlashAttentionVarLenScore", "FlashAttentionUnpaddingScoreGrad"]
+INFER = ["FusedInferAttentionScore"]
+SPARSE = ["BlockSparseAttention"]
+ROUTES = {
+    "gqa": DENSE,
+    "causal-more-queries": DENSE,
+    "window-two-sided": DENSE,
+    "head-dim-v-larger": DENSE,
+    "strides-sliced": DENSE,
+    "varlen-uneven-window": VARLEN,
+    "varlen-uneven-sinks": VARLEN,
+    "alibi": BOTH if A5 else [f"{name}V2" for name in DENSE],
+    "varlen-alibi": BOTH if A5 else [f"{name}V2" for name in VARLEN],
+    "alibi-causal": DENSE,
+    "decode-append": INFER,
+    "decode-rows": INFER,
+    "decode-pages-16": INFER,
+    "chunked-prefill-pages": INFER,
+    "varlen-pages-256": INFER,
+    "decode-window": VARLEN[:1],
+    "prefill-int4": VARLEN[:1],
+    "decode-int8-token-pages": INFER,
+    "decode-int4-channel": INFER,
+    **({"decode-fp8-head-pages": INFER, "prefill-fp8": VARLEN[:1]} if A5 else {}),
+    "mask-large-blocks-full": [*SPARSE, DENSE[1] if A5 else "BlockSparseAttentionGrad"],
+    "mask-large-blocks": [*SPARSE, DENSE[0], *([] if A5 else ["BlockSparseAttentionGrad"]), DENSE[1]],
+    "mask-odd-blocks": DENSE,
+    "indices-varlen": DENSE,
+    "indices-varlen-pages": DENSE[:1],
+}
+
+
+def chosen(shadow):
+    """The kernels, without the version of the inference one, which follows the CANN release."""
+    return [INFER[0] if INFER[0] in name else name.removeprefix("aclnn") for name in shadow.kernels]
+
+
+def test_the_stack_is_detected():
+    assert stack() == (None, MACHINE.chip, (9, 0))
+    assert has_kernel("aclnnChunkGatedDeltaRule") and not has_kernel("aclnnAbsent")
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_route(shadow, name):
+    run(CASES[name], "npu", torch.bfloat16, "npu", may_decline=False)
+    assert chosen(shadow) == ROUTES[name]
+
+
+def test_ragged_block_mask(shadow):
+    run(replace(CASES["mask-varlen-full"], block=(128, 128)), "npu", torch.float16, "npu", may_decline=False)
+    assert chosen(shadow)[:1] == SPARSE and shadow.fused[0][1][0].dim() == 3
+
+
+@pytest.mark.parametrize("name", ["dropout", "varlen-dropout", "varlen-alibi", "window-two-sided"])
+def test_backward_is_the_one_that_the_vendors_autograd_makes(shadow, name):
+    call, kwargs = prepare(CASES[name], torch.bfloat16, "npu", backward=True, lse=False)
+    out = call.fn(**kwargs | {"return_attn_probs": False})
+    torch.autograd.grad(out, kwargs["q"], torch.ones_like(out))
+    (operator, args, options, results), ours = shadow.fused
+
+    torch.npu.default_generators[0].set_offset(results[5])
+    leaves = [x.detach().requires_grad_() for x in args[:3]]
+    out = operator(*leaves, *args[3:], **options)[0]
+    torch.autograd.grad(out, leaves, torch.ones_like(out))
+    theirs = shadow.fused[-1]
+
+    assert ours[0] is theirs[0]
+    ours_named, theirs_named = (vars(bind(call[0]._schema, call[1], call[2])) for call in (ours, theirs))
+    ignored = {"softmax_max", "softmax_sum", "softmax_in"} | (
+        set() if CASES[name].dropout else {"seed", "offset", "numels"}
+    )
+    for argument in ours_named.keys() - ignored:
+        mine, vendors = (
+            x.cpu().tolist() if torch.is_tensor(x) else x for x in (ours_named[argument], theirs_named[argument])
+        )
+        assert mine == vendors or not (mine or vendors), argument
+    for mine, vendors in zip(ours[3][:3], theirs[3][:3], strict=True):
+        torch.testing.assert_close(mine.cpu(), vendors.cpu(), atol=1e-4, rtol=2**-7)
+
+
+def test_only_v1_draws_dropout_state_on_the_950(shadow):
+    """Why dropout with ALiBi is declined there."""
+    q, slopes = torch.ones(1, 4, 2, 16).to("npu"), torch.ones(2).to("npu")
+    states = {torch.ops.npu.npu_fusion_attention_v2(q, q, q, 2, "BSND", keep_prob=0.5)[4:6] for _ in range(2)}
+    assert len(states) == (1 if A5 else 2)
+    route = fa.explain(fa.flash_attn_func, q, q, q, 0.5, alibi_slopes=slopes)
+    assert route.backend == ("vanilla" if A5 else "npu")
+
+
+@pytest.mark.parametrize("name", ["qwen_prefill", "varlen_empty", "qwen_decode", "decode_varlen"])
+def test_delta_rule(shadow, name):
+    linear.run(next(case for case in linear.CASES if case.name == name), "npu", torch.bfloat16, "npu")
+    assert chosen(shadow) == ["RecurrentGatedDeltaRule" if "decode" in name and not A5 else "ChunkGatedDeltaRule"]

@@ -1,0 +1,45 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from flash_attn_compat.backends.npu import vendor
+from flash_attn_compat.core import plans
+from flash_attn_compat.linear import plans as linear_plans
+from flash_attn_compat.linear.backends import npu_chain
+from tests.vendors.npu.simulation import device, fla_npu, releases
+from tests.vendors.npu.simulation.machine import MACHINE
+
+DELTA_KERNELS = ("aclnnChunkGatedDeltaRule", "aclnnRecurrentGatedDeltaRule")
+device.register()
+
+
+def _on_device(fn):
+    def call(*args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.memory, (args, kwargs))
+        return tree_map_only(torch.Tensor, device.NpuTensor, fn(*args, **kwargs))
+
+    return call
+
+
+@pytest.fixture(autouse=True)
+def boot(monkeypatch):
+    """Every test starts on a 910B with the installed release. Calling this swaps the machine for another."""
+
+    def start(chip="910B", release=releases.INSTALLED, cann="9.0.0", kernels=DELTA_KERNELS, chain=True):
+        MACHINE.chip, MACHINE.cann = chip, cann
+        MACHINE.forget()
+        releases.load(release)
+        opapi = SimpleNamespace(**dict.fromkeys(kernels))
+        monkeypatch.setattr(vendor, "ctypes", SimpleNamespace(CDLL={"libopapi.so": opapi}.get))
+        package = SimpleNamespace(**{name: _on_device(fn) for name, fn in fla_npu.OPERATORS.items()})
+        monkeypatch.setitem(sys.modules, "fla_npu.ops.ascendc", package if chain else None)
+        for cached in vendor.stack, vendor.has_kernel, npu_chain._package:
+            cached.cache_clear()
+        plans.forget_plans()
+        linear_plans.forget_plans()
+
+    start()
+    return start

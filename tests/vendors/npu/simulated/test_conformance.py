@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.conformance import CASES, random_case, run
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+BLOCKS = {
+    f"{name}-{block[0]}x{block[1]}": replace(CASES[name], sparse="mask", block=block, seed=index)
+    for index, name in enumerate(
+        ["gqa", "causal", "causal-long", "causal-fewer-queries", "causal-more-queries", "window-causal",
+         "window-two-sided", "window-right", "sinks-empty-rows", "head-dim-v-larger", "varlen-uneven",
+         "varlen-uneven-causal", "varlen-pages-48", "decode-leftpad", "prefill-int8"]
+    )
+    for block in [(128, 128), (24, 128)]
+}  # fmt: skip
+
+
+def check(case, dtype, chip="910B", **options):
+    """Whatever the chip can do must be served. Dropout has tests of its own, since its mask cannot be shown."""
+    case = replace(case, softcap=0.0, dropout=0.0)
+    if case.quantized == "fp8" and chip != "950":
+        case = replace(case, quantized="int8")
+    run(case, "npu", dtype, "npu", may_decline=False, **options)
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("910B", torch.bfloat16), ("950", torch.float16)], ids=str)
+@pytest.mark.parametrize("name", [*CASES, *BLOCKS])
+def test_case(boot, name, chip, dtype):
+    boot(chip)
+    check((CASES | BLOCKS)[name], dtype, chip)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_call(boot, seed):
+    boot(chip := ("910B", "950", "A3", "950")[seed % 4])
+    check(random_case(seed), DTYPES[seed % 3], chip, backward=seed % 5 > 0, lse=seed % 7 > 1)
+
+
+@pytest.mark.parametrize("release", ["2.5.1", "2.7.1", "2.10.0", "2.14.0"])
+@pytest.mark.parametrize(
+    "name",
+    ["window-two-sided", "varlen-uneven-sinks", "alibi", "varlen-alibi", "decode-pages-128", "decode-int8-token",
+     "chunked-prefill-pages", "mask-large-blocks", "indices-varlen"],
+)  # fmt: skip
+def test_release(boot, release, name):
+    boot(release=release)
+    check(CASES[name], torch.bfloat16)

@@ -1,0 +1,50 @@
+"""What the conformance suite cannot see: dropout from the vendor's generator, and an LSE that the caller uses."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flash_attn_compat as fa
+from tests.conformance import CASES, oracle, prepare
+from tests.vendors.npu.simulation.machine import MACHINE
+
+
+@pytest.mark.parametrize("chip", ["910B", "950"])
+@pytest.mark.parametrize("lengths", [[(24, 24)] * 2, [(30, 11), (0, 4), (9, 32)]], ids=["equal", "ragged"])
+def test_dropout_is_the_same_in_both_passes(boot, chip, lengths):
+    """The values are unit vectors, so the output shows which weights were kept."""
+    boot(chip)
+    torch.manual_seed(0)
+    sizes = list(zip(*lengths, strict=True))
+    q, k, dout = (torch.randn(sum(sizes[side]), 2, 32) for side in (0, 1, 0))
+    v = torch.cat([torch.eye(32)[:n, None].expand(-1, 2, -1) for n in sizes[1]])
+    offsets = [torch.tensor([0, *side]).cumsum(0).to("npu") for side in sizes]
+    ours, exact = ([x.to(to).requires_grad_() for x in (q, k, v)] for to in ("npu", torch.float64))
+    out, again = (fa.flash_attn_varlen_func(*ours, *offsets, 32, 32, 0.3, causal=True, backend="npu") for _ in "12")
+    MACHINE.forget()
+    out.backward(dout.to("npu"))
+    assert MACHINE.host_reads == 1
+    assert not torch.equal(out.cpu(), again.cpu())
+
+    parts, kept = [], []
+    splits = (x.split(sizes[side]) for x, side in zip((*exact, out.detach().cpu()), (0, 1, 1, 0), strict=True))
+    for q_b, k_b, v_b, out_b in zip(*splits, strict=True):
+        visible, keep = oracle.visible(len(q_b), len(k_b), causal=True), out_b.transpose(0, 1)[..., : len(k_b)] != 0
+        parts.append(oracle.attention(q_b, k_b, v_b, visible, keep=keep / 0.7)[0])
+        kept.append(keep[:, visible].flatten())
+    assert torch.cat(kept).float().mean() == pytest.approx(0.7, abs=0.06)
+    torch.cat(parts).backward(dout.double())
+    got, want = [out, *(x.grad for x in ours)], [torch.cat(parts), *(x.grad for x in exact)]
+    torch.testing.assert_close([x.cpu() for x in got], [x.float() for x in want])
+
+
+@pytest.mark.parametrize("name", ["causal-more-queries", "varlen-uneven-sinks", "indices-varlen"])
+def test_gradient_through_the_lse(name):
+    grads = []
+    for backend, device in ("npu", "npu"), ("vanilla", "cpu"):
+        call, kwargs = prepare(replace(CASES[name], head_dim=16), torch.float32, device, backward=True)
+        out, lse, _ = call.fn(**kwargs, backend=backend)
+        loss = out.square().sum() + lse.where(lse.isfinite(), 0).square().sum()
+        grads.append([x.cpu() for x in torch.autograd.grad(loss, [kwargs[x] for x in "qkv"])])
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
