@@ -1,52 +1,73 @@
 // The two products of the forward pass when few rows meet each key, as in decode. Keys and values are read where they
 // lie, with channels in the lanes, and are widened in registers. A scale is applied to whatever it is constant over.
+//
+// A block holds the rows of several key heads. It takes a few tokens at a time through all of those heads, so that
+// memory is read almost in order.
 #pragma once
 
 #include "gemm.h"
+#include "schedule.h"
 #include "softmax.h"
 #include "threads.h"
 
 namespace fac::FAC_ISA {
 
 constexpr Index kDirectRows = 12;  // with more rows to a key, packing pays
-constexpr Index kDirectKeys = 64;
+constexpr Index kDirectKeys = 128;
+constexpr Index kRun = 16;    // tokens taken through all heads at a time
+constexpr Index kAhead = 16;  // tokens between the prefetches and the arithmetic
 
-// The keys, or the values, of the tile at hand.
-class StoredRows {
+// The keys, or the values, of a task's heads.
+class Stored {
  public:
-  StoredRows(const Tensor& stored, const Tensor& scale) : stored_(stored), scale_(scale) {}
-
   static bool can_read(const Problem& problem, const Tensor& stored, const Tensor& scale, Index channels) {
-    bool contiguous = false;
-    with_format(stored.dtype, [&](auto format) { contiguous = stored.stride[3] == kElementBytes<decltype(format)>; });
     const bool by_token = scale.stride[1] || (scale.stride[0] && problem.block_table);
-    return contiguous && channels % kLanes == 0 && !(by_token && scale.stride[3]);
+    return stored.stride[3] == element_bytes(stored.dtype) && channels % kLanes == 0 && !(by_token && scale.stride[3]);
   }
 
-  void start_tile(const Slot* slots, Index count, Index next_count) {
-    for (Index n = 0; n < count + next_count; ++n) rows[n] = stored_.at(slots[n].row, slots[n].token, 0);
-    // The last vector of keys is filled with repeats, which the mask then hides.
-    std::fill_n(rows + count + next_count, 2 * kDirectKeys - count - next_count, rows[count - 1]);
+  Stored(const Tensor& stored, const Tensor& scale, Range heads)
+      : dtype(stored.dtype),
+        head_stride(stored.stride[2]),
+        head_bytes(stored.shape[3] * stored.stride[3]),
+        stored_(stored),
+        scale_(scale),
+        heads_(heads) {}
+
+  // Each token's row at the first head. Repeats fill the last run, and the mask hides them.
+  void locate(const Slot* slots, Index count) {
+    for (Index n = 0; n < count; ++n) rows[n] = stored_.at(slots[n].row, slots[n].token, heads_.first);
+    std::fill(rows + count, rows + round_up(count, kRun), rows[count - 1]);
+    if (!by_token()) return;
+    for (Index n = 0; n < count; ++n) {
+      scales_[n] = scale_.at(slots[n].row, slots[n].token, heads_.first);
+      __builtin_prefetch(scales_[n]);
+    }
   }
 
-  Index offset(Index head) const { return head * stored_.stride[2]; }
-
-  // Multiplies each line by its keys' scales, unless those go by channel.
-  void scale_lines(const Block& block, const Slot* slots, Index head) const {
+  // Multiplies each line by its tokens' scales, or by what is left once they have been applied by channel.
+  void scale_lines(const Block& block, const Sequence& sequence) const {
     if (!scale_) return;
     const Range columns = widened(block.columns, kLanes);
-    const float unit = stored_.dtype == Dtype::uint8 ? kUnit<Float8> : 1;
-    if (scale_.stride[3] || (!scale_.stride[0] && !scale_.stride[1])) {
-      const float factor = scale_.stride[3] ? unit : unit * load_scalar(scale_, scale_.at(0, 0, head));
-      for (Index i = 0; i < block.count; ++i) scale_row(block.line(i) + columns.first, columns.size(), factor);
-      return;
-    }
+    const Index head_rows = block.count / heads_.size();
+    const float unit = dtype == Dtype::uint8 ? kUnit<Float8> : 1;
     alignas(64) float factors[kDirectKeys] = {};
-    for (Index n = block.columns.first; n < block.columns.end; ++n) {
-      factors[n] = unit * load_scalar(scale_, scale_.at(slots[n].row, slots[n].token, head));
+    for (Index h = 0; h < heads_.size(); ++h) {
+      const Index offset = h * scale_.stride[2];
+      if (!by_token()) {
+        const float factor = scale_.stride[3] ? 1 : load_scalar(scale_, scale_.at(sequence.k_row, 0, heads_.first + h));
+        for (Index n = columns.first; n < columns.end; n += kLanes) store(factors + n, splat(factor));
+      } else if (scale_.dtype == Dtype::float32) {
+        for (Index n = block.columns.first; n < block.columns.end; ++n) factors[n] = read<float>(scales_[n] + offset);
+      } else {
+        for (Index n = block.columns.first; n < block.columns.end; ++n)
+          factors[n] = load_scalar(scale_, scales_[n] + offset);
+      }
+      for (Index n = columns.first; n < columns.end; n += kLanes) {
+        const Floats factor = load(factors + n) * unit;
+        for (Index i = h * head_rows; i < (h + 1) * head_rows; ++i)
+          store(block.line(i) + n, load(block.line(i) + n) * factor);
+      }
     }
-    for (Index i = 0; i < block.count; ++i)
-      scale_row(block.line(i) + columns.first, columns.size(), factors + columns.first);
   }
 
   // Multiplies a query or an output by the scales, if they go by channel.
@@ -56,167 +77,206 @@ class StoredRows {
     scale_row(row, channels, buffer);
   }
 
-  const char* rows[2 * kDirectKeys];  // at head 0: this tile's, and then the next one's
+  const Dtype dtype;
+  const Index head_stride, head_bytes;
+  const char* rows[kDirectKeys + kAhead + kRun];
 
  private:
+  bool by_token() const { return !scale_.stride[3] && (scale_.stride[0] || scale_.stride[1]); }
+
   const Tensor &stored_, &scale_;
+  const Range heads_;
+  const char* scales_[kDirectKeys + kAhead];
 };
 
-// Where to prefetch while reading key n: at rows[n] + offset.
-struct Ahead {
-  const char* const* rows;
-  Index offset;
+// Prefetches a tile's keys, its values and the next tile's first keys, in the order in which they lie.
+class Prefetcher {
+ public:
+  void clear() { count_ = next_ = 0, at_ = end_ = nullptr; }
+
+  void add(const Stored& stored, Range tokens, Index heads) {
+    const Index bytes = heads * stored.head_bytes;
+    for (Index n = tokens.first; n < tokens.end; ++n) spans_[count_++] = {stored.rows[n], stored.rows[n] + bytes};
+  }
+
+  FAC_INLINE void advance(Index bytes) {
+    const char *at = at_, *end = end_;
+    for (; bytes > 0; bytes -= 128, at += 128) {
+      if (at >= end) {
+        if (next_ == count_) break;
+        at = spans_[next_].first, end = spans_[next_++].second;
+      }
+      __builtin_prefetch(at);
+      __builtin_prefetch(at + 64);
+    }
+    at_ = at, end_ = end;
+  }
+
+ private:
+  std::pair<const char*, const char*> spans_[2 * kDirectKeys + kAhead];
+  Index count_, next_;
+  const char *at_, *end_;
 };
 
+// The products of some rows with a run of keys.
 template <class Format, int Rows>
-__attribute__((noinline)) void dot_keys(ForwardRow* const* rows, const char* const* keys, Index offset, Ahead ahead,
-                                        Range columns, Index channels, float* lines) {
+__attribute__((noinline)) void dot_keys(ForwardRow* const* rows, const char* const* keys, Index offset, Index channels,
+                                        float* lines, Prefetcher& prefetcher) {
   constexpr int kKeys = std::min(kLanes, kRegisters / (Rows > 2 ? 8 : 4));
   const float* queries[Rows];
+  FAC_UNROLL
   for (int i = 0; i < Rows; ++i) queries[i] = static_cast<const float*>(rows[i]->q);
-  const Index bytes = channels * Format::kBits / 8;
-  for (Index column = columns.first; column < columns.end; column += kLanes) {
-    Floats partial[Rows][kLanes];
-    for (Index first = 0; first < kLanes; first += kKeys) {
-      Floats sums[Rows][kKeys] = {};
-      const char* key[kKeys];
+  Floats partial[Rows][kRun];
+  for (Index first = 0; first < kRun; first += kKeys) {
+    prefetcher.advance(kKeys * channels * Format::kBits / 8);
+    Floats sums[Rows][kKeys] = {};
+    const char* key[kKeys];
+    FAC_UNROLL
+    for (int n = 0; n < kKeys; ++n) key[n] = keys[first + n] + offset;
+    Index c = 0;
+    do {
+      Floats loaded[kKeys];
       FAC_UNROLL
-      for (int n = 0; n < kKeys; ++n) {
-        key[n] = keys[column + first + n] + offset;
-        for (Index byte = 0; byte < bytes; byte += 64)
-          __builtin_prefetch(ahead.rows[column + first + n] + ahead.offset + byte);
-      }
-      Index c = 0;
-      do {
-        Floats loaded[kKeys];
-        FAC_UNROLL
-        for (int n = 0; n < kKeys; ++n) loaded[n] = Format::load(key[n], c);
-        FAC_UNROLL
-        for (int i = 0; i < Rows; ++i) {
-          const Floats q = load(queries[i] + c);
-          FAC_UNROLL
-          for (int n = 0; n < kKeys; ++n) sums[i][n] += q * loaded[n];
-        }
-      } while ((c += kLanes) < channels);
+      for (int n = 0; n < kKeys; ++n) loaded[n] = Format::load(key[n], c);
       FAC_UNROLL
       for (int i = 0; i < Rows; ++i) {
+        const Floats q = load(queries[i] + c);
         FAC_UNROLL
-        for (int n = 0; n < kKeys; ++n) partial[i][first + n] = sums[i][n];
+        for (int n = 0; n < kKeys; ++n) sums[i][n] += q * loaded[n];
       }
-    }
+    } while ((c += kLanes) < channels);
+    FAC_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      store(lines + i * kLineStride + column,
-            fold_each(partial[i], [](Floats a, Floats b) FAC_LAMBDA { return a + b; }));
+      FAC_UNROLL
+      for (int n = 0; n < kKeys; ++n) partial[i][first + n] = sums[i][n];
+    }
+  }
+  for (int i = 0; i < Rows; ++i) {
+    for (Index n = 0; n < kRun; n += kLanes) {
+      store(lines + i * kLineStride + n,
+            fold_each(partial[i] + n, [](Floats a, Floats b) FAC_LAMBDA { return a + b; }));
     }
   }
 }
 
-template <class Format, int Rows>
-void weigh_values(const Block& block, Index row, const char* const* values, Index offset, Ahead ahead, Index channels) {
-  constexpr int kVectors = kRegisters == 32 || Rows <= 2 ? 4 : 2;
-  const Index first = block.columns.first, depth = block.columns.size();
-  const float* weights = block.line(row) + first;
-  const auto run = [&](auto vectors, Index column) FAC_LAMBDA {
-    const Index byte = column * Format::kBits / 8;
-    multiply_tile<Rows, vectors()>(
-        0, 0, depth, [weights](Index i, Index n) FAC_LAMBDA { return weights[i * kLineStride + n]; },
-        [values = values + first, at = offset + byte, next = ahead.rows + first, next_at = ahead.offset + byte](
-            Index n, Index c) FAC_LAMBDA {
-          if (c * Format::kBits % 512 == 0) __builtin_prefetch(next[n] + next_at + c * Format::kBits / 8);
-          return Format::load(values[n] + at, c);
-        },
-        [&block, row, column](Index i, Index c)
-            FAC_LAMBDA { return load(block.rows[row + i]->out + column + c) * block.rescale[row + i]; },
-        [&block, row, column](Index i, Index c, Floats sum)
-            FAC_LAMBDA { store(block.rows[row + i]->out + column + c, sum); });
-  };
-  Index column = 0;
-  for (; column + kVectors * kLanes <= channels; column += kVectors * kLanes)
-    run(std::integral_constant<int, kVectors>(), column);
-  for (; column < channels; column += kLanes) run(std::integral_constant<int, 1>(), column);
+// Adds a run of `count` weighted values to some rows' outputs, for channels from `c` on, Vectors at a time.
+template <class Format, int Rows, int Vectors>
+FAC_INLINE void weigh_values(ForwardRow* const* rows, const char* const* values, Index offset, Index count, Index c,
+                             Index channels, const float* lines, Prefetcher& prefetcher) {
+  float* outs[Rows];
+  FAC_UNROLL
+  for (int i = 0; i < Rows; ++i) outs[i] = rows[i]->out;
+  for (; c + Vectors * kLanes <= channels; c += Vectors * kLanes) {
+    prefetcher.advance(kRun * Vectors * kLanes * Format::kBits / 8);
+    accumulate<Rows, Vectors>(
+        0, 0, count, [lines](Index i, Index n) FAC_LAMBDA { return lines[i * kLineStride + n]; },
+        [values, at = offset + c * Format::kBits / 8](Index n, Index j)
+            FAC_LAMBDA { return Format::load(values[n] + at, j); },
+        [&](Index i, Index j) FAC_LAMBDA { return load(outs[i] + c + j); },
+        [&](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + c + j, sum); });
+  }
+  if constexpr (Vectors > 1) {
+    if (c < channels) weigh_values<Format, Rows, 1>(rows, values, offset, count, c, channels, lines, prefetcher);
+  }
 }
 
 class DirectProducts {
  public:
   using Word = float;
+  static constexpr Index kTileKeys = kDirectKeys;
 
   static bool can_run(const Problem& problem) {
-    return !problem.qv && StoredRows::can_read(problem, problem.k, problem.k_scale, problem.head_dim()) &&
-           StoredRows::can_read(problem, problem.v, problem.v_scale, problem.head_dim_v());
+    return !problem.qv && Stored::can_read(problem, problem.k, problem.k_scale, problem.head_dim()) &&
+           Stored::can_read(problem, problem.v, problem.v_scale, problem.head_dim_v());
   }
 
-  static Index tile_keys(const Problem&) { return kDirectKeys; }
-
-  DirectProducts(const Problem& problem, const Sequence& sequence, Scratch& scratch)
+  DirectProducts(const Problem& problem, const Task& task, Scratch& scratch)
       : problem_(problem),
-        sequence_(sequence),
-        keys_(problem.k, problem.k_scale),
-        values_(problem.v, problem.v_scale),
+        sequence_(problem.sequences[task.sequence]),
+        heads_(task.heads_k.size()),
+        end_(task.keys.end),
+        keys_(problem.k, problem.k_scale, task.heads_k),
+        values_(problem.v, problem.v_scale, task.heads_k),
         scales_(scratch.take<float>(std::max(problem.head_dim(), problem.head_dim_v()))) {}
 
   Index query_words() const { return problem_.head_dim(); }
 
-  void load_query(const ForwardRow& row, Index head_k) const {
+  void load_query(const ForwardRow& row) const {
     float* q = static_cast<float*>(row.q);
     load_row(problem_.q, problem_.q.at(sequence_.q_row, sequence_.q_start + row.query, row.head), problem_.head_dim(),
              q);
-    keys_.scale_channels(q, problem_.head_dim(), sequence_, head_k, scales_);
+    if (problem_.k_scale) keys_.scale_channels(q, problem_.head_dim(), sequence_, row.head / problem_.group(), scales_);
   }
 
-  void start_tile(Range keys, Range heads) {
-    heads_ = heads;
-    count_ = keys.size();
-    const Index next_count = problem_.sparse() ? 0 : std::min(kDirectKeys, sequence_.seqlen_k - keys.end);
-    problem_.locate(sequence_, {keys.first, keys.end + next_count}, slots_);
-    keys_.start_tile(slots_, count_, next_count);
-    values_.start_tile(slots_, count_, next_count);
+  void start_tile(Range keys) {
+    const Index count = keys.size(), beyond = problem_.sparse() ? 0 : std::min(kAhead, end_ - keys.end);
+    Slot slots[kDirectKeys + kAhead];
+    problem_.locate(sequence_, {keys.first, keys.end + beyond}, slots);
+    keys_.locate(slots, count + beyond);
+    values_.locate(slots, count);
+    prefetcher_.clear();
+    prefetcher_.add(keys_, {kAhead, count}, heads_);
+    prefetcher_.add(values_, {0, count}, heads_);
+    prefetcher_.add(keys_, {count, count + beyond}, heads_);
   }
 
-  void start_head(Index head) { head_ = head; }
-
-  void multiply_keys(Block& block) const {
-    const Ahead ahead{values_.rows, values_.offset(head_)};
-    for_row_groups(problem_.k, block, [&](auto format, auto rows, Index row) {
-      dot_keys<decltype(format), rows()>(block.rows + row, keys_.rows, keys_.offset(head_), ahead,
-                                         widened(block.columns, kLanes), problem_.head_dim(), block.line(row));
+  void multiply_keys(const Block& block) {
+    const Index channels = problem_.head_dim();
+    for_each_run(keys_, block, [&](auto format, auto rows, Index row, Index offset, Range run) FAC_LAMBDA {
+      const Index first = round_down(run.first, kRun);
+      dot_keys<decltype(format), rows()>(block.rows + row, keys_.rows + first, offset, channels,
+                                         block.line(row) + first, prefetcher_);
     });
-    keys_.scale_lines(block, slots_, head_);
+    keys_.scale_lines(block, sequence_);
   }
 
-  void multiply_values(const Block& block) const {
-    const bool last = head_ + 1 == heads_.end;
-    const Ahead ahead{keys_.rows + (last ? count_ : 0), keys_.offset(last ? heads_.first : head_ + 1)};
-    values_.scale_lines(block, slots_, head_);
-    for_row_groups(problem_.v, block, [&](auto format, auto rows, Index row) {
-      weigh_values<decltype(format), rows()>(block, row, values_.rows, values_.offset(head_), ahead,
-                                             problem_.head_dim_v());
-    });
+  void multiply_values(const Block& block) {
+    const Index channels = problem_.head_dim_v();
+    values_.scale_lines(block, sequence_);
+    for (Index i = 0; i < block.count; ++i) {
+      if (block.rescale[i] != 1) scale_row(block.rows[i]->out, channels, block.rescale[i]);
+    }
+    for_each_run(values_, block,
+                 [&](auto format, auto rows, Index row, Index offset, Range run) __attribute__((noinline)) {
+                   constexpr int kVectors = kRegisters == 32 || rows() <= 2 ? 4 : 2;
+                   weigh_values<decltype(format), rows(), kVectors>(block.rows + row, values_.rows + run.first, offset,
+                                                                    run.size(), 0, channels,
+                                                                    block.line(row) + run.first, prefetcher_);
+                 });
   }
 
-  void finish_row(const ForwardRow& row, Index head_k) const {
-    if (row.max > std::numeric_limits<float>::lowest()) {  // an empty sequence's scales may be NaN
-      values_.scale_channels(row.out, problem_.head_dim_v(), sequence_, head_k, scales_);
+  void finish_row(const ForwardRow& row) const {
+    if (problem_.v_scale && row.max > std::numeric_limits<float>::lowest()) {  // an empty sequence's scales may be NaN
+      values_.scale_channels(row.out, problem_.head_dim_v(), sequence_, row.head / problem_.group(), scales_);
     }
   }
 
  private:
+  // Calls body(format, number of rows, first row, the head's offset in bytes, run) for up to four rows of one head.
   template <class Body>
-  static void for_row_groups(const Tensor& stored, const Block& block, Body body) {
+  void for_each_run(const Stored& stored, const Block& block, Body body) const {
+    const Index head_rows = block.count / heads_;
     with_format(stored.dtype, [&](auto format) {
-      for (Index row = 0, count; row < block.count; row += count) {
-        count = next_rows<4>(block.count - row);
-        with_constant<4>(count, [&](auto rows) { body(format, rows, row); });
+      for (Index first = round_down(block.columns.first, kRun); first < block.columns.end; first += kRun) {
+        const Range run = block.columns.within({first, first + kRun});
+        for (Index h = 0; h < heads_; ++h) {
+          for (Index row = 0, count; row < head_rows; row += count) {
+            count = next_rows<4>(head_rows - row);
+            with_constant<4>(count, [&](auto rows) FAC_LAMBDA {
+              body(format, rows, h * head_rows + row, h * stored.head_stride, run);
+            });
+          }
+        }
       }
     });
   }
 
   const Problem& problem_;
   const Sequence& sequence_;
-  StoredRows keys_, values_;
+  const Index heads_, end_;
+  Stored keys_, values_;
+  Prefetcher prefetcher_;
   float* scales_;
-  Range heads_{};
-  Index head_ = 0, count_ = 0;
-  Slot slots_[2 * kDirectKeys];
 };
 
 }  // namespace fac::FAC_ISA

@@ -163,6 +163,12 @@ FAC_INLINE void with_format(Dtype dtype, Body body) {
 template <class Format>
 constexpr Index kElementBytes = Format::kBits == 4 ? 4 : Format::kBits / 8;
 
+inline Index element_bytes(Dtype dtype) {
+  Index bytes = 0;
+  with_format(dtype, [&](auto format) { bytes = kElementBytes<decltype(format)>; });
+  return bytes;
+}
+
 template <class Format>
 void load_row_as(const char* row, Index stride, Index channels, float* out) {
   constexpr Index kBytes = kElementBytes<Format>;

@@ -15,8 +15,8 @@ namespace fac::FAC_ISA {
 inline Index partial_floats(const Problem& problem) { return round_up(problem.head_dim_v(), kLanes) + 2; }
 
 // Adds the sink, normalises, and writes the output and the LSE.
-inline void write_row(const Problem& problem, const ScoreRules& rules, Index sequence_index, Index head_k, Index query,
-                      Index head, const float* values, float max, float total) {
+inline void write_row(const Problem& problem, const ScoreRules& rules, Index sequence_index, Index query, Index head,
+                      const float* values, float max, float total) {
   const Sequence& sequence = problem.sequences[sequence_index];
   const Index token = sequence.q_start + query;
   float factor = total == 0 ? 0 : rules.dropout.survivor_scale / total;
@@ -31,66 +31,61 @@ inline void write_row(const Problem& problem, const ScoreRules& rules, Index seq
     if (problem.lse) store(problem.lse.at(0, sequence.q_row, head, token), float(lse));
   }
   if (const Tensor& descale = problem.v_descale)
-    factor *= load_scalar(descale, descale.at(0, 0, sequence_index, head_k));
+    factor *= load_scalar(descale, descale.at(0, 0, sequence_index, head / problem.group()));
   store_row(problem.out, problem.out.at(sequence.q_row, token, head), problem.head_dim_v(), values, factor);
 }
 
 template <class Products>
 void run_task(const Problem& problem, const Task& task, float* partials) {
-  using Word = typename Products::Word;
   Scratch scratch;
-  Products products(problem, problem.sequences[task.sequence], scratch);
+  Products products(problem, task, scratch);
+  const ScoreRules rules(problem, task.sequence, task.heads_k.first);
   const Index group = problem.group(), head_rows = task.queries.size() * group, heads = task.heads_k.size();
   const Index out_floats = round_up(problem.head_dim_v(), kLanes);
   const Index state_words = round_up(products.query_words() + out_floats + kLanes, 16);
 
   ForwardRow* rows = scratch.take<ForwardRow>(heads * head_rows);
   float* state = scratch.take<float>(heads * head_rows * state_words);
-  ScoreRules* rules = scratch.take<ScoreRules>(heads);
-  for (Index h = 0, r = 0; h < heads; ++h) {
-    const Index head_k = task.heads_k.first + h;
-    new (rules + h) ScoreRules(problem, task.sequence, head_k);
+  for (Index head_k = task.heads_k.first, r = 0; head_k < task.heads_k.end; ++head_k) {
     for (Index query = task.queries.first; query < task.queries.end; ++query) {
       for (Index head = head_k * group; head < (head_k + 1) * group; ++head, ++r, state += state_words) {
         float* out = state + products.query_words();
-        rows[r] = {rules[h].row(query, head), state, out, out + out_floats, std::numeric_limits<float>::lowest()};
+        rows[r] = {rules.row(query, head), state, out, out + out_floats, std::numeric_limits<float>::lowest()};
         std::fill_n(out, out_floats + kLanes, 0.0f);
-        products.load_query(rows[r], head_k);
+        products.load_query(rows[r]);
       }
     }
   }
 
   Block block;
   block.lines = scratch.take<float>(kBlockRows * kLineStride);
-  TileWalk walk(problem, task.sequence, task.heads_k.first, task.queries, task.keys, Products::tile_keys(problem));
+  TileWalk walk(problem, task.sequence, task.heads_k.first, task.queries, task.keys, Products::kTileKeys);
   while (const Tile* tile = walk.next()) {
     block.keys = tile->keys;
-    products.start_tile(tile->keys, task.heads_k);
-    for (Index h = 0; h < heads; ++h) {
-      products.start_head(task.heads_k.first + h);
-      for (Index first = 0, listed = tile->rows.size(); first < listed; first += block.count) {
-        block.count = next_rows<kBlockRows>(listed - first);
-        for (Index i = 0; i < block.count; ++i) block.rows[i] = rows + h * head_rows + tile->rows[first + i];
-        block.columns = columns_seen(block.rows, block.count, block.keys);
-        products.multiply_keys(block);
-        softmax<Word>(rules[h], block);
-        products.multiply_values(block);
+    products.start_tile(tile->keys);
+    for (Index first = 0, listed = tile->rows.size(), count; first < listed; first += count) {
+      count = next_rows<kBlockRows>(listed - first);
+      block.count = 0;
+      for (Index h = 0; h < heads; ++h) {
+        for (Index i = first; i < first + count; ++i) block.rows[block.count++] = rows + h * head_rows + tile->rows[i];
       }
+      block.columns = columns_seen(block.rows, count, block.keys);
+      products.multiply_keys(block);
+      softmax<typename Products::Word>(rules, block);
+      products.multiply_values(block);
     }
   }
 
-  for (Index h = 0, r = 0; h < heads; ++h) {
-    for (const Index head_k = task.heads_k.first + h; r < (h + 1) * head_rows; ++r) {
-      const ForwardRow& row = rows[r];
-      products.finish_row(row, head_k);
-      const float total = sum_of(load(row.total));
-      if (task.partial < 0) {
-        write_row(problem, rules[h], task.sequence, head_k, row.query, row.head, row.out, row.max, total);
-      } else {
-        float* partial = std::copy_n(row.out, out_floats, partials + (task.partial + r) * partial_floats(problem));
-        partial[0] = row.max;
-        partial[1] = total;
-      }
+  for (Index r = 0; r < heads * head_rows; ++r) {
+    const ForwardRow& row = rows[r];
+    products.finish_row(row);
+    const float total = sum_of(load(row.total));
+    if (task.partial < 0) {
+      write_row(problem, rules, task.sequence, row.query, row.head, row.out, row.max, total);
+    } else {
+      float* partial = std::copy_n(row.out, out_floats, partials + (task.partial + r) * partial_floats(problem));
+      partial[0] = row.max;
+      partial[1] = total;
     }
   }
 }
@@ -113,8 +108,8 @@ inline void merge_parts(const Problem& problem, const Split& split, float* parti
           store(row + c, load(partial + c) * weight + (part ? load(row + c) : Floats{}));
         }
       }
-      write_row(problem, rules, task.sequence, head_k, task.queries.first + r / group, head_k * group + r % group, row,
-                max, total);
+      write_row(problem, rules, task.sequence, task.queries.first + r / group, head_k * group + r % group, row, max,
+                total);
     }
   }
 }

@@ -17,8 +17,7 @@ constexpr int kPanel = kTileVectors * kLanes;  // columns
 // a(i, k) is a float or a word of two bf16, and b(k, j) the vector of them at column j.
 // start(i, j) gives the first value of a sum, and finish(i, j, sum) takes the last.
 template <int Rows, int Vectors, class A, class B, class Start, class Finish>
-__attribute__((noinline)) void multiply_tile(Index row, Index column, Index depth, A a, B b, Start start,
-                                             Finish finish) {
+FAC_INLINE void accumulate(Index row, Index column, Index depth, A a, B b, Start start, Finish finish) {
   Floats sums[Rows][Vectors];
   FAC_UNROLL
   for (int i = 0; i < Rows; ++i) {
@@ -42,6 +41,12 @@ __attribute__((noinline)) void multiply_tile(Index row, Index column, Index dept
     FAC_UNROLL
     for (int j = 0; j < Vectors; ++j) finish(row + i, column + j * kLanes, sums[i][j]);
   }
+}
+
+// On its own, a tile gets all the registers.
+template <int Rows, int Vectors, class... Callables>
+__attribute__((noinline)) void multiply_tile(Index row, Index column, Index depth, Callables... callables) {
+  accumulate<Rows, Vectors>(row, column, depth, callables...);
 }
 
 // The rows of the next tile. The last two tiles share theirs evenly, because a thin one cannot hide latency.

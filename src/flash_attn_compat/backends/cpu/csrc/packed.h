@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm.h"
+#include "schedule.h"
 #include "softmax.h"
 #include "threads.h"
 
@@ -23,11 +24,12 @@ class PackedProducts {
   using Word = WordType;
   static constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
 
-  static Index tile_keys(const Problem&) { return kMostTileKeys; }
+  static constexpr Index kTileKeys = kMostTileKeys;
 
-  PackedProducts(const Problem& problem, const Sequence& sequence, Scratch& scratch)
+  PackedProducts(const Problem& problem, const Task& task, Scratch& scratch)
       : problem_(problem),
-        sequence_(sequence),
+        sequence_(problem.sequences[task.sequence]),
+        head_(task.heads_k.first),
         head_dim_(problem.head_dim()),
         head_dim_v_(problem.head_dim_v()),
         k_words_(round_up(ceil_div(head_dim_, kPerWord), kLanes)),
@@ -43,24 +45,21 @@ class PackedProducts {
 
   Index query_words() const { return keys_.depth; }
 
-  void load_query(const ForwardRow& row, Index) const {
+  void load_query(const ForwardRow& row) const {
     const Index token = sequence_.q_start + row.query;
     Word* q = static_cast<Word*>(row.q);
     load_words(problem_.q, {}, {sequence_.q_row, token}, row.head, head_dim_, q);
     if (problem_.qv) load_words(problem_.qv, {}, {sequence_.q_row, token}, row.head, head_dim_v_, q + k_words_);
   }
 
-  void start_tile(Range keys, Range) {
+  void start_tile(Range keys) {
     count_ = keys.size();
     problem_.locate(sequence_, keys, slots_);
+    pack_keys(head_);
+    pack_values(head_);
   }
 
-  void start_head(Index head) {
-    pack_keys(head);
-    pack_values(head);
-  }
-
-  void multiply_keys(Block& block) const {
+  void multiply_keys(const Block& block) const {
     const Word* queries[kBlockRows];
     for (Index i = 0; i < block.count; ++i) queries[i] = static_cast<const Word*>(block.rows[i]->q);
     const Range columns = widened(block.columns, kLanes);
@@ -82,7 +81,7 @@ class PackedProducts {
         [&outs](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + j, sum); });
   }
 
-  void finish_row(const ForwardRow&, Index) const {}
+  void finish_row(const ForwardRow&) const {}
 
  private:
   void load_floats(const Tensor& x, const Tensor& scale, Slot slot, Index head, Index channels, float* out) const {
@@ -149,7 +148,7 @@ class PackedProducts {
 
   const Problem& problem_;
   const Sequence& sequence_;
-  const Index head_dim_, head_dim_v_, k_words_, v_columns_;
+  const Index head_, head_dim_, head_dim_v_, k_words_, v_columns_;
   Index depth_, count_ = 0;
   Panels<Word> keys_, values_;  // [channel][key] and [key][channel]
   Word* staged_;

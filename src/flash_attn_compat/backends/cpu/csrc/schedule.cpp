@@ -79,6 +79,9 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
   const double fair_cost = schedule.threads > 1 ? total / (threads * kTasksPerThread) : total;
   const Index group = problem.group(), heads_k = problem.heads_k();
+  // Where a token's heads lie side by side, a task that waits on memory takes as many of them as balance allows.
+  const auto adjacent = [](const Tensor& x) { return x.stride[2] == x.shape[3] * x.stride[3]; };
+  const bool heads_adjacent = adjacent(problem.k) && adjacent(problem.v) && !problem.sparse() && !problem.qk_descale;
 
   for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
     const Sequence& sequence = problem.sequences[index];
@@ -98,9 +101,9 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
         const double head_cost = cost_of(problem, sequence, queries, 1);
         Index most_parts = task_rows > kMostSplitRows ? 1 : std::max<Index>(1, keys.size() / kLeastSplitKeys);
         if (problem.num_splits) most_parts = task_rows > kMostSplitRows ? 1 : problem.num_splits;
-        // A token's heads lie side by side, so a task that waits on memory takes as many as balance allows.
-        if (direct && !problem.sparse()) {
-          heads = std::clamp<double>(fair_cost * most_parts / head_cost + 0.5, 1, std::min<Index>(heads_k, 64));
+        if (direct && heads_adjacent && length * group <= kBlockRows) {
+          heads = std::clamp<double>(fair_cost * most_parts / head_cost + 0.5, 1, kBlockRows / task_rows);
+          heads = ceil_div(heads_k - head, ceil_div(heads_k - head, heads));
         }
         const Range task_heads{head, std::min(head + heads, heads_k)};
         const Task task{index, task_heads, queries, keys, direct, head_cost * task_heads.size()};

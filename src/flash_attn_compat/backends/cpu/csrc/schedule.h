@@ -5,6 +5,10 @@
 
 namespace fac {
 
+// The rows that go through the products together.
+constexpr Index kBlockRows = 48;
+
+// A task has several key heads only if it is direct and dense, and all its rows fit one block.
 struct Task {
   Index sequence;
   Range heads_k, queries, keys;

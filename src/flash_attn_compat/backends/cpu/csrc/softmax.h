@@ -1,11 +1,11 @@
 // The online softmax of the forward pass, for a block of rows and one tile of keys.
 #pragma once
 
+#include "schedule.h"
 #include "scores.h"
 
 namespace fac::FAC_ISA {
 
-constexpr Index kBlockRows = 48;
 constexpr Index kMostTileKeys = 256;
 constexpr Index kLineStride = kMostTileKeys + 16;  // rows a power of two apart would share cache sets
 
