@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -79,6 +80,22 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
     assert_succeeds_in_child("fork", child)
     assert [bits(job()) for job in jobs] == expected
+
+
+FIRST_CALL_IN_CHILD = """
+import os, signal, torch, flash_attn_compat
+torch.set_num_threads(2)
+x = torch.zeros(1, 512, 4, 64).exp()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(abs(flash_attn_compat.flash_attn_func(x, x, x).numpy() - 1).max() > 1e-5))
+assert os.wait()[1] == 0
+"""
+
+
+@linux_only
+def test_the_first_call_may_come_after_the_fork():
+    subprocess.run([sys.executable, "-c", FIRST_CALL_IN_CHILD], check=True)
 
 
 @pytest.fixture

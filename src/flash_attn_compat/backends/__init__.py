@@ -4,6 +4,7 @@ from functools import cache
 from importlib import import_module
 
 from ..core.backend import Backend
+from . import cpu  # noqa: F401  Loaded now, so that it learns of a fork that comes before the first call.
 
 _MODULES = {
     "flash_attn": "flash",
