@@ -86,7 +86,8 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
             _laid_out(lse[..., None], 1, call.layout, len(live)), call.mask, [request.block_q, request.block_k],
             *call.lengths, call.layout, call.layout, request.heads, request.softmax_scale,
         )  # fmt: skip
-        dq, dk, dv = (_tokens_first(grad)[..., : x.shape[-1]] for grad, x in zip(grads, request, strict=False))
+        sizes = request.head_dim, request.head_dim, request.head_dim_v
+        dq, dk, dv = (_tokens_first(grad)[..., :size] for grad, size in zip(grads, sizes, strict=True))
         if group > 1:
             dk, dv = (reduce(x.float(), "t (kv g) d -> t kv d", "sum", g=group) for x in (dk, dv))
         keys = key_index(request, live)
