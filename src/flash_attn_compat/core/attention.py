@@ -20,8 +20,8 @@ _TENSORS = len(TENSOR_FIELDS)
 
 def attend(request: Request) -> Result:
     request, recorded = admit(request)
-    if not recorded and runs_eagerly(*request[:_TENSORS]):
-        return ops.run_forward(request)
+    if runs_eagerly(*request[:_TENSORS]):
+        return ops.run_recorded(request) if recorded else ops.run_forward(request)
     check_tensors(request)
     if (sharding := sharding_of(request)) is not None:
         return sharding.result(attend(sharding.localize(request)))

@@ -103,6 +103,25 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> t
     return tuple(grads.get(field) for field in Request._fields)
 
 
+class _Recorded(torch.autograd.Function):
+    """The same formula for plain eager calls. The operator's own costs hundreds of microseconds with so many fields."""
+
+    @staticmethod
+    def forward(ctx: Any, request: Request, *differentiable: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        output = _forward(*request)
+        _save(ctx, request, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        found: Any = Request._make(_gradients(ctx, *grads))
+        return None, found.q, found.k, found.v, found.qv, found.s_aux
+
+
+def run_recorded(request: Request) -> Result:
+    return Result(*_Recorded.apply(request, request.q, request.k, request.v, request.qv, request.s_aux))
+
+
 def _through_lse(request: Request, out: Tensor, lse: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor]:
     """The scores' gradient here is p * dlse. Any backward kernel gives that when v = 0 and out . dout = -dlse."""
     unit = torch.zeros_like(out)
