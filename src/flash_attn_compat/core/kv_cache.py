@@ -10,6 +10,7 @@ from .arguments import integer
 from .attention import admit, attend, sharding_of
 from .checks import FLOATS, INDICES, MAX_SEQLEN, check_device, check_dtype, check_shape
 from .library import define, runs_eagerly, schema_of
+from .ops import interceptors
 from .plans import check_tensor, check_tensors, plan
 from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
 from .request import TENSOR_FIELDS, Facts, Request, Result, Spec
@@ -96,12 +97,12 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
 
 def _append_and_forward(request: Request, new: NewTokens) -> Result | None:
     kernel: Any = plan(request).kernel
-    if not hasattr(kernel, "append_and_forward"):
+    if interceptors or not hasattr(kernel, "append_and_forward"):  # an interceptor must see the attention alone
         return None
     if not _fuses(kernel, *[x if x is None else (x.shape, x.dtype, x.device) for x in new[:-1]]):  # type: ignore[attr-defined]
         return None
     _check_writable(request)
-    if request.q.is_cpu:
+    if not request.q.is_cuda:
         _check_values(request, new, _lengths_after(request, new))
     return kernel.append_and_forward(request, new)
 

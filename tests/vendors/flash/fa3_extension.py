@@ -50,7 +50,9 @@ def attend(
     check_indices(batch + 1, cu_q, cu_k, cu_new)
     check_indices(batch, used_q, used_k, rows, leftpad, positions)
     check_indices(0 if table is None else len(table), table)
-    require(cu_k is None or (table is None and rows is None), "If cu_seqlens_k is passed in, page table is not supported")
+    require(
+        cu_k is None or (table is None and rows is None), "If cu_seqlens_k is passed in, page table is not supported"
+    )
     require(rows is not None or cu_k is not None or len(k if table is None else table) == batch, "batch_size_k differs")
     seqlen_k = max_k if cu_k is not None else k.shape[1] * (1 if table is None else table.shape[1])
     left, right = window(causal, left, right, q.shape[1] if cu_q is None else max_q, seqlen_k)

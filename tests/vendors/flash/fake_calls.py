@@ -7,12 +7,26 @@ Every call that the table accepts goes through FA4's validation; the named ones 
 import os
 import sys
 from itertools import product
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
+from flash_attn_compat import install
 from flash_attn_compat.core.arguments import make_request
 from flash_attn_compat.core.plans import plan, route
+
+
+class WithoutDeviceGuards(TorchFunctionMode):
+    """These two methods take a CUDA device guard, which a CPU build of torch lacks. Their operators do not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        func = {torch.Tensor.contiguous: torch.ops.aten.contiguous, torch.Tensor.copy_: torch.ops.aten.copy_}.get(
+            func, func
+        )
+        return func(*args, **(kwargs or {}))
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -42,7 +56,7 @@ def call(layout="dense", sizes=(128, 128), heads=(8, 2), page_size=0, seqlen_q=3
 
 
 NAMED = {
-    "training": {"causal": True, "needs_grad": True},
+    "training": {"sizes": (64, 64), "causal": True, "needs_grad": True},
     "varlen": {"layout": "varlen", "sizes": (64, 64), "window_size": (100, 20), "softcap": 30.0, "sinks": True},
     "paged": {"layout": "cache", "seqlen_q": 1, "page_size": 16, "causal": True, "needs_lse": True},
     "latent": {"layout": "cache", "seqlen_q": 1, "sizes": (64, 512), "heads": (128, 1), "qv": True, "needs_lse": True},
@@ -78,6 +92,8 @@ def become(arch):
     os.environ["CUTE_DSL_ARCH"] = f"sm_{arch}{'a' * (arch >= 90)}"
     os.environ["FLASH_ATTENTION_NUM_SMS"] = "132"
     torch.cuda.get_device_capability = lambda device=None: divmod(arch, 10)
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132)
 
 
 def sweep():
@@ -87,13 +103,14 @@ def sweep():
 
 def main(arch, *names):
     become(int(arch))
-    from flash_attn.cute import interface
+    from cutlass import cute
 
-    with FakeTensorMode():
+    install()  # FA4 imports some of its modules late, by names that the alias has taken
+    with FakeTensorMode(), WithoutDeviceGuards():
         for name in names:
-            assert run(NAMED[name]), f"{name} was declined"
-        assert len(interface._flash_attn_fwd.compile_cache.cache) == len(names)
-        interface._compile_misses.set(set())  # FA4's own switch for validating without compiling
+            with mock.patch.object(cute, "compile", wraps=cute.compile) as compiler:
+                assert run(NAMED[name]) and compiler.called, name
+        cute.compile = lambda *args, **kwargs: None
         print(sum(map(run, sweep())))
 
 

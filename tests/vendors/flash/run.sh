@@ -24,7 +24,7 @@ fa3() {
 
 fa4() {
   scripts/side-env flash-4 flash-attn-4==4.0.0b43 nvidia-cutlass-dsl==4.9.0 quack-kernels==0.6.5 triton
-  .venvs/flash-4/bin/python -m pytest -q "$here/test_fa4.py"
+  .venvs/flash-4/bin/python -m pytest -q "$here/test_fa4.py" "$here/test_fa4_kernels.py"
 }
 
 # FA4 spends its time compiling, so it runs beside the others.

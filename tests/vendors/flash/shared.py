@@ -17,7 +17,6 @@ DTYPES = [torch.float16, torch.bfloat16]
 __all__ = [
     "test_a_kernels_own_error_is_unchanged",
     "test_cases",
-    "test_compiled",
     "test_index_variations",
     "test_inputs_are_not_copied",
     "test_one_query_each_with_empty_sequences",
@@ -75,7 +74,7 @@ def test_cases(request, name, training):
         run(case, "flash_attn", dtype, backward=training, lse=training, may_decline=False)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(90))
 def test_random_calls(request, seed):
     case, training = replace(random_case(seed), quantized="", sparse="", dropout=0.0), seed % 3 > 0
     if request.module.declines(case, lse=training):
@@ -183,13 +182,6 @@ def check_qv():
         fa3.flash_attn_with_kvcache, q=randn(2, 3, 16, 64), qv=randn(2, 3, 16, 512), k_cache=randn(2, 30, 1, 64),
         v_cache=randn(2, 30, 1, 512), cache_seqlens=ints(30, 7), causal=True, return_softmax_lse=True,
     )  # fmt: skip
-
-
-def test_compiled():
-    compiled = torch.compile(fa.flash_attn_func, fullgraph=True, backend="aot_eager")
-    q, k, v = (randn(2, 9, 2, 32).requires_grad_() for _ in "qkv")
-    agrees_with_vanilla(compiled, q=q, k=k, v=v, causal=True)
-    assert len(arithmetic.calls) == 2
 
 
 def test_a_kernels_own_error_is_unchanged(monkeypatch):

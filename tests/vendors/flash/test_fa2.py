@@ -12,7 +12,7 @@ import flash_attn_compat as fa
 from tests.conformance import Case, prepare, run
 from tests.conformance.oracle import visible
 
-from . import fa2_extension, shared
+from . import arithmetic, fa2_extension, shared
 from .shared import *  # noqa: F403
 from .shared import randn
 
@@ -78,6 +78,13 @@ def test_backward_repeats_the_dropout(varlen):
     out.backward(v.detach().view_as(out))
     assert 0.4 < (out == 0).float().mean() < 0.6
     torch.testing.assert_close(v.grad.squeeze(), out.squeeze().T)
+
+
+def test_compiled():
+    compiled = torch.compile(fa.flash_attn_func, fullgraph=True, backend="aot_eager")
+    q, k, v = (randn(2, 9, 2, 32).requires_grad_() for _ in "qkv")
+    shared.agrees_with_vanilla(compiled, q=q, k=k, v=v, causal=True)
+    assert len(arithmetic.calls) == 2
 
 
 def test_without_its_extension_the_package_is_skipped():

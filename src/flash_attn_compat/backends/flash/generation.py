@@ -111,7 +111,9 @@ class Generation:
             unused = _padding(dk, request.cu_seqlens_k, None)[..., None, None]
             dk, dv = dk.masked_fill_(unused, 0), dv.masked_fill_(unused, 0)
         if self.pads:
-            dq, dk, dv = (dx[..., : x.shape[-1]].contiguous() for dx, x in zip((dq, dk, dv), request, strict=False))
+            dq, dk, dv = (
+                dx.narrow(-1, 0, x.shape[-1]).contiguous() for dx, x in zip((dq, dk, dv), request, strict=False)
+            )
         return Gradients(dq, dk, dv)
 
     def gradient_buffers(self, tensors: dict[str, Tensor], zeroed: bool) -> dict[str, Tensor]:
@@ -163,7 +165,7 @@ class Generation:
 
     def _finish(self, request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         if self.pads:
-            out = out[..., : self.facts.head_dim_v]
+            out = out.narrow(-1, 0, self.facts.head_dim_v)
         masks_lse = self.reads_lse and (self.masks_lse or (self.has_padding and self.folds_sinks))
         if masks_lse or self.masks_out:
             padding = _padding(out, request.cu_seqlens_q, request.seqused_q)
@@ -184,8 +186,6 @@ def round_up(size: int) -> int:
 
 def is_aligned(x: Tensor) -> bool:
     """The kernels load 16 bytes at a time, and check only the last stride."""
-    if x.is_contiguous():
-        return not x.storage_offset() % 8 and x.stride(-1) == 1
     strides = x.stride()
     return strides[-1] == 1 and not (x.storage_offset() | strides[0] | strides[1] | strides[-2]) % 8
 
