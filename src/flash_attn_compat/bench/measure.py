@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.router import explain, use_backend
-from .rows import MEMORY_LIMIT_MB, MEMORY_SHAPE, MEMORY_WORKLOAD, Row
+from .overhead import overhead_microseconds
+from .rows import MEMORY_LIMIT_MB, MEMORY_SHAPE, MEMORY_WORKLOAD, OVERHEAD_MICROSECONDS, Row
 from .shapes import Shape
 from .timing import Call, added_megabytes, interleave, tensors_of
 from .workloads import Workload
@@ -17,7 +18,7 @@ Record = dict[str, Any]
 
 # Of the difference's norm to the peer's. A peer in bf16 rounds its scores and weights too.
 _AGREEMENT = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-_NOISE = 1.15  # the share by which time may outgrow the work
+_NOISE = 1.15  # the factor by which time may seem to outgrow the work
 
 
 class Settings(NamedTuple):
@@ -105,6 +106,12 @@ def memory(backend: str, quick: bool) -> Record:
             return record | {"skipped": "; ".join(route.declined[backend])}
         megabytes = added_megabytes(ours, "cpu")
     return record | {"added_mb": megabytes, "met": None if quick or megabytes is None else megabytes < MEMORY_LIMIT_MB}
+
+
+def overhead(quick: bool) -> Record:
+    extras = overhead_microseconds(rounds=3, calls=5) if quick else overhead_microseconds()
+    met = {form: None if quick else extra <= OVERHEAD_MICROSECONDS for form, extra in extras.items()}
+    return {"extra_us": extras, "target_extra_us": OVERHEAD_MICROSECONDS, "met": met}
 
 
 def _build(build: Callable[[Shape], Workload], shape: Shape) -> Workload:

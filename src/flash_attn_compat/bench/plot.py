@@ -21,7 +21,7 @@ def save(results: dict[str, Any], path: Path) -> None:
         if target:
             axes.vlines(target, y - 0.45, y + 0.45, color="black")
     axes.set_yticks(range(len(bars)), [f"{title(record)} vs {peer['name']}" for record, peer in bars])
-    axes.invert_yaxis()
+    axes.set_ylim(len(bars) - 0.4, -0.6)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log", base=2)
     reach = [1, *(value for _, peer in bars for value in (peer["speedup"], peer["target"] or 1))]

@@ -88,6 +88,13 @@ def _memory(records: list[Record]) -> Iterator[list[str]]:
         yield [record["backend"], _mb(record.get("added_mb")), verdict]
 
 
+def _overhead(records: list[Record]) -> Iterator[list[str]]:
+    yield ["routing to a flash-attn that does nothing", "us", "target"]
+    for record in records:
+        for form, extra in record["extra_us"].items():
+            yield [form, f"{extra:+.1f}", _verdict(f"+{record['target_extra_us']} us", record["met"][form])]
+
+
 def _verdict(target: str, met: bool | None) -> str:
     return "" if met is None else f"{target} {'met' if met else 'MISSED'}"
 
@@ -106,4 +113,10 @@ def _table(lines: Iterator[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-_SECTIONS = {"comparisons": _comparisons, "scaling": _scaling, "growth": _growth, "memory": _memory}
+_SECTIONS = {
+    "comparisons": _comparisons,
+    "overhead": _overhead,
+    "scaling": _scaling,
+    "growth": _growth,
+    "memory": _memory,
+}

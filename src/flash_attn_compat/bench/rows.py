@@ -13,7 +13,8 @@ from .shapes import Shape
 from .workloads import Workload
 
 _LEAST_LEAD = 1.1
-_TABLED = 0.0  # the table asks for no particular lead over this peer
+_NO_TARGET = 0.0
+OVERHEAD_MICROSECONDS = 15  # that routing may add to a call of flash-attn
 
 
 class Row(NamedTuple):
@@ -42,13 +43,13 @@ _TINY = Shape(128, 9, 3, 64, dtype=torch.float32)
 CPU_ROWS = [
     Row("prefill", workloads.dense, _PREFILL, {"SDPA": 4, "zentorch": 1.25}, peak_share=0.7),
     Row(
-        "prefill-fp32", workloads.dense, replace(_PREFILL, dtype=torch.float32), {"SDPA": 2.5, "zentorch": _TABLED},
+        "prefill-fp32", workloads.dense, replace(_PREFILL, dtype=torch.float32), {"SDPA": 2.5, "zentorch": _NO_TARGET},
         peak_share=0.7,
     ),
     Row("prefill-fp16", workloads.dense, replace(_PREFILL, dtype=torch.float16), {"our fp32": 1}, everywhere=True),
     Row("encoder", workloads.dense, Shape(512, 12, 12, 64, batch=8, causal=False), {"SDPA": 3.5, "zentorch": 1.25}),
     Row("window", workloads.window, Shape(8192, 8, 2, 128), {"flex_attention": 4.7}),
-    Row("varlen", workloads.varlen, Shape(1024, 16, 4, 64, batch=64), {"SDPA loop": 4.7, "zentorch loop": _TABLED}),
+    Row("varlen", workloads.varlen, Shape(1024, 16, 4, 64, batch=64), {"SDPA loop": 4.7, "zentorch loop": _NO_TARGET}),
     Row("decode", workloads.decode, _DECODE, {"gather + SDPA": 30}, bandwidth_share=0.5),
     *(
         Row(f"decode-{storage}", partial(workloads.decode, storage=storage), _DECODE, {"our bf16": 1.3})
@@ -78,10 +79,10 @@ CUDA_ROWS = [
     *(
         Row(
             f"cuda-{name}{suffix}", partial(beside_flash_attn, build, graphed=bool(suffix)), shape,
-            {"flash-attn": _TABLED}, extra_microseconds=extra, grows=False,
+            {"flash-attn": _NO_TARGET}, extra_microseconds=extra, grows=False,
         )
         for name, (build, shape) in _ROUTED.items()
-        for suffix, extra in (("", 15), ("-graph", 0))
+        for suffix, extra in (("", OVERHEAD_MICROSECONDS), ("-graph", 0))
     ),
     Row(
         "cuda-top-k", partial(workloads.top_k, training=True), Shape(32768, 64, 4, 128, device="cuda"),

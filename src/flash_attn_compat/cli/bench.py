@@ -20,12 +20,14 @@ from ..backends.cpu import extension
 from ..bench import machine, measure, report
 from ..bench.rows import ROWS, Row
 
+_OVERHEAD = "overhead"
+_NAMES = [*ROWS, _OVERHEAD]
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("rows", nargs="*", type=_rows, help=f"names or patterns; by default all that can run here: {', '.join(ROWS)}")
+    add("rows", nargs="*", type=_rows, help=f"names or patterns; by default all that can run here: {', '.join(_NAMES)}")
     add("--nearby", action="store_true", help="also odd lengths, groups of 3 and 7 heads, and a head size of 80")
     add("--scaling", action="store_true", help="also our time from one thread up")
     add("--growth", action="store_true", help="also our time and memory at ten times the tokens")
@@ -40,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """1 if a peer's result differs from ours. A missed target is only reported: timings vary."""
-    names = [name for names in args.rows for name in names] or [name for name in ROWS if _can_run(name)]
-    rows = [ROWS[name]._replace(speedups={}) if args.no_peers else ROWS[name] for name in dict.fromkeys(names)]
+    names = [name for names in args.rows for name in names] or [name for name in _NAMES if _can_run(name)]
+    rows = [row._replace(speedups={}) if args.no_peers else row for name, row in ROWS.items() if name in names]
     with ExitStack() as stack:
         if args.instruction_set:
             stack.enter_context(extension.use_instruction_set(args.instruction_set))
@@ -52,7 +54,10 @@ def main(args: argparse.Namespace) -> int:
         facts = machine.describe("cuda" if "cuda" in devices else "cpu") | machine.measure_limits()
         results: dict[str, Any] = {"machine": facts, "quick": args.quick, "comparisons": []}
         settings = measure.Settings(args.seconds or (0.002 if args.quick else 2), facts)
-        with tqdm(list(_steps(rows, args, settings)), file=sys.stderr, leave=False, disable=None) as progress:
+        steps = list(_steps(rows, args, settings))
+        if _OVERHEAD in names:
+            steps.append((_OVERHEAD, _OVERHEAD, partial(measure.overhead, args.quick)))
+        with tqdm(steps, file=sys.stderr, leave=False, disable=None) as progress:
             for section, label, step in progress:
                 progress.set_description(label)
                 results.setdefault(section, []).append(step())
@@ -80,12 +85,12 @@ def _steps(
 
 
 def _can_run(name: str) -> bool:
-    return ROWS[name].shape.device == "cpu" or torch.cuda.is_available()
+    return name == _OVERHEAD or ROWS[name].shape.device == "cpu" or torch.cuda.is_available()
 
 
 def _rows(pattern: str) -> list[str]:
-    if not (names := matching(ROWS, pattern.strip().lower().replace("_", "-"))):
-        raise argparse.ArgumentTypeError(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
+    if not (names := matching(_NAMES, pattern.strip().lower().replace("_", "-"))):
+        raise argparse.ArgumentTypeError(f"no row matches {pattern!r}; the rows are {', '.join(_NAMES)}")
     if not (runnable := list(filter(_can_run, names))):
         raise argparse.ArgumentTypeError(f"{pattern} needs a CUDA device, and PyTorch finds none")
     return runnable
