@@ -19,7 +19,10 @@ class Fla(Backend):
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     features = frozenset(FEATURES)
     differentiable = True
-    verified = "Checked against flash-linear-attention 0.6.2's signatures. It has not run on a GPU."
+    verified = (
+        "flash-linear-attention 0.6.2's own kernels ran on the CPU in Triton's interpreter, in fp32, "
+        "against the float64 recurrence. It has not run on a GPU."
+    )
 
     def unavailable(self) -> str | None:
         try:
@@ -32,6 +35,8 @@ class Fla(Backend):
         reasons = super().declines(facts)
         if not _is_recurrent(facts) and facts.head_dim > _MAX_HEAD_DIM:
             reasons.append(f"head_dim is {facts.head_dim}, and its chunked kernel takes at most {_MAX_HEAD_DIM}")
+        if facts.needs_grad and facts.q.dtype.itemsize == 2 and (facts.head_dim % 2 or facts.head_dim_v % 2):
+            reasons.append("its backward pass needs even head sizes in half precision")
         return reasons
 
     def forward(self, request: Request) -> Result:
