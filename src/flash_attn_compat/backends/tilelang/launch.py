@@ -1,0 +1,101 @@
+"""From a request to kernel launches, and back to its result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...core.request import Facts, Gradients, Request, Result
+from .schedule import Schedule, grain_of
+from .tiles import Tile
+
+_ALIGNMENT = 32  # bytes in the widest load
+_MOST_SPLITS = 8
+
+
+def block_rows(facts: Facts) -> int:
+    """The rows of one query block."""
+    grain = grain_of(facts)
+    return min(grain.span, facts.q.shape[-3]) * grain.pack
+
+
+@dataclass(frozen=True)
+class Launcher:
+    tiles: dict[str, Tile]  # by kernel
+    build: Callable[[Tile], Callable[..., None]]
+
+    def forward(self, request: Request) -> Result:
+        tile = self.tiles["forward"]
+        q, k, v = _rows(request.q, tile), _tokens(request.k, tile), _tokens(request.v, tile)
+        out = _new_rows(request, q)
+        lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.float32)
+        sinks = lse.new_full((request.heads,), -torch.inf)
+        if request.s_aux is not None:
+            sinks.copy_(request.s_aux)
+        self._walk_keys(tile, Schedule(request), q, k, v, sinks, out, lse)
+        lse = rearrange(lse.view(request.q.shape[:-1]), "... q head -> ... head q")
+        return Result(_shaped(out, request.out_shape), lse.contiguous())
+
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+        tile, schedule = self.tiles["dq"], Schedule(request)
+        q, out, dout = (_rows(x, tile) for x in (request.q, out, dout))
+        k, v = _tokens(request.k, tile), _tokens(request.v, tile)
+        lse = rearrange(lse.where(lse.isfinite(), torch.inf), "... head q -> (... q head)").contiguous()
+        dq, notes = _new_rows(request, q), lse.new_empty(*lse.shape, 4)
+        self._walk_keys(tile, schedule, q, k, v, out, lse, dout, dq, notes)
+
+        # A block that every query chooses would hold up the rest, so its rows are shared out. The wider the pack,
+        # the smaller k is beside q, and the more parts there is room for.
+        span, block_k, pack = schedule.grain
+        splits = max(1, min(_MOST_SPLITS, pack // 2))
+        dk, dv = (notes.new_zeros(request.heads // request.heads_k // pack * splits, *k.shape) for _ in "kv")
+        tables = schedule.for_keys()
+        for tile in self.tiles.values():
+            if not tile.walks_keys:
+                tiles = -(-block_k // tile.keys)
+                grid = tiles * splits * len(tables[0]) * (request.heads // pack)
+                counts = grid, tiles, splits, request.heads, span, pack
+                self.build(tile)(q, k, v, dout, notes, dk, dv, *tables, *counts, *_options(request))
+        dk, dv = ((x[0] if len(x) == 1 else x.sum(0)).to(q.dtype) for x in (dk, dv))
+        return Gradients(*(_shaped(grad, x.shape) for grad, x in zip((dq, dk, dv), request[:3], strict=True)))
+
+    def _walk_keys(self, tile: Tile, schedule: Schedule, *tensors: Tensor) -> None:
+        request, block_k = schedule.request, schedule.grain.block_k
+        slopes = request.q.new_zeros(request.batch, request.heads, dtype=torch.float32)
+        if request.alibi_slopes is not None:
+            slopes.copy_(request.alibi_slopes)
+        tables = schedule.for_queries()
+        pack, tiles = schedule.grain.pack, -(-block_rows(request) // tile.rows)
+        grid = tiles * len(tables[0]) * (request.heads // pack)
+        counts = grid, tiles, pack, block_k, -(-block_k // tile.keys)
+        self.build(tile)(*tensors, slopes, *tables, *counts, *_options(request))
+
+
+def _options(request: Request) -> tuple[int, int, int, float, float]:
+    unbounded = request.q.shape[-3] + request.capacity
+    left, right = (side if 0 <= side < unbounded else unbounded for side in (request.window_left, request.window_right))
+    return left, right, int(request.alibi_slopes is not None), request.softmax_scale, request.softcap
+
+
+def _tokens(x: Tensor, tile: Tile) -> Tensor:
+    """(tokens, heads, the tile's head size), contiguous and aligned. Channels of zeros change no product."""
+    x = x.detach().flatten(0, -3)
+    x = (x if x.shape[-1] == tile.head_dim else pad(x, (0, tile.head_dim - x.shape[-1]))).contiguous()
+    return x.clone() if x.data_ptr() % _ALIGNMENT else x
+
+
+def _rows(x: Tensor, tile: Tile) -> Tensor:
+    return _tokens(x, tile).flatten(0, 1)
+
+
+def _new_rows(request: Request, q: Tensor) -> Tensor:
+    """No kernel visits padding tokens, so where there can be any, they start as zeros."""
+    padded = request.cu_seqlens_q is not None or request.seqused_q is not None
+    return torch.zeros_like(q) if padded else torch.empty_like(q)
+
+
+def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x[..., : shape[-1]].contiguous().view(shape)

@@ -1,0 +1,109 @@
+"""The kernels' source, run on the CPU against the float64 oracle."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flash_attn_compat as fa
+from tests.conformance import CASES, prepare, random_case, run
+from tests.conformance.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense
+from tests.vendors.tilelang.on_cpu import build
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+FORMS = ("indices", "mask")
+DECLINED = {"features": "dropout", "pages": "line up with pages", "varlen-pages": "int8"}
+SERVED = {name: case for name, case in CASES.items() if case.sparse and name.split("-", 1)[1] not in DECLINED}
+MORE = {
+    "features": dense(90, 120, softcap=5.0, alibi="head", sinks=True, magnitude=3),
+    "everything": replace(UNEVEN, causal=True, window=(30, 0), softcap=5.0, alibi="batch", sinks=True),
+    "sinks-empty-rows": dense(60, 20, sinks=True, causal=True),
+    "scale-negative": dense(70, 70, scale=-0.2, causal=True),
+    "scale-zero": dense(70, 70, scale=0.0, causal=True),
+    "padded-heads": dense(40, 70, head_dim=40, head_dim_v=24, strides="sliced"),
+    "uneven-blocks": dense(100, 150, block=(48, 80), causal=True, seed=1),
+    "varlen-one-choice": replace(RAGGED, sparse_heads="one", window=(16, 16), tail=9, strides="heads_first"),
+    "decode": replace(DECODE, batch_idx=True, leftpad=True, alibi="batch"),
+    "small-pages": replace(DECODE, page_size=16, batch_idx=True),
+    "large-pages": replace(CHUNKED, page_size=128, append=20),
+    "varlen-pages": replace(UNEVEN, page_size=48, causal=True),
+    **{f"group-{n}": dense(21, 100, heads=(2 * n, 2), causal=True) for n in (1, 3, 7, 16, 20, 72)},
+}
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_conformance(name):
+    run(SERVED[name], "tilelang", torch.float16, may_decline=False)
+
+
+@pytest.mark.parametrize("name", MORE)
+@pytest.mark.parametrize("form", FORMS)
+def test_more_calls(form, name):
+    run(replace(MORE[name], sparse=form), "tilelang", torch.float16, may_decline=False)
+
+
+@pytest.mark.parametrize("name", ["indices-varlen", "indices-large-scores", "indices-window"])
+def test_in_fp32_where_rounding_hides_nothing(name):
+    run(CASES[name], "tilelang", torch.float32, may_decline=False)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_calls(seed):
+    case = replace(random_case(seed), sparse=FORMS[seed % 2], head_dim=64, head_dim_v=0, dropout=0.0, quantized="")
+    case = replace(case, page_size=0 if case.leftpad else case.page_size // 16 * 16)
+    case = replace(case, block=(32, 32)) if case.page_size else case
+    # A dense call with no queries or no keys has an empty mask.
+    run(case, "tilelang", torch.float16, may_decline=any(0 in pair for pair in case.lengths))
+
+
+@pytest.mark.parametrize("name", DECLINED)
+@pytest.mark.parametrize("form", FORMS)
+def test_the_rest_of_the_suite_is_declined_with_a_reason(form, name):
+    call, kwargs = prepare(CASES[f"{form}-{name}"], torch.float16)
+    assert DECLINED[name] in "; ".join(fa.explain(call.fn, **kwargs, backend="tilelang").declined["tilelang"])
+
+
+def test_new_lengths_heads_and_options_build_nothing():
+    run(CASES["indices-plain"], "tilelang", torch.float16, may_decline=False)
+    built = build.cache_info().currsize
+    other = replace(UNEVEN, sparse="indices", heads=(3, 1), scale=0.1, block=(128, 128), softcap=9.0, causal=True)
+    run(other, "tilelang", torch.float16, may_decline=False)
+    assert build.cache_info().currsize == built
+
+
+def agrees_with_vanilla(call, kwargs, **changes):
+    want = call.fn(**kwargs, backend="vanilla")
+    torch.testing.assert_close(call.fn(**kwargs | changes, backend="tilelang"), want, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_overestimated_lengths(form):
+    call, kwargs = prepare(replace(UNEVEN, sparse=form, tail=300), torch.float16, lse=False)
+    agrees_with_vanilla(call, kwargs, max_seqlen_q=10_000, max_seqlen_k=10_000)
+
+
+@pytest.mark.parametrize("nothing", [-7, -(2**40), 2**32, 2**62])
+def test_any_index_out_of_range_selects_nothing(nothing):
+    call, kwargs = prepare(CASES["indices-plain"], torch.float16, lse=False)
+    indices = kwargs["block_indices"].long()
+    agrees_with_vanilla(call, kwargs, block_indices=indices.where(indices >= 0, nothing))
+
+
+@pytest.mark.parametrize("high_block", [0, 1])
+def test_scores_that_differ_by_hundreds_between_blocks(high_block):
+    q, v = torch.ones(1, 3, 1, 64).half(), torch.randn(1, 64, 1, 64).half()
+    k, high = torch.full_like(v, -20), slice(32 * high_block, 32 * high_block + 32)
+    k[:, high] = 20
+    indices = torch.tensor([0, 1]).expand(1, 3, 1, 2)
+    out = fa.flash_attn_func(q, k, v, block_indices=indices, block_size=32, backend="tilelang")
+    torch.testing.assert_close(out, v[:, high].mean(1, keepdim=True).expand_as(out), atol=1e-3, rtol=0)
+
+
+def test_blocks_that_are_not_chosen_are_not_read():
+    q, k, v = (torch.randn(1, 96, 2, 64).half() for _ in "qkv")
+    k[:, 32:64] = v[:, 32:64] = torch.nan
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    indices = torch.tensor([2, 0]).expand(1, 96, 1, 2)
+    out = fa.flash_attn_func(*leaves, block_indices=indices, block_size=32, backend="tilelang")
+    assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), leaves)))
