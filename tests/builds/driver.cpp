@@ -1,0 +1,124 @@
+// The kernels without Python, for builds that Python cannot load: sanitized, or for another processor.
+// It serves calls on its standard input and output. driver.py is the other end.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "kernels.h"
+
+namespace fac {
+namespace {
+
+struct CallHeader {
+  char entry[32], instruction_set[32];
+  Index threads, fields;
+};
+
+// Numbers and lists travel as tensors too. The bytes follow.
+struct FieldHeader {
+  char name[32];
+  Index dtype, shape[4], stride[4], bytes;
+};
+
+void receive(void* to, std::size_t bytes) {
+  if (std::fread(to, 1, bytes, stdin) != bytes) std::abort();
+}
+
+void send_text(const std::string& text) {
+  std::printf("%s\n", text.c_str());
+  std::fflush(stdout);
+}
+
+class Fields {
+ public:
+  explicit Fields(Index count) {
+    while (count--) {
+      FieldHeader header;
+      receive(&header, sizeof header);
+      // Each has an allocation of its own, at its exact size, so a sanitizer sees the first byte out of bounds.
+      Buffer& buffer = buffers_.emplace_back(Buffer{std::make_unique<char[]>(header.bytes), header.bytes});
+      receive(buffer.data.get(), buffer.bytes);
+      Tensor& tensor = tensors_[header.name] = {buffer.data.get(), true, Dtype(header.dtype)};
+      std::copy_n(header.shape, 4, tensor.shape);
+      std::copy_n(header.stride, 4, tensor.stride);
+    }
+  }
+
+  void get(const char* name, Tensor& tensor) { tensor = tensors_[name]; }
+
+  template <class Number>
+  void get(const char* name, Number& number) const {
+    number = read<double>(tensors_.at(name).data);
+  }
+
+  template <class Row>
+  void get(const char* name, std::vector<Row>& rows) const {
+    const Tensor& table = tensors_.at(name);
+    for (Index i = 0; i < table.shape[2]; ++i) rows.push_back(read<Row>(table.at(0, 0, i)));
+  }
+
+  void send_back() const {
+    for (const Buffer& buffer : buffers_) std::fwrite(buffer.data.get(), 1, buffer.bytes, stdout);
+  }
+
+ private:
+  struct Buffer {
+    std::unique_ptr<char[]> data;
+    Index bytes;
+  };
+  std::vector<Buffer> buffers_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+#define GET(name) fields.get(#name, problem.name)
+
+Problem attention_from(Fields& fields) {
+  Problem problem;
+  GET(q), GET(k), GET(v), GET(qv), GET(block_table), GET(k_scale), GET(v_scale), GET(qk_descale), GET(v_descale);
+  GET(alibi_slopes), GET(s_aux), GET(block_indices), GET(block_mask), GET(seed), GET(sequences);
+  GET(out), GET(lse), GET(dout), GET(dq), GET(dk), GET(dv);
+  GET(softmax_scale), GET(softcap), GET(dropout_p), GET(num_splits);
+  GET(window_left), GET(window_right), GET(attention_chunk), GET(block_q), GET(block_k);
+  return problem;
+}
+
+DeltaProblem delta_rule_from(Fields& fields) {
+  DeltaProblem problem;
+  GET(q), GET(k), GET(v), GET(g), GET(beta), GET(initial_state), GET(offsets), GET(out), GET(final_state);
+  GET(scale), GET(l2norm);
+  return problem;
+}
+
+void run(const CallHeader& call, Fields& fields) {
+  const std::string entry = call.entry, instruction_set = call.instruction_set;
+  for (const Kernels* kernels : supported_kernels()) {
+    if (instruction_set != kernels->name) continue;
+    if (entry == "forward") return kernels->forward(attention_from(fields), call.threads);
+    if (entry == "backward") return kernels->backward(attention_from(fields), call.threads);
+    if (entry == "delta_rule") return kernels->delta_rule(delta_rule_from(fields), call.threads);
+  }
+  throw std::invalid_argument("this build has no " + entry + " for " + instruction_set);
+}
+
+}  // namespace
+}  // namespace fac
+
+int main() {
+  using namespace fac;
+  std::string names;
+  for (const Kernels* kernels : supported_kernels()) names += kernels->name + std::string(" ");
+  send_text(names);
+  for (CallHeader call; std::fread(&call, sizeof call, 1, stdin);) {
+    Fields fields(call.fields);
+    std::string error;
+    try {
+      run(call, fields);
+    } catch (const std::exception& exception) {
+      error = exception.what();
+    }
+    fields.send_back();
+    send_text(error);
+  }
+}

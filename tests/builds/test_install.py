@@ -1,0 +1,101 @@
+"""Each way to install, into a new environment outside the checkout. pip isolates every build, so none sees torch."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from flash_attn_compat.backends import cpu
+
+ROOT = Path(__file__).parents[2]
+MAIN_JOB = Path(__file__).with_name("main_job.py")
+# The wheel is built in full. The other routes differ only in how they get the source.
+QUICK = ["-Ccmake.define.FAC_X86=OFF", "-Ccmake.build-type=Debug"]
+
+
+def run(*command, cwd, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    return subprocess.run(command, cwd=cwd, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The work tree as a git repository, uncommitted changes included."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    for command in "init", "add --all", "-c user.name=test -c user.email= commit --no-gpg-sign --message=copy":
+        run("git", *command.split(), cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def dist(repository, tmp_path_factory):
+    """The sdist, and the wheel built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Returns a function that installs, and then returns the environment's Python."""
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+
+    def install(*arguments, **variables):
+        pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-cache-dir"]
+        run(*pip, *arguments, cwd=tmp_path, **variables)
+        # Borrow the dependencies. A folder named in a .pth file has its own .pth files, and so our checkout, ignored.
+        packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
+        (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("site-packages")))
+        return python
+
+    return install
+
+
+def main_job(python, *emulator):
+    report = json.loads(run(*emulator, python, MAIN_JOB, cwd=python.parent))
+    assert Path(report["file"]).is_relative_to(python.parents[1])
+    return report["backend"], report["instruction_sets"]
+
+
+def test_the_wheel(dist, install):
+    (wheel,) = dist.glob("*.whl")
+    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+    assert {"py.typed", "LICENSE", "sitecustomize.py"} <= names and "kernels.cpp" not in names
+    python = install(wheel)
+    assert main_job(python) == ("cpu", cpu.instruction_sets())
+    (extension,) = python.parents[1].rglob("_kernels*.so")
+    needed = [line for line in run("objdump", "-p", extension, cwd=dist).splitlines() if "NEEDED" in line]
+    assert needed and not any(name in line for line in needed for name in ("torch", "c10", "omp"))
+
+
+def test_the_wheel_on_a_processor_without_avx(dist, install):
+    python = install(*dist.glob("*.whl"))
+    assert main_job(python, "qemu-x86_64", "-cpu", "Nehalem") == ("cpu", ["baseline"])
+
+
+def test_the_sdist_with_clang(dist, install):
+    assert main_job(install(*dist.glob("*.tar.gz"), *QUICK, CXX="clang++")) == ("cpu", ["baseline"])
+
+
+def test_a_git_url(repository, install):
+    assert main_job(install(f"git+{repository.as_uri()}", *QUICK)) == ("cpu", ["baseline"])
+
+
+def test_without_a_compiler(dist, install, tmp_path):
+    """With nothing on the PATH, there is no CMake or make either."""
+    python = install(*dist.glob("*.tar.gz"), PATH=str(tmp_path), CXX="")
+    assert main_job(python) == ("torch", [])
+    info = " ".join(run(python, "-m", "flash_attn_compat", "info", cwd=tmp_path).split())
+    assert "C++ extension is missing" in info and "install GCC or Clang" in info
