@@ -40,8 +40,8 @@ def overhead_microseconds(rounds: int = 41, calls: int = 200) -> dict[str, float
 
     with _as_fa2(kernel):
         return {
-            name: 1e6 * statistics.median(seconds(fn, *call) - seconds(kernel, *call) for _ in range(rounds))
-            for name, (fn, *call) in forms.items()
+            name: 1e6 * statistics.median(seconds(fn, args, more) - seconds(kernel, args, more) for _ in range(rounds))
+            for name, (fn, args, more) in forms.items()
         }
 
 

@@ -62,6 +62,15 @@ def test_leftpad_over_a_full_cache():
     shared.agrees_with_vanilla(fa.flash_attn_with_kvcache, q=q, k_cache=k, v_cache=v, cache_leftpad=shared.ints(3, 0))
 
 
+@pytest.mark.skipif(fa2_extension.OLD, reason="ROCm needs 2.7.3")
+def test_rocm_gets_lengths_as_offsets(monkeypatch):
+    """Its kernels ignore seqused_k."""
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    shared.test_pages_with_lengths((0, 7, 12))
+    ((_, args, _),) = arithmetic.calls
+    assert args[5].tolist() == [0, 300, 340] and args[6] is None
+
+
 def test_append_is_one_call():
     shared.check_fused_append(position_of_new_k=3)
 

@@ -1,6 +1,6 @@
 """The real flash-attn: each call goes to the fastest installed generation that can serve it."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from .packages import NOT_INSTALLED, Gpu, Package, Unusable
 GENERATIONS: tuple[type[Generation], ...] = (FA2, FA3, FA4)
 # By major compute capability. Elsewhere FA2 is the one that was tuned for the GPU.
 _FASTEST_FIRST = {9: (FA3, FA4, FA2), 10: (FA4, FA2), 11: (FA4, FA2)}
+_loaded: dict[type[Generation], Package | str] = {}
 
 
 class Choice(NamedTuple):
@@ -26,19 +27,21 @@ class Choice(NamedTuple):
     passed_over: list[str]
 
 
-@cache
 def _load(generation: type[Generation]) -> Package | str:
     """The package, or why it cannot be used."""
-    try:
-        return generation.load()
-    except Unusable as reason:
-        return str(reason)
+    if generation not in _loaded:
+        try:
+            _loaded[generation] = generation.load()
+        except Unusable as reason:
+            _loaded[generation] = str(reason)
+    return _loaded[generation]
 
 
 @lru_cache(maxsize=16)  # routing asks twice in a row
 def _choose(facts: Facts) -> Choice:
     """Generations after the chosen one stay unloaded: FA4 takes seconds to import."""
-    gpu, features, reasons = packages.gpu_of(facts.q.device), features_of(facts), []
+    gpu, features = packages.gpu_of(facts.q.device), features_of(facts)
+    reasons: list[str] = []
     candidates = [g for g in _FASTEST_FIRST.get(gpu.arch // 10, GENERATIONS) if g.runs_on(gpu)]
     if not candidates:
         return Choice(None, gpu, [f"it needs sm_80 or newer, and this GPU is {gpu}"])
@@ -52,7 +55,7 @@ def _choose(facts: Facts) -> Choice:
 
 
 def forget_packages() -> None:
-    _load.cache_clear()
+    _loaded.clear()
     _choose.cache_clear()
 
 

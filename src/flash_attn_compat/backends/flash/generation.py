@@ -111,9 +111,8 @@ class Generation:
             unused = _padding(dk, request.cu_seqlens_k, None)[..., None, None]
             dk, dv = dk.masked_fill_(unused, 0), dv.masked_fill_(unused, 0)
         if self.pads:
-            dq, dk, dv = (
-                dx.narrow(-1, 0, x.shape[-1]).contiguous() for dx, x in zip((dq, dk, dv), request, strict=False)
-            )
+            sizes = (dq, request.head_dim), (dk, request.head_dim), (dv, request.head_dim_v)
+            dq, dk, dv = (x.narrow(-1, 0, size).contiguous() for x, size in sizes)
         return Gradients(dq, dk, dv)
 
     def gradient_buffers(self, tensors: dict[str, Tensor], zeroed: bool) -> dict[str, Tensor]:
