@@ -29,12 +29,18 @@ def test_cases(dtype):
         run(case, "cpu", dtype)
 
 
-@pytest.mark.parametrize("seqlen", [1, 4, 5, 16, 17, 33])
+@pytest.mark.parametrize("seqlen", [1, 6, 7, 16, 17, 33])
 def test_both_forms_with_whole_and_partial_vectors(seqlen):
     for size in 1, 48, 67:
         case = Case("edge", batch=1, seqlen=seqlen, head_dim=size, head_dim_v=size, initial_state=True, l2norm=True)
         run(case, "cpu")
         run(replace(case, strided=True), "cpu", torch.bfloat16)
+
+
+@pytest.mark.parametrize("seqlen", [1, 2])
+def test_states_too_large_for_the_caches(seqlen):
+    sizes = {"batch": 5, "heads_k": 1, "heads": 13, "head_dim": 128, "head_dim_v": 128}
+    run(Case("large", seqlen=seqlen, recurrent=True, initial_state=True, **sizes), "cpu")
 
 
 def test_the_result_does_not_depend_on_the_threads(threads):

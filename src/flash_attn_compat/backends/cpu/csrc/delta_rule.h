@@ -9,8 +9,9 @@
 namespace fac::FAC_ISA {
 
 inline void delta_rule(const DeltaProblem& problem, int threads) {
-  constexpr Index kMostSteps = 4;             // more tokens are quicker as a chunk, even one that is mostly empty
+  constexpr Index kMostSteps = 6;             // more tokens are quicker as a chunk, even one that is mostly empty
   constexpr double kLeastParallelCost = 5e4;  // elements of the state, times tokens
+  constexpr Index kRunsPerThread = 2;
   std::vector<Index> longest_first(problem.sequences());
   std::iota(longest_first.begin(), longest_first.end(), 0);
   std::stable_sort(longest_first.begin(), longest_first.end(),
@@ -24,12 +25,21 @@ inline void delta_rule(const DeltaProblem& problem, int threads) {
   const Index slice = round_up(ceil_div(columns, std::max<Index>(wanted, 1)), kPanel),
               slices = ceil_div(columns, slice);
 
-  parallel_for(problem.sequences() * heads * slices, threads, [&](Index i) {
-    const Index first = i % slices * slice;
-    const DeltaTask task{problem, longest_first[i / slices / heads], i / slices % heads, first,
-                         std::min(slice, columns - first)};
-    if (task.seqlen <= kMostSteps) return delta_rule_by_steps(task);
-    DeltaChunks(task).run();
+  // In decoding, a thread takes several heads in a row, so that it can fetch ahead.
+  const Index run =
+      longest > kMostSteps ? 1 : std::clamp<Index>(problem.sequences() * heads / (kRunsPerThread * threads), 1, heads);
+  const Index runs = ceil_div(heads, run);
+
+  parallel_for(problem.sequences() * runs * slices, threads, [&](Index i) {
+    const Index column = i % slices * slice, first = i / slices % runs * run, end = std::min(first + run, heads);
+    for (Index head = first; head < end; ++head) {
+      const DeltaTask task{problem, longest_first[i / slices / runs], head, column, std::min(slice, columns - column)};
+      if (task.seqlen <= kMostSteps) {
+        delta_rule_by_steps(task, head + 1 < end);
+      } else {
+        DeltaChunks(task).run();
+      }
+    }
   });
 }
 

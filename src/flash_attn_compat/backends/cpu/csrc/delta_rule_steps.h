@@ -14,12 +14,12 @@ struct StateRows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
-// sums += weights @ rows, where element(row, column) gives a vector. It goes through memory in order.
-template <class Element>
-FAC_INLINE void add_weighted_rows(Index rows, Index width, const float* weights, float* sums, Element element) {
-  constexpr int kRows = 4;
-  for (Index first = 0; first < rows; first += kRows) {
-    with_constant<kRows>(rows - first, [&](auto count) FAC_LAMBDA {
+// sums = weights @ rows, where element(row, column) gives a vector. It takes Rows at a time.
+template <int Rows, class Element>
+FAC_INLINE void sum_weighted_rows(Index rows, Index width, const float* weights, float* sums, Element element) {
+  std::fill_n(sums, width, 0.0f);
+  for (Index first = 0; first < rows; first += Rows) {
+    with_constant<Rows>(rows - first, [&](auto count) FAC_LAMBDA {
       for (Index column = 0; column < width; column += kLanes) {
         Floats sum = load(sums + column);
         FAC_UNROLL
@@ -30,7 +30,26 @@ FAC_INLINE void add_weighted_rows(Index rows, Index width, const float* weights,
   }
 }
 
-inline void delta_rule_by_steps(const DeltaTask& task) {
+// An ordinary store first reads the line that it overwrites. This needs an aligned address, and a fence afterwards.
+FAC_INLINE void store_past_caches(float* address, Floats value) {
+#if FAC_BITS == 512
+  _mm512_stream_ps(address, value);
+#elif FAC_BITS == 256
+  _mm256_stream_ps(address, value);
+#else
+  store(address, value);
+#endif
+}
+
+FAC_INLINE void fence_stores() {
+#if FAC_BITS > 128
+  _mm_sfence();
+#endif
+}
+
+// While it writes one head's state, it fetches that of the next, if this thread goes on to it.
+inline void delta_rule_by_steps(const DeltaTask& task, bool next_head_follows) {
+  constexpr double kMostCachedBytes = 4 << 20;  // of all final states
   const DeltaProblem& problem = task.problem;
   const Index head_dim = task.head_dim, width = task.width;
   Scratch scratch;
@@ -49,9 +68,13 @@ inline void delta_rule_by_steps(const DeltaTask& task) {
   const bool writes_directly = is_direct(problem.final_state);
   const StateRows next =
       writes_directly ? rows_of(problem.final_state) : StateRows{scratch.take<float>(head_dim * width), width};
+  const bool bypasses_caches = writes_directly && reinterpret_cast<uintptr_t>(next.data) % sizeof(Floats) == 0 &&
+                               double(problem.sequences()) * problem.final_state.stride[0] > kMostCachedBytes;
   StateRows state = next;
+  StateRows upcoming{update, 0};  // in L1 already
   if (task.seqlen && is_direct(problem.initial_state)) {
     state = rows_of(problem.initial_state);
+    if (next_head_follows) upcoming = {state.data + problem.initial_state.stride[1] / 4, state.stride};
   } else {
     for (Index c = 0; c < head_dim; ++c) task.load_state_row(c, next[c]);
   }
@@ -63,19 +86,23 @@ inline void delta_rule_by_steps(const DeltaTask& task) {
     task.normalize(query, key);
     const float decay = task.decay(token), beta = task.beta(token);
 
-    std::fill_n(sums, width, 0.0f);
-    add_weighted_rows(head_dim, width, key, sums, [=](Index c, Index column) FAC_LAMBDA {
-      __builtin_prefetch(next[c] + column, 1, 2);  // so that both streams are in flight at once
-      return load(state[c] + column);
-    });
+    sum_weighted_rows<4>(head_dim, width, key, sums, [=](Index c, Index j) FAC_LAMBDA { return load(state[c] + j); });
     for (Index j = 0; j < width; j += kLanes) store(update + j, beta * (load(update + j) - decay * load(sums + j)));
 
-    std::fill_n(sums, width, 0.0f);
-    add_weighted_rows(head_dim, width, query, sums, [=](Index c, Index column) FAC_LAMBDA {
-      const Floats updated = decay * load(state[c] + column) + key[c] * load(update + column);
-      store(next[c] + column, updated);
-      return updated;
-    });
+    const auto write_state = [&](auto write) FAC_LAMBDA {
+      sum_weighted_rows<1>(head_dim, width, query, sums, [=](Index c, Index j) FAC_LAMBDA {
+        __builtin_prefetch(upcoming[c] + j, 0, 2);
+        const Floats updated = decay * load(state[c] + j) + key[c] * load(update + j);
+        write(next[c] + j, updated);
+        return updated;
+      });
+    };
+    if (bypasses_caches && token + 1 == task.seqlen) {
+      write_state([](float* address, Floats value) FAC_LAMBDA { store_past_caches(address, value); });
+      fence_stores();
+    } else {
+      write_state([](float* address, Floats value) FAC_LAMBDA { store(address, value); });
+    }
     store_row(problem.out, task.value_at(problem.out, token), task.columns, sums, 1);
   }
   if (problem.final_state && !writes_directly) {
