@@ -31,12 +31,13 @@ def zentorch_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
     q, k, v = _heads_first(q, k, v)
-    return Peer(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True), _tokens_first)
+    return Peer(partial(F.scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True), _tokens_first)
 
 
 def zentorch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
     import_module("zentorch")
-    return Peer(partial(zentorch_kernel, *_heads_first(q, k, v), causal), _tokens_first)
+    q, k, v = _heads_first(q, k, v)
+    return Peer(partial(zentorch_kernel, q, k, v, causal), _tokens_first)
 
 
 def sdpa_training(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, causal: bool) -> Peer:
