@@ -12,8 +12,9 @@ def import_real(name: str) -> ModuleType:
 
     Take what you need from the module that comes back: an import statement may give you the alias.
     """
+    aliases: list[Any] = list(filter(_is_alias, sys.meta_path))
     with ExitStack() as stack:
-        for finder in filter(_is_alias, list(sys.meta_path)):
+        for finder in aliases:
             stack.enter_context(finder.suspended())
         module = import_module(name)
     if module.__name__.partition(".")[0] == "flash_attn_compat":  # someone put us into sys.modules by hand

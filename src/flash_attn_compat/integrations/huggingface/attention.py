@@ -61,6 +61,7 @@ def attention(
         if (fields := padding.requests.get(call)) is not None:
             request = Request._make((q, k, v, *fields))
             return attend(request if s_aux is None else request._replace(s_aux=s_aux)).out, None
+    options: dict[str, Any]
     options = {"softmax_scale": scaling, "causal": is_causal, "softcap": softcap, "dropout_p": dropout, "s_aux": s_aux}
     if isinstance(sliding_window, tuple):
         options["window_size"] = sliding_window
@@ -103,12 +104,12 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str
             return attend(request).out
     queries, keys = padding.tokens(q.shape[1], aligned), padding.tokens(k.shape[1])
     request = make_request(
-        q[queries.index], k[keys.index], v[keys.index],
+        q[queries.places], k[keys.places], v[keys.places],
         cu_seqlens_q=queries.cu_seqlens, cu_seqlens_k=keys.cu_seqlens,
         max_seqlen_q=queries.longest, max_seqlen_k=keys.longest, **options,
     )  # fmt: skip
     out = attend(request).out
-    return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(queries.index, out)
+    return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(queries.places, out)
 
 
 def _records(*tensors: Tensor | None) -> bool:

@@ -62,7 +62,7 @@ def _all_keys(batch: int, keys: int, cache_position: Tensor | None, call: dict[s
 class Tokens(NamedTuple):
     """Tokens picked from a padded batch, to be laid end to end."""
 
-    index: tuple[Tensor, ...]  # (rows, columns)
+    places: tuple[Tensor, ...]  # (rows, columns)
     cu_seqlens: Tensor
     longest: int
 
