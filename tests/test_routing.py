@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -113,23 +114,16 @@ CALLS = {
     "dim512": {"sizes": (512, 512)},
     "sparse": {"tensors": ["block_indices"], "block_k": 64},
 }
-# Each row holds for every one of its sets of packages. 234 is FA2, FA3 and FA4 together, and - is none.
+# Each row holds for each of its GPUs and sets of packages. 234 is FA2, FA3 and FA4 together, and - is none.
 TABLE = """
 gpu      packages     causal train   decode pages16 dropout alibi softcap sinks   fp32  dim512 sparse
-V100     -,2,3,4,234  torch  torch   torch  torch   torch   torch vanilla torch   torch torch  vanilla
-T4       -,2,3,4,234  torch  torch   torch  torch   torch   torch vanilla torch   torch torch  vanilla
-A100     -            torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
-A100     2            FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
-A100     3,34         FA3    FA3     FA3    FA3     torch   torch FA3     FA3     torch torch  tilelang
-A100     4            FA4    torch   FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
-A100     23,234       FA2    FA2     FA2    FA3     FA2     FA2   FA2     FA2     torch torch  tilelang
-A100     24           FA2    FA2     FA2    FA4     FA2     FA2   FA2     FA2     torch torch  tilelang
-L40      -            torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
-L40      2            FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
-L40      3,34         FA3    FA3     FA3    FA3     torch   torch FA3     FA3     torch torch  tilelang
-L40      4            FA4    torch   FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
-L40      23,234       FA2    FA2     FA2    FA3     FA2     FA2   FA2     FA2     torch torch  tilelang
-L40      24           FA2    FA2     FA2    FA4     FA2     FA2   FA2     FA2     torch torch  tilelang
+V100,T4  -,2,3,4,234  torch  torch   torch  torch   torch   torch vanilla torch   torch torch  vanilla
+A100,L40 -            torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
+A100,L40 2            FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
+A100,L40 3,34         FA3    FA3     FA3    FA3     torch   torch FA3     FA3     torch torch  tilelang
+A100,L40 4            FA4    torch   FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
+A100,L40 23,234       FA2    FA2     FA2    FA3     FA2     FA2   FA2     FA2     torch torch  tilelang
+A100,L40 24           FA2    FA2     FA2    FA4     FA2     FA2   FA2     FA2     torch torch  tilelang
 H100     -            torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
 H100     2            FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
 H100     3,34         FA3    FA3     FA3    FA3     torch   torch FA3     FA3     torch torch  tilelang
@@ -149,7 +143,7 @@ MI300    2,23,24,234  FA2    FA2     FA2    torch   FA2     FA2   vanilla FA2   
 MPS      -,234        torch  vanilla torch  torch   vanilla torch vanilla vanilla torch torch  vanilla
 """
 HEADER, *ROWS = (line.split() for line in TABLE.strip().splitlines())
-EXPECTED = {(gpu, packages): found for gpu, sets, *found in ROWS for packages in sets.split(",")}
+EXPECTED = {key: found for gpus, sets, *found in ROWS for key in product(gpus.split(","), sets.split(","))}
 
 
 def server(request):

@@ -51,7 +51,7 @@ def agrees_with_vanilla(fn, **kwargs):
     for backend in "flash_attn", "vanilla":
         own = copy.deepcopy(kwargs)
         result = fn(**own, backend=backend)
-        found = list(result) if isinstance(result, tuple) else [result]
+        found = list(result[:2]) if isinstance(result, tuple) else [result]
         tensors = [x for x in own.values() if torch.is_tensor(x)]
         if leaves := [x for x in tensors if x.requires_grad]:
             dout = torch.randn(found[0].shape, generator=torch.Generator().manual_seed(0))
