@@ -64,10 +64,10 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
 def attend_with_cache(request: Request, new: NewTokens) -> Result:
     """Append the new tokens, if there are any, at `request.seqused_k`; then attend to the longer cache."""
     if new.k_new is None and new.v_new is None:
-        for field in ("cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens"):
-            if getattr(new, field) is not None:
-                raise ValueError(f"{field} needs new k and v, and both are None")
-        return attend(request)
+        if new.cu_seqlens_k_new is new.rotary_cos is new.rotary_sin is new.rotary_seqlens is None:
+            return attend(request)
+        field = next(field for field, value in new._asdict().items() if value is not None)
+        raise ValueError(f"{field} needs new k and v, and both are None")
     for field, value in zip(new._fields[:-1], new, strict=False):
         if not isinstance(value, Tensor) and (value is not None or field in _LABELS):
             check_tensor(_LABELS.get(field, field), value)

@@ -95,7 +95,10 @@ class Generation:
     def forward(self, request: Request, new: NewTokens | None = None) -> Result:
         if self.rewrites:
             request = self._rewrite(request)
-        out, lse, seed = self.run_forward(request, aligned(request.q), aligned(request.k), aligned(request.v), new)
+        q, k, v = request[:3]
+        if not (is_aligned(q) and is_aligned(k) and is_aligned(v)):
+            q, k, v = aligned(q), aligned(k), aligned(v)
+        out, lse, seed = self.run_forward(request, q, k, v, new)
         if self.finishes:
             out, lse = self._finish(request, out, lse)
         return Result(out.contiguous(), lse if self.returns_lse else None, seed)
