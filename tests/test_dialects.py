@@ -223,6 +223,7 @@ def test_combine_equals_one_call_and_skips_empty_parts(empty):
     "bad",
     [
         {"cp_world_size": 2},
+        {"cp_tot_seqused_k": LENGTHS},
         {"mask_mod": print},
         {"block_sparse_tensors": ()},
         {"aux_tensors": []},

@@ -80,10 +80,10 @@ def flash_attn_varlen_func(
         raise ValueError("cu_seqlens_k and seqused_k are both None; one of them must give the key lengths")
     if return_attn_probs:
         raise NotImplementedError("return_attn_probs has no return value in vLLM's form; use return_softmax_lse")
-    if cp_world_size != 1 or cp_rank != 0:
+    if cp_world_size != 1 or cp_rank != 0 or cp_tot_seqused_k is not None:
         raise NotImplementedError(
-            f"cp_world_size is {cp_world_size} and cp_rank is {cp_rank}; "
-            "keys interleaved over ranks are not supported, so they must be 1 and 0"
+            "keys interleaved over ranks are not supported, "
+            "so cp_world_size must be 1, cp_rank must be 0 and cp_tot_seqused_k must be None"
         )
     for name, value in (
         ("output_scale", output_scale), ("mask_mod", mask_mod), ("block_sparse_tensors", block_sparse_tensors),

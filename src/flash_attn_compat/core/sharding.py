@@ -88,8 +88,8 @@ class Sharding:
                 raise ValueError(f"{name} has the placements {tuple(x.placements)}; to follow q they must be {wanted}")
             x = x.redistribute(self.mesh, wanted)
         # Ranks that share one copy each hold a term of its gradient.
-        pairs = zip(wanted, self.splits, strict=True)
-        return x.to_local(grad_placements=[Partial() if p.is_replicate() and s is not None else p for p, s in pairs])
+        layout = zip(wanted, self.splits, strict=True)
+        return x.to_local(grad_placements=[Partial() if p.is_replicate() and s is not None else p for p, s in layout])
 
     def _placements(self, shape: Any, axes: Axes, broadcasts: bool = False) -> tuple[Placement, ...]:
         full = (self.request.batch, self.request.heads)
