@@ -28,10 +28,12 @@ class Language:
         return tilelang.language.grid(*extents)
 
     def gemm(self, a, b, c, **options):
-        """The C target multiplies only matrices, and `b` is one of a pair of buffers."""
-        matrix = tilelang.language.alloc_local(tuple(b.buffer.shape)[1:], b.buffer.dtype)
-        tilelang.language.evaluate(tilelang.language.copy(b, matrix))
-        return tilelang.language.gemm(a, matrix, c, **options)
+        """The C target multiplies only matrices, and `b` is one of a pair of buffers. Its fp16 is slow software."""
+        left = tilelang.language.alloc_local(tuple(a.shape), "float32")
+        right = tilelang.language.alloc_local(tuple(b.buffer.shape)[1:], "float32")
+        tilelang.language.evaluate(tilelang.language.copy(a, left))
+        tilelang.language.evaluate(tilelang.language.copy(b, right))
+        return tilelang.language.gemm(left, right, c, **options)
 
 
 @cache
@@ -41,7 +43,9 @@ def build(tile, dtype):
         target="c",
         target_host="c",
         execution_backend="cython",
-        pass_configs={**toolchain.PASSES, "tirx.disable_vectorize": True},
+        compile_flags=["-O2"],
+        # The prover only simplifies here, and would take two thirds of the time.
+        pass_configs={**toolchain.PASSES, "tirx.disable_vectorize": True, "arith.z3_rlimit": 1},
     )
 
 

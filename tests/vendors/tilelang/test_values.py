@@ -53,8 +53,7 @@ def test_random_calls(seed):
     case = replace(random_case(seed), sparse=FORMS[seed % 2], head_dim=64, head_dim_v=0, dropout=0.0, quantized="")
     case = replace(case, page_size=0 if case.leftpad else case.page_size // 16 * 16)
     case = replace(case, block=(32, 32)) if case.page_size else case
-    # A dense call with no queries or no keys has an empty mask.
-    run(case, "tilelang", torch.float16, may_decline=any(0 in pair for pair in case.lengths))
+    run(case, "tilelang", torch.float16, may_decline=False)
 
 
 @pytest.mark.parametrize("name", DECLINED)

@@ -30,15 +30,15 @@ class TileLang(Backend):
         "They have not run on a GPU."
     )
 
+    def unavailable(self) -> str | None:
+        return toolchain.missing()
+
     def declines(self, facts: Facts) -> list[str]:
         if facts.block_indices is None and facts.block_mask is None:
             return ["it serves only calls with block_indices or block_mask"]
-        # Asked here, and not in `unavailable`, so that a dense call never imports TileLang or advises installing it.
         reasons = super().declines(facts) + _shape_limits(facts)
         if torch.version.hip:
             return [*reasons, "ROCm is not supported"]
-        if missing := toolchain.missing():
-            return [*reasons, missing]
         if (gpu := self.gpu(facts.q.device)).major < 8:
             reasons.append(f"it needs compute capability 8.0, and the GPU has {gpu.major}.{gpu.minor}")
         return reasons
@@ -70,7 +70,7 @@ def _shape_limits(facts: Facts) -> list[str]:
         )
     if facts.page_size and facts.cache_leftpad is not None:
         reasons.append("cache_leftpad is not supported together with block_table")
-    if 0 in choice.shape[-2:]:
+    if 0 in choice.shape[-2:] and facts.seqlen_q and facts.seqlen_k:
         reasons.append("there are no blocks to choose from")
     if max(facts.seqlen_q, facts.seqlen_k, facts.block_q, facts.block_k) > _MOST_TOKENS:
         reasons.append(f"sequences and blocks of more than {_MOST_TOKENS} tokens are not supported")

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...core.checks import MAX_SEQLEN
 from ...core.request import Facts, Gradients, Request, Result
 from .schedule import Schedule, grain_of
 from .tiles import Tile
@@ -75,8 +76,7 @@ class Launcher:
 
 
 def _options(request: Request) -> tuple[int, int, int, float, float]:
-    unbounded = request.q.shape[-3] + request.capacity
-    left, right = (side if 0 <= side < unbounded else unbounded for side in (request.window_left, request.window_right))
+    left, right = (MAX_SEQLEN if side < 0 else side for side in (request.window_left, request.window_right))
     return left, right, int(request.alibi_slopes is not None), request.softmax_scale, request.softcap
 
 

@@ -2,7 +2,7 @@
 
 A row is one head of one query. A thread block takes rows of one query block, across `pack` heads that share both
 their keys and their choice of blocks. `T` is TileLang's language, passed in so that the same source builds for any
-target. The tables are described in schedule.py.
+target. The tables are described in schedule.py, and q is flattened to its rows.
 
 No index or condition holds a quotient of run-time values: TileLang widens those to 64 bits, and its prover takes
 minutes over them. They are stored first (`alloc_var`, `places`), because it does not look into stored values.
