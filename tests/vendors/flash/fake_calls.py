@@ -59,7 +59,6 @@ NAMED = {
     "training": {"sizes": (64, 64), "causal": True, "needs_grad": True},
     "varlen": {"layout": "varlen", "sizes": (64, 64), "window_size": (100, 20), "softcap": 30.0, "sinks": True},
     "paged": {"layout": "cache", "seqlen_q": 1, "page_size": 16, "causal": True, "needs_lse": True},
-    "latent": {"layout": "cache", "seqlen_q": 1, "sizes": (64, 512), "heads": (128, 1), "qv": True, "needs_lse": True},
 }
 SIZES = [(n, n) for n in (8, 24, 64, 72, 80, 96, 128, 136, 160, 192, 200, 256)] + [(192, 128), (64, 256), (128, 40)]
 FORMS = [
@@ -99,6 +98,7 @@ def become(arch):
 def sweep():
     for sizes, heads, form in product(SIZES, [(4, 4), (12, 2)], FORMS):
         yield {"sizes": sizes, "heads": heads, **form}
+    yield {"layout": "cache", "seqlen_q": 1, "sizes": (64, 512), "heads": (128, 1), "qv": True, "needs_lse": True}
 
 
 def main(arch, *names):

@@ -13,7 +13,7 @@ ARCH = 90
     [
         (80, ["paged"], 96),
         (90, ["training", "paged"], 186),
-        (100, ["varlen", "paged"], 174),
+        (100, ["varlen", "paged"], 175),
         (120, ["varlen"], 156),
     ],
 )
