@@ -3,9 +3,9 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 KERNEL_SOURCES := CMakeLists.txt $(wildcard src/flash_attn_compat/backends/cpu/csrc/*)
-VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring
+VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures
 
-.PHONY: demo test lint bench $(VENDOR_TESTS)
+.PHONY: demo test test-builds lint bench $(VENDOR_TESTS)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,10 @@ bench: $(READY)
 # Each installs a vendor's real package in an environment of its own, under .venvs.
 $(VENDOR_TESTS): test-%: | $(READY)
 	tests/vendors/$*/run.sh
+
+# The kernels under sanitizers and emulators, and each way to install.
+test-builds: | $(READY)
+	tests/builds/run.sh
 
 $(READY): pyproject.toml $(KERNEL_SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv

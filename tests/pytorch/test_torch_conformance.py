@@ -22,7 +22,7 @@ def check(case, machine, dtype):
         run(case, "torch", dtype, may_decline=False)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", SERVED)
 def test_cpu(name, dtype):
     run(SERVED[name], "torch", dtype, may_decline=False)

@@ -38,15 +38,15 @@ def make_request(
         for name, value in ("q", q), ("k", k), ("v", v):
             check_tensor(f"{name}_cache" if name != "q" and fields.get("from_cache") else name, value)
     if autocast and torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q, k, v, fields)
+        q, k, v = autocast_inputs(q, k, v, fields)
     if window_size is not None and (type(window_size) is not tuple or window_size != _NO_WINDOW):
         fields["window_left"], fields["window_right"] = _window(window_size)
     if causal:
         fields["window_right"] = 0
     if softcap:
-        fields["softcap"] = _number("softcap", softcap)
+        fields["softcap"] = number("softcap", softcap)
     if dropout_p:
-        fields["dropout_p"] = _number("dropout_p", dropout_p)
+        fields["dropout_p"] = number("dropout_p", dropout_p)
         if "seed" not in fields:
             fields["seed"] = draw_seed(q.device)
     if max_seqlen_q is not None:
@@ -61,17 +61,17 @@ def make_request(
             head_dim += fields["qv"].shape[-1]
         softmax_scale = head_dim**-0.5 if head_dim else 1.0
     elif type(softmax_scale) is not float:
-        softmax_scale = _number("softmax_scale", softmax_scale)
+        softmax_scale = number("softmax_scale", softmax_scale)
     return Request(q, k, v, softmax_scale=softmax_scale, backend=current_pin(backend), **fields)
 
 
 def integer(name: str, value: Any) -> int:
     if isinstance(value, (int, torch.SymInt)):
         return value  # type: ignore[return-value]
-    number = _number(name, value)
-    if not number.is_integer():
+    exact = number(name, value)
+    if not exact.is_integer():
         raise ValueError(f"{name} is {value!r}; it must be a whole number")
-    return int(number)
+    return int(exact)
 
 
 def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
@@ -83,7 +83,7 @@ def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ..
     return packed.unbind(-3)
 
 
-def _number(name: str, value: Any) -> float:
+def number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which it cannot get; it must be a constant")
     if not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
@@ -118,7 +118,7 @@ def _block_size(block_size: Any, per_token: bool) -> tuple[int, int]:
     return 0 if per_token else block_q, block_k
 
 
-def _autocast(q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+def autocast_inputs(q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """Cast as PyTorch's attention does. A cache is never copied: the query follows it instead."""
     if not (torch.amp.is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type)):
         return q, k, v

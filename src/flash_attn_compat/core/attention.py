@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 _TENSORS = len(TENSOR_FIELDS)
 
 
-def attend(request: Request) -> Result:
+def attend(request: Request, out: Tensor | None = None) -> Result:
+    """`out` is an offer: the result may be written there, or to a new tensor."""
     request, recorded = admit(request)
-    if runs_eagerly(*request[:_TENSORS]):
-        return ops.run_recorded(request) if recorded else ops.run_forward(request)
+    if runs_eagerly(*request[:_TENSORS], out):
+        return ops.run_recorded(request) if recorded else ops.run_forward(request, out)
     check_tensors(request)
     if (sharding := sharding_of(request)) is not None:
         return sharding.result(attend(sharding.localize(request)))

@@ -10,7 +10,10 @@ from .request import Facts, Gradients, Request, Result
 
 
 class Kernel(Protocol):
-    """Runs checked, non-empty requests. Autograd does not record here, and autocast is off."""
+    """Runs checked, non-empty requests. Autograd does not record here, and autocast is off.
+
+    A kernel that can write to the caller's tensor may add `forward_into(request, out)`.
+    """
 
     def forward(self, request: Request) -> Result: ...
 

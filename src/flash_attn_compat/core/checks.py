@@ -59,7 +59,7 @@ def check_scale(name: str, scale: Any, shape: Sequence[int]) -> None:
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; it must broadcast to {tuple(shape)}")
 
 
-def _check_range(name: str, value: int, low: int, high: int) -> None:
+def check_range(name: str, value: int, low: int, high: int) -> None:
     if not low <= value <= high:
         raise ValueError(f"{name} is {value}; it must be from {low} to {high}")
 
@@ -84,7 +84,7 @@ def _check_layout(facts: Facts) -> None:
         check_shape(name_k, k, pages=None, page_size=None, **heads)
         check_dtype("block_table", facts.block_table, INDICES)
         check_shape("block_table", facts.block_table, batch=None, pages_per_sequence=None)
-        _check_range(f"the page size of {name_k}", facts.page_size, 1, MAX_SEQLEN)
+        check_range(f"the page size of {name_k}", facts.page_size, 1, MAX_SEQLEN)
         _check_rows(facts, "block_table", facts.block_table.shape[0])
     elif facts.cu_seqlens_k is None:
         check_shape(name_k, k, batch=rows, seqlen=None, **heads)
@@ -98,9 +98,9 @@ def _check_layout(facts: Facts) -> None:
             f"{facts.label('v')} has shape {tuple(v.shape)}; "
             f"all but its head_dim must match the shape of {name_k}, {tuple(k.shape)}"
         )
-    _check_range("the batch size of q", facts.batch, 0, MAX_SEQUENCES)
-    _check_range("the length of q", q.shape[-3], 0, MAX_SEQLEN)
-    _check_range(f"the length of {name_k}", facts.capacity, 0, MAX_SEQLEN)
+    check_range("the batch size of q", facts.batch, 0, MAX_SEQUENCES)
+    check_range("the length of q", q.shape[-3], 0, MAX_SEQLEN)
+    check_range(f"the length of {name_k}", facts.capacity, 0, MAX_SEQLEN)
 
 
 def _check_rows(facts: Facts, name: str, rows: int) -> None:
@@ -111,9 +111,9 @@ def _check_rows(facts: Facts, name: str, rows: int) -> None:
 def _check_heads(facts: Facts) -> None:
     name_k = facts.label("k")
     check_dtype("q", facts.q, FLOATS)
-    _check_range("the number of heads of q", facts.heads, 1, MAX_HEADS)
-    _check_range("the head_dim of q", facts.head_dim, 1, MAX_HEAD_DIM)
-    _check_range(f"the head_dim of {facts.label('v')}", facts.head_dim_v, 1, MAX_HEAD_DIM)
+    check_range("the number of heads of q", facts.heads, 1, MAX_HEADS)
+    check_range("the head_dim of q", facts.head_dim, 1, MAX_HEAD_DIM)
+    check_range(f"the head_dim of {facts.label('v')}", facts.head_dim_v, 1, MAX_HEAD_DIM)
     if facts.heads_k == 0 or facts.heads % facts.heads_k:
         raise ValueError(f"{name_k} has {facts.heads_k} heads; that must divide the {facts.heads} heads of q")
     if (head_dim := unpacked_shape(facts.k)[-1]) != facts.head_dim:
@@ -166,8 +166,8 @@ def _check_options(facts: Facts) -> None:
         raise ValueError(f"softcap is {facts.softcap}; it must be 0, or from {1 / MAX_FACTOR} to {MAX_FACTOR}")
     if not 0 <= facts.dropout_p < 1:
         raise ValueError(f"dropout_p is {facts.dropout_p}; it must be at least 0 and less than 1")
-    _check_range("attention_chunk", facts.attention_chunk, 0, MAX_SEQLEN)
-    _check_range("num_splits", facts.num_splits, 0, MAX_SEQLEN)
+    check_range("attention_chunk", facts.attention_chunk, 0, MAX_SEQLEN)
+    check_range("num_splits", facts.num_splits, 0, MAX_SEQLEN)
     if facts.dropout_p > 0:
         if facts.seed is None:
             raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")

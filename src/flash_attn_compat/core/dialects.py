@@ -26,14 +26,14 @@ def attend_dialect(
             request = _descale(request, descales)
         if out is not None:
             check_buffer("out", out, request.out_shape, request.q.dtype, request.q.device)
-        result, lse, _ = attend(request) if new is None else attend_with_cache(request, new)
+        result, lse, _ = attend(request, out) if new is None else attend_with_cache(request, new, out)
     except (TypeError, ValueError, NotImplementedError) as error:
         message = str(error)
         for ours, theirs in names.items():
             message = message.replace(ours, theirs)
         error.args = (message,)
         raise
-    return result if out is None else out.copy_(result), lse
+    return result if out is None or result is out else out.copy_(result), lse
 
 
 def splits(num_splits: int) -> int:

@@ -61,11 +61,11 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
     return torch.full((batch,), length, dtype=torch.int32, device=q.device)
 
 
-def attend_with_cache(request: Request, new: NewTokens) -> Result:
+def attend_with_cache(request: Request, new: NewTokens, out: Tensor | None = None) -> Result:
     """Append the new tokens, if there are any, at `request.seqused_k`; then attend to the longer cache."""
     if new.k_new is None and new.v_new is None:
         if new.cu_seqlens_k_new is new.rotary_cos is new.rotary_sin is new.rotary_seqlens is None:
-            return attend(request)
+            return attend(request, out)
         field = next(field for field, value in new._asdict().items() if value is not None)
         raise ValueError(f"{field} needs new k and v, and both are None")
     for field, value in zip(new._fields[:-1], new, strict=False):
@@ -92,7 +92,7 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
         q = request.q
     elif request.q.requires_grad:
         q = q + (request.q - request.q.detach())  # stay in the graph, so that a backward pass raises
-    return attend(request._replace(q=q, seqused_k=seqused_k))
+    return attend(request._replace(q=q, seqused_k=seqused_k), out)
 
 
 def _append_and_forward(request: Request, new: NewTokens) -> Result | None:

@@ -20,11 +20,14 @@ _TENSORS = len(TENSOR_FIELDS)
 interceptors: list[Callable[[Request], Result]] = []
 
 
-def run_forward(request: Request) -> Result:
+def run_forward(request: Request, out: Tensor | None = None) -> Result:
     """Every forward pass comes through here, with or without the operator around it."""
     if interceptors:
         return interceptors[-1](request)
-    return plan(request).kernel.forward(request)
+    kernel = plan(request).kernel
+    if out is not None and hasattr(kernel, "forward_into"):
+        return kernel.forward_into(request, out)
+    return kernel.forward(request)
 
 
 def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:

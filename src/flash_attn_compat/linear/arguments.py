@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.arguments import _autocast, _number
+from ..core.arguments import autocast_inputs, number
 from ..core.checks import check_device, check_shape
 from ..core.plans import check_tensor
 from ..core.router import current_pin
@@ -44,7 +44,7 @@ def delta_rule(
     for name, optional in ("g", g), ("beta", beta), ("initial_state", initial_state), ("cu_seqlens", cu_seqlens):
         if optional is not None:
             check_tensor(name, optional)
-    q, k, v = _autocast(q, k, v, {}) if torch._C._is_any_autocast_enabled() else (q, k, v)
+    q, k, v = autocast_inputs(q, k, v, {}) if torch._C._is_any_autocast_enabled() else (q, k, v)
 
     if use_gate_in_kernel:
         g = _gate(g, A_log, dt_bias)
@@ -66,7 +66,7 @@ def delta_rule(
     if scale is None:
         scale = q.shape[-1] ** -0.5 if q.dim() and q.shape[-1] else 1.0
     elif type(scale) is not float:
-        scale = _number("scale", scale)
+        scale = number("scale", scale)
     request = Request(
         q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(output_final_state), recurrent,
         backend=current_pin(backend),

@@ -9,9 +9,9 @@ from ..core.checks import (
     MAX_HEADS,
     MAX_SEQLEN,
     MAX_SEQUENCES,
-    _check_range,
     check_device,
     check_dtype,
+    check_range,
     check_shape,
 )
 from .request import TENSOR_FIELDS, Facts
@@ -27,10 +27,10 @@ def check(facts: Facts) -> None:
     batch, seqlen, heads_k, head_dim = facts.q.shape
     check_shape("k", facts.k, batch=batch, seqlen=seqlen, heads_k=heads_k, head_dim=head_dim)
     check_shape("v", facts.v, batch=batch, seqlen=seqlen, heads=None, head_dim_v=None)
-    _check_range("the length of q", seqlen, 0, MAX_SEQLEN)
-    _check_range("the number of heads of v", facts.heads, 1, MAX_HEADS)
-    _check_range("the head_dim of q", head_dim, 1, MAX_HEAD_DIM)
-    _check_range("the head_dim of v", facts.head_dim_v, 1, MAX_HEAD_DIM)
+    check_range("the length of q", seqlen, 0, MAX_SEQLEN)
+    check_range("the number of heads of v", facts.heads, 1, MAX_HEADS)
+    check_range("the head_dim of q", head_dim, 1, MAX_HEAD_DIM)
+    check_range("the head_dim of v", facts.head_dim_v, 1, MAX_HEAD_DIM)
     if heads_k == 0 or facts.heads % heads_k:
         raise ValueError(f"q and k have {heads_k} heads; that must divide the {facts.heads} heads of v")
     for field in "g", "beta":
@@ -40,7 +40,7 @@ def check(facts: Facts) -> None:
             raise ValueError(f"cu_seqlens has shape {tuple(facts.cu_seqlens.shape)}; it must be (sequences + 1,)")
         if batch != 1:
             raise ValueError(f"q has a batch of {batch}; with cu_seqlens it must be 1, with the sequences end to end")
-    _check_range("the number of sequences", facts.sequences, 0, MAX_SEQUENCES)
+    check_range("the number of sequences", facts.sequences, 0, MAX_SEQUENCES)
     if facts.initial_state is not None:
         axes = zip(("sequences", "heads", "head_dim", "head_dim_v"), facts.state_shape, strict=True)
         check_shape("initial_state", facts.initial_state, **dict(axes))

@@ -25,8 +25,18 @@ class Cpu(Backend):
         return extension.load_error
 
     def forward(self, request: Request) -> Result:
+        return self._forward(request, request.q.new_empty(request.out_shape))
+
+    def forward_into(self, request: Request, out: Tensor) -> Result:
+        memory = out.untyped_storage().data_ptr()
+        read = (x.untyped_storage().data_ptr() for x in request if isinstance(x, Tensor))
+        if out.requires_grad or not out.is_contiguous() or memory in read:
+            return self.forward(request)
+        torch.autograd.graph.increment_version(out)
+        return self._forward(request, out)
+
+    def _forward(self, request: Request, out: Tensor) -> Result:
         q, found = request.q, sequences(request)
-        out = q.new_empty(request.out_shape)
         lse = None
         if request.needs_lse or request.needs_grad:
             lse = q.new_full(request.lse_shape, -torch.inf, dtype=torch.float32)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 
 from ...core.backend import Backend, Kernel
-from ...core.checks import FLOATS
 from ...core.features import FEATURES, features_of
 from ...core.request import Facts
 from . import decode, nvidia_efficient, nvidia_flash
@@ -68,7 +67,7 @@ def _choose(facts: Facts) -> Kernel:
 class PyTorch(Backend):
     name = "torch"
     devices = ("cpu", "cuda", "mps", "xpu")
-    dtypes = FLOATS
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset({
         "varlen", "causal", "window", "attention_chunk", "gqa", "head_dim_v", "alibi", "sinks", "dropout", "lse",
         "backward", "deterministic", "seqused_q", "seqused_k", "leftpad", "batch_idx", "paged",
@@ -80,8 +79,6 @@ class PyTorch(Backend):
 
     def declines(self, facts: Facts) -> list[str]:
         reasons, kernel, device = super().declines(facts), _choose(facts), facts.q.device.type
-        if facts.q.dtype == torch.float64 and device != "cpu":
-            reasons.append(f"PyTorch has no fused float64 kernel on {device}")
         if isinstance(kernel, Pieces):
             if facts.dropout_p:
                 reasons.append(
