@@ -39,11 +39,16 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def dist(repository, tmp_path_factory):
-    """The sdist, and the wheel built from it."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
-    return folder
+def sdist(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, repository, cwd=folder)
+    return next(folder.glob("*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=sdist.parent)
+    return next(sdist.parent.glob("*.whl"))
 
 
 @pytest.fixture
@@ -69,33 +74,32 @@ def main_job(python, *emulator):
     return report["backend"], report["instruction_sets"]
 
 
-def test_the_wheel(dist, install):
-    (wheel,) = dist.glob("*.whl")
+def test_the_wheel(wheel, install):
     names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
     assert {"py.typed", "LICENSE", "sitecustomize.py"} <= names and "kernels.cpp" not in names
     python = install(wheel)
     assert main_job(python) == ("cpu", cpu.instruction_sets())
     (extension,) = python.parents[1].rglob("_kernels*.so")
-    needed = [line for line in run("objdump", "-p", extension, cwd=dist).splitlines() if "NEEDED" in line]
+    needed = [line for line in run("objdump", "-p", extension, cwd=ROOT).splitlines() if "NEEDED" in line]
     assert needed and not any(name in line for line in needed for name in ("torch", "c10", "omp"))
 
 
-def test_the_wheel_on_a_processor_without_avx(dist, install):
-    python = install(*dist.glob("*.whl"))
+def test_the_wheel_on_a_processor_without_avx(wheel, install):
+    python = install(wheel)
     assert main_job(python, "qemu-x86_64", "-cpu", "Nehalem") == ("cpu", ["baseline"])
 
 
-def test_the_sdist_with_clang(dist, install):
-    assert main_job(install(*dist.glob("*.tar.gz"), *QUICK, CXX="clang++")) == ("cpu", ["baseline"])
+def test_the_sdist_with_clang(sdist, install):
+    assert main_job(install(sdist, *QUICK, CXX="clang++")) == ("cpu", ["baseline"])
 
 
 def test_a_git_url(repository, install):
     assert main_job(install(f"git+{repository.as_uri()}", *QUICK)) == ("cpu", ["baseline"])
 
 
-def test_without_a_compiler(dist, install, tmp_path):
+def test_without_a_compiler(sdist, install, tmp_path):
     """With nothing on the PATH, there is no CMake or make either."""
-    python = install(*dist.glob("*.tar.gz"), PATH=str(tmp_path), CXX="")
+    python = install(sdist, PATH=str(tmp_path), CXX="")
     assert main_job(python) == ("torch", [])
     info = " ".join(run(python, "-m", "flash_attn_compat", "info", cwd=tmp_path).split())
     assert "C++ extension is missing" in info and "install GCC or Clang" in info
