@@ -1,3 +1,5 @@
+# The annotations of a kernel are TileLang expressions, which mypy cannot resolve.
+# mypy: disable-error-code="name-defined"
 """The kernel that holds a tile of keys and walks over the rows that chose its block: dk and dv.
 
 Rows are gathered across queries and heads, so tiles are full whatever the GQA group. Nothing is added atomically:

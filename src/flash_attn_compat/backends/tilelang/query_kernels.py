@@ -1,3 +1,5 @@
+# The annotations of a kernel are TileLang expressions, which mypy cannot resolve.
+# mypy: disable-error-code="name-defined"
 """The kernels that hold a tile of rows and walk over its chosen key blocks: the forward pass, and dq.
 
 A row is one head of one query. A thread block takes rows of one query block, across `pack` heads that share both
