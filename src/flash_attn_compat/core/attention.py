@@ -21,7 +21,7 @@ _TENSORS = len(TENSOR_FIELDS)
 def attend(request: Request, out: Tensor | None = None) -> Result:
     """`out` is an offer: the result may be written there, or to a new tensor."""
     request, recorded = admit(request)
-    if runs_eagerly(*request[:_TENSORS], out):
+    if runs_eagerly(*tuple(request)[:_TENSORS], out):  # torch 2.6 cannot compile a NamedTuple's slice
         return ops.run_recorded(request) if recorded else ops.run_forward(request, out)
     check_tensors(request)
     if (sharding := sharding_of(request)) is not None:
@@ -38,7 +38,7 @@ def dropout_mask(request: Request) -> Tensor:
 
 def sharding_of(request: Request, *others: Any) -> "Sharding | None":
     """None unless an argument is a DTensor."""
-    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*request[:_TENSORS], *others)):
+    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*tuple(request)[:_TENSORS], *others)):
         return None
     from .sharding import Sharding  # torch.distributed.tensor is slow to import, and some builds lack it
 

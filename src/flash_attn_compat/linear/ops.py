@@ -17,7 +17,7 @@ _INPUTS = len(Gradients._fields)  # the leading fields, which have gradients
 
 
 def run(request: Request) -> Result:
-    inputs: Any = request[:_INPUTS]
+    inputs: Any = tuple(request)[:_INPUTS]  # torch 2.6 cannot compile a NamedTuple's slice
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
         request = request._replace(needs_grad=True)
     if thread_state.explaining:
