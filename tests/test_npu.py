@@ -51,7 +51,7 @@ def test_no_device(monkeypatch):
 
 def test_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
-    assert "pip install 'flash-attn-compat[npu]'" in BACKEND.unavailable()
+    assert "pip install torch-npu" in BACKEND.unavailable()
 
 
 @pytest.mark.parametrize("failure", ["raise OSError('libhccl.so is missing')", "import libhccl"])

@@ -73,7 +73,7 @@ def test_a_missing_tilelang_warns_once_and_the_answer_is_right(monkeypatch):
         for name in "indices-plain", "indices-causal", "mask-varlen":
             call, kwargs = prepare(CASES[name], torch.float16, lse=False)
             assert torch.equal(call.fn(**kwargs), call.fn(**kwargs, backend="vanilla"))
-    assert len(caught) == 1 and "pip install 'flash-attn-compat[tilelang]'" in str(caught[0].message)
+    assert len(caught) == 1 and "pip install tilelang" in str(caught[0].message)
 
 
 @pytest.mark.usefixtures("offered")

@@ -14,7 +14,8 @@ from .core.arguments import Window, integer, make_request, unpack
 from .core.checks import FLOATS, check_device, check_dtype, check_shape
 from .core.combine import combine
 from .core.dialects import attend_dialect, splits
-from .core.kv_cache import NewTokens, cache_lengths
+from .core.kv_cache import cache_lengths
+from .core.new_tokens import NewTokens
 from .core.outputs import check_buffer
 from .core.passes import backward_pass
 from .core.plans import check_tensor

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .core.arguments import BlockSize, Window, integer, make_request, unpack
 from .core.attention import attend, dropout_mask
-from .core.kv_cache import NewTokens, attend_with_cache, cache_lengths
+from .core.kv_cache import attend_with_cache, cache_lengths
+from .core.new_tokens import NewTokens
 from .core.outputs import fa2_lse
 from .core.passes import backward_pass, forward_pass
 from .core.plans import check_tensor

@@ -12,7 +12,8 @@ from torch import Tensor
 from .core import dialects
 from .core.arguments import Window, make_request
 from .core.dialects import attend_dialect, splits
-from .core.kv_cache import NewTokens, cache_lengths
+from .core.kv_cache import cache_lengths
+from .core.new_tokens import NewTokens
 from .core.outputs import fa2_lse
 from .core.plans import check_tensor
 

@@ -72,7 +72,7 @@ class Driver:
 def _as_tensor(value):
     if torch.is_tensor(value):
         return value
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return torch.tensor(value, dtype=torch.int64) if value else torch.empty(0, 0, dtype=torch.int64)
     return torch.tensor(value, dtype=torch.float64)
 

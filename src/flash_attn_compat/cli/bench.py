@@ -111,5 +111,5 @@ def _plot_path(text: str) -> Path:
     if path.suffix.lower() not in _PLOT_FORMATS or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} must be a {', '.join(_PLOT_FORMATS)} file in a folder that exists")
     if util.find_spec("matplotlib") is None:
-        raise argparse.ArgumentTypeError("a plot needs matplotlib; pip install 'flash-attn-compat[bench]'")
+        raise argparse.ArgumentTypeError("a plot needs matplotlib; pip install matplotlib")
     return path

@@ -6,7 +6,8 @@ from torch import Tensor
 from .arguments import integer
 from .attention import attend
 from .checks import FLOATS, check_device, check_scale
-from .kv_cache import NewTokens, attend_with_cache
+from .kv_cache import attend_with_cache
+from .new_tokens import NewTokens
 from .outputs import check_buffer
 from .plans import check_tensor
 from .request import Request

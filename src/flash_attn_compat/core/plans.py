@@ -1,8 +1,8 @@
 """The checked and routed form of a call, cached on its static facts."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +15,9 @@ from .router import Route, choose, follow
 _TENSORS = len(TENSOR_FIELDS)
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Plan:
+    facts: Facts
     backend: Backend
     kernel: Kernel
 
@@ -71,4 +73,4 @@ def _plan(key: tuple[Any, ...]) -> Plan:
     backend = follow(*_choose(facts), facts.q.device, facts.backend)
     if 0 in facts.q.shape or 0 in facts.k.shape or 0 in (facts.batch, facts.seqlen_q, facts.seqlen_k):
         backend = backends.load("vanilla")  # there is nothing to compute, and vendors' kernels reject that
-    return Plan(backend, backend.kernel(facts))
+    return Plan(facts, backend, backend.kernel(facts))

@@ -1,12 +1,16 @@
 """Where each sequence's tokens lie. Reading that on the host is also what checks the index values."""
 
+from functools import lru_cache
 from itertools import pairwise
+from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .request import Request
+
+_INDICES = attrgetter("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
 
 
 class Sequence(NamedTuple):
@@ -20,33 +24,79 @@ class Sequence(NamedTuple):
     seqlen_k: int
 
 
-def sequences(request: Request) -> list[Sequence]:
+Sequences = tuple[Sequence, ...]
+Values = tuple[int, ...]
+
+
+def sequences(request: Request) -> Sequences:
     """Every sequence of the batch. Raises unless all of them lie inside the tensors."""
-    batch = request.batch
-    q_rows, q_starts, q_lengths = _extents(request, "q", batch, request.cu_seqlens_q, request.seqused_q)
-    k_rows, k_starts, k_lengths = _extents(request, "k", batch, request.cu_seqlens_k, request.seqused_k)
-    if request.cache_batch_idx is not None:
-        rows = len(request.k if request.block_table is None else request.block_table)
-        k_rows = read_in_range("cache_batch_idx", request.cache_batch_idx, [rows - 1] * batch, "the last row")
-    if request.cache_leftpad is not None:
-        pads = read_in_range("cache_leftpad", request.cache_leftpad, k_lengths, "the slots in use")
-        k_starts = [start + pad for start, pad in zip(k_starts, pads, strict=True)]
-        k_lengths = [length - pad for length, pad in zip(k_lengths, pads, strict=True)]
-    found = list(map(Sequence, q_rows, q_starts, q_lengths, k_rows, k_starts, k_lengths))
-    if request.max_seqlen_q >= 0:
-        _check_longest("max_seqlen_q", request.max_seqlen_q, q_lengths)
-    if request.max_seqlen_k >= 0:
-        _check_longest("max_seqlen_k", request.max_seqlen_k, k_lengths)
-    if request.block_mask is not None:
-        _check_longest("the query extent of block_mask", request.block_mask.shape[2] * request.block_q, q_lengths)
-        _check_longest("the key extent of block_mask", request.block_mask.shape[3] * request.block_k, k_lengths)
-    if request.block_table is not None:
-        _check_pages(request.block_table, len(request.k), request.page_size, found)
+    table, mask = request.block_table, request.block_mask
+    found = _locate(
+        request.q.shape, request.k.shape, None if table is None else table.shape,
+        request.max_seqlen_q, request.max_seqlen_k, request.from_cache,
+        *[x if x is None else tuple(x.tolist()) for x in _INDICES(request)],
+    )  # fmt: skip
+    if mask is not None:
+        _check_longest("the query extent of block_mask", mask.shape[2] * request.block_q, [s.seqlen_q for s in found])
+        _check_longest("the key extent of block_mask", mask.shape[3] * request.block_k, [s.seqlen_k for s in found])
+    if table is not None:
+        _check_pages(table, request.k.shape[0], request.page_size, found)
     return found
 
 
-def read_offsets(name: str, cu_seqlens: Tensor, total: int | None) -> list[int]:
+# Keyed on the values, so a refilled tensor is safe. The layers of a model ask for the same one after another.
+@lru_cache(maxsize=8)
+def _locate(
+    q_shape: torch.Size,
+    k_shape: torch.Size,
+    table_shape: torch.Size | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    from_cache: bool,
+    *indices: Values | None,
+) -> Sequences:
+    cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx = indices
+    batch = q_shape[0] if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    q_rows, q_starts, q_lengths = _extents("cu_seqlens_q", cu_seqlens_q, batch, q_shape[-3])
+    if table_shape is None:
+        k_rows, k_starts, k_lengths = _extents("cu_seqlens_k", cu_seqlens_k, batch, k_shape[-3])
+    else:
+        capacity = k_shape[1] * table_shape[1]
+        k_rows, k_starts, k_lengths = _extents("block_table", None, batch, capacity)
+        if cu_seqlens_k is not None:
+            k_lengths = _lengths_between("cu_seqlens_k", cu_seqlens_k, None)
+            _check_longest("the capacity of block_table", capacity, k_lengths)
+    if seqused_q is not None:
+        q_lengths = in_range("seqused_q", seqused_q, q_lengths, "the capacity")
+    if seqused_k is not None:
+        k_lengths = in_range("cache_seqlens" if from_cache else "seqused_k", seqused_k, k_lengths, "the capacity")
+    if cache_batch_idx is not None:
+        last_row = (table_shape or k_shape)[0] - 1
+        k_rows = in_range("cache_batch_idx", cache_batch_idx, [last_row] * batch, "the last row")
+    if cache_leftpad is not None:
+        in_range("cache_leftpad", cache_leftpad, k_lengths, "the slots in use")
+        k_starts, k_lengths = list(map(add, k_starts, cache_leftpad)), list(map(sub, k_lengths, cache_leftpad))
+    if max_seqlen_q >= 0:
+        _check_longest("max_seqlen_q", max_seqlen_q, q_lengths)
+    if max_seqlen_k >= 0:
+        _check_longest("max_seqlen_k", max_seqlen_k, k_lengths)
+    return tuple(map(Sequence, q_rows, q_starts, q_lengths, k_rows, k_starts, k_lengths))
+
+
+def _extents(name: str, cu_seqlens: Values | None, batch: int, room: int) -> tuple[list[int], list[int], list[int]]:
+    """Rows, starts and lengths."""
+    if cu_seqlens is None:
+        return list(range(batch)), [0] * batch, [room] * batch
+    return [0] * batch, list(cu_seqlens[:-1]), _lengths_between(name, cu_seqlens, room)
+
+
+def read_offsets(name: str, cu_seqlens: Tensor, total: int) -> list[int]:
     offsets: list[int] = cu_seqlens.tolist()
+    _lengths_between(name, offsets, total)
+    return offsets
+
+
+def _lengths_between(name: str, offsets: Values | list[int], total: int | None) -> list[int]:
     if offsets[0] != 0:
         raise ValueError(f"{name}[0] = {offsets[0]}; offsets must start at 0")
     for index, (before, after) in enumerate(pairwise(offsets)):
@@ -56,15 +106,14 @@ def read_offsets(name: str, cu_seqlens: Tensor, total: int | None) -> list[int]:
             )
     if total is not None and offsets[-1] > total:
         raise ValueError(f"{name}[{len(offsets) - 1}] = {offsets[-1]}; offsets must not exceed the {total} tokens")
-    return offsets
+    return list(map(sub, offsets[1:], offsets))
 
 
-def read_in_range(name: str, tensor: Tensor, limits: list[int], meaning: str) -> list[int]:
-    values: list[int] = tensor.tolist()
+def in_range(name: str, values: Values | list[int], limits: list[int], meaning: str) -> list[int]:
     for index, (value, limit) in enumerate(zip(values, limits, strict=True)):
         if not 0 <= value <= limit:
             raise ValueError(f"{name}[{index}] = {value}; it must be from 0 to {limit}, {meaning}")
-    return values
+    return list(values)
 
 
 def locate_tokens(cu_seqlens: Tensor, total: int) -> tuple[Tensor, Tensor]:
@@ -81,30 +130,12 @@ def key_slots(request: Request, row: int | Tensor, slots: Tensor) -> tuple[int |
     return request.block_table[row, slots // request.page_size], slots % request.page_size
 
 
-def _extents(
-    request: Request, side: str, batch: int, cu_seqlens: Tensor | None, seqused: Tensor | None
-) -> tuple[list[int], list[int], list[int]]:
-    room = request.q.shape[-3] if side == "q" else request.capacity
-    rows, starts, lengths = list(range(batch)), [0] * batch, [room] * batch
-    if cu_seqlens is not None:
-        paged = side == "k" and request.block_table is not None
-        offsets = read_offsets(f"cu_seqlens_{side}", cu_seqlens, None if paged else room)
-        lengths = [after - before for before, after in pairwise(offsets)]
-        if paged:
-            _check_longest("the capacity of block_table", room, lengths)
-        else:
-            rows, starts = starts, offsets[:-1]
-    if seqused is not None:
-        lengths = read_in_range(request.label(f"seqused_{side}"), seqused, lengths, "the capacity")
-    return rows, starts, lengths
-
-
 def _check_longest(name: str, bound: int, lengths: list[int]) -> None:
     if (longest := max(lengths, default=0)) > bound:
         raise ValueError(f"{name} is {bound}; it must cover the {longest} tokens of sequence {lengths.index(longest)}")
 
 
-def _check_pages(block_table: Tensor, pages: int, page_size: int, found: list[Sequence]) -> None:
+def _check_pages(block_table: Tensor, pages: int, page_size: int, found: Sequences) -> None:
     table = block_table.cpu().numpy()
     invalid = (table < 0) | (table >= pages)
     if not invalid.any():

@@ -11,7 +11,8 @@ from ..backends import load_all
 from ..core import ops
 from ..core.attention import attend
 from ..core.features import FEATURES
-from ..core.kv_cache import NewTokens, attend_with_cache
+from ..core.kv_cache import attend_with_cache
+from ..core.new_tokens import NewTokens
 from ..core.plans import route
 from ..core.request import Request
 from ..quantization import quantize_kv

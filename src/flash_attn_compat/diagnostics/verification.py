@@ -49,7 +49,8 @@ class Verifier:
         self.calls = 0
 
     def __call__(self, request: Request) -> Result:
-        backend, kernel = plan(request)
+        chosen = plan(request)
+        backend, kernel = chosen.backend, chosen.kernel
         if request.q.is_cuda and torch.cuda.is_current_stream_capturing():
             warnings.warn("verify cannot compare the calls in a CUDA graph; run the model eagerly", stacklevel=1)
             return kernel.forward(request)

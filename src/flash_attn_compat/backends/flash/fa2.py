@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ...core.kv_cache import NewTokens
+from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Request
 from .generation import COMMON_FEATURES, Generation, aligned, indices, rotary_table
 from .packages import Gpu, Package, Unusable, import_module, package

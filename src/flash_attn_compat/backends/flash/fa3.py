@@ -10,7 +10,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...core import vendor
-from ...core.kv_cache import NewTokens
+from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Request, Result
 from .generation import COMMON_FEATURES, Generation, aligned, indices, rotary_table, round_up
 from .packages import Gpu, Package, Unusable, import_module, package
@@ -112,13 +112,13 @@ class FA3(Generation):
         windowed = facts.window_right > 0 or (facts.window_left >= 0 and facts.window_right < 0)
         return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1) and self.can_append(new)
 
-    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
+    def append_and_forward(self, request: Request, new: NewTokens, found: object) -> Result | None:
         # A sequence without queries gets no tile to store its keys. With one set of offsets, it has no keys either.
         if self.has_padding or new.cu_seqlens_k_new is not None:
             same_offsets = request.cu_seqlens_q is new.cu_seqlens_k_new
             if request.seqused_q is not None or not same_offsets:
                 return None
-        return super().append_and_forward(request, new)
+        return super().append_and_forward(request, new, found)
 
     def run_forward(self, request: Request, q: Tensor, k: Tensor, v: Tensor, new: NewTokens | None) -> tuple[Any, ...]:
         more: dict[str, Any] = {}

@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...core import vendor
-from ...core.kv_cache import NewTokens
+from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Request
 from .generation import COMMON_FEATURES, Generation, aligned, indices, round_up
 from .packages import NOT_INSTALLED, Gpu, Package, Unusable, import_module, package

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.features import FEATURES
-from ...core.kv_cache import NewTokens
+from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Gradients, Request, Result
 from ...core.sequences import locate_tokens
 from ...core.sinks import fold_sinks
@@ -140,7 +140,7 @@ class Generation:
         same_dtype = new.rotary_cos.dtype == new.rotary_sin.dtype == facts.q.dtype
         return same_dtype and angles > 0 and angles % 8 == 0 and positions >= facts.capacity
 
-    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
+    def append_and_forward(self, request: Request, new: NewTokens, found: object) -> Result | None:
         """None if the kernel would need a copy of the cache, which the new tokens would never leave."""
         return self.forward(request, new) if is_aligned(request.k) and is_aligned(request.v) else None
 

@@ -28,7 +28,7 @@ def stack() -> Stack:
         release = npu.utils.get_cann_version() if hasattr(npu.utils, "get_cann_version") else ""
     except Exception as error:  # a missing CANN library or a torch of another version can raise anything
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            return Stack("torch_npu is not installed; pip install 'flash-attn-compat[npu]'")
+            return Stack("torch_npu is not installed; pip install torch-npu")
         return Stack(f"torch_npu failed to load ({type(error).__name__}: {error})")
     for chip, pattern in _CHIPS.items():
         if re.match(pattern, soc):

@@ -43,7 +43,7 @@ def missing() -> str | None:
     try:
         tilelang = import_module("tilelang")
     except (ImportError, OSError) as error:
-        return f"block-sparse calls need TileLang ({error}): pip install 'flash-attn-compat[tilelang]'"
+        return f"block-sparse calls need TileLang ({error}): pip install tilelang"
     try:
         tilelang.contrib.nvcc.find_cuda_path()
     except RuntimeError:

@@ -28,7 +28,7 @@ class Fla(Backend):
         try:
             import_module(_MODULE)
         except Exception as error:  # Triton and its driver fail in many ways
-            return f"flash-linear-attention cannot be imported ({error}); pip install 'flash-attn-compat[fla]'"
+            return f"flash-linear-attention cannot be imported ({error}); pip install fla-core"
         return None
 
     def declines(self, facts: Facts) -> list[str]:

@@ -33,7 +33,7 @@ Dtype dtype_from(nb::dlpack::dtype dtype) {
 #define FAC_TENSOR(name) problem.name = tensor_from(FAC_FIELD(name))
 #define FAC_OPTION(name) problem.name = nb::cast<decltype(problem.name)>(FAC_FIELD(name))
 
-Problem problem_from(nb::handle request, nb::list sequences, nb::handle out, nb::handle lse) {
+Problem problem_from(nb::handle request, nb::sequence sequences, nb::handle out, nb::handle lse) {
   Problem problem;
   FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(qv), FAC_TENSOR(block_table);
   FAC_TENSOR(k_scale), FAC_TENSOR(v_scale), FAC_TENSOR(qk_descale), FAC_TENSOR(v_descale);
@@ -43,7 +43,7 @@ Problem problem_from(nb::handle request, nb::list sequences, nb::handle out, nb:
       FAC_OPTION(block_k);
   problem.out = tensor_from(out);
   problem.lse = tensor_from(lse);
-  problem.sequences.reserve(sequences.size());
+  problem.sequences.reserve(nb::len(sequences));
   for (nb::handle item : sequences) {
     const auto field = [fields = nb::cast<nb::tuple>(item)](int i) { return nb::cast<Index>(fields[i]); };
     problem.sequences.push_back({field(0), field(1), field(2), field(3), field(4), field(5)});
@@ -51,14 +51,14 @@ Problem problem_from(nb::handle request, nb::list sequences, nb::handle out, nb:
   return problem;
 }
 
-void forward(std::string_view instruction_set, int threads, nb::handle request, nb::list sequences, nb::handle out,
+void forward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
              nb::handle lse) {
   const Problem problem = problem_from(request, sequences, out, lse);
   const nb::gil_scoped_release release;
   kernels_named(instruction_set).forward(problem, threads);
 }
 
-void backward(std::string_view instruction_set, int threads, nb::handle request, nb::list sequences, nb::handle out,
+void backward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
               nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv) {
   Problem problem = problem_from(request, sequences, out, lse);
   problem.dout = tensor_from(dout);
