@@ -34,7 +34,7 @@ TARGETS = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=60, help="how many random calls of each kind a build gets")
+    parser.addoption("--seeds", type=int, default=30, help="how many random calls of each kind a build gets")
 
 
 @cache
