@@ -5,6 +5,7 @@ from itertools import cycle
 import pytest
 import torch
 
+from flash_attn_compat.core.request import Request
 from tests import conformance, linear
 
 from . import mutants
@@ -46,3 +47,10 @@ def test_delta_rule(driver, seeds):
 def test_spoilt_calls(driver, seeds, make_call):
     served = [mutants.check(make_call, seed, dtype) for seed, dtype in in_turn(seeds)]
     assert any(served) and not all(served)
+
+
+@pytest.mark.parametrize("driver", ["address-avx2"], indirect=True)
+def test_one_key_too_many_is_reported(driver):
+    x = torch.ones(1, 5, 1, 8)
+    with pytest.raises(AssertionError, match="heap-buffer-overflow"):
+        driver.forward("avx2", 1, Request(x, x, x), [(0, 0, 5, 0, 0, 6)], x.clone(), None)
