@@ -136,3 +136,10 @@ def test_keys_and_values_may_be_stored_differently():
 def test_quantize_kv_refuses(message, arguments):
     with pytest.raises((ValueError, TypeError), match=message):
         fa.quantize_kv(*arguments)
+
+
+def test_autocast_does_not_quantise_new_tokens_twice():
+    cache, q = torch.zeros(1, 4, 1, 8, dtype=torch.int8), torch.ones(1, 1, 1, 8)
+    scales = dict.fromkeys(["k_scale", "v_scale"], torch.ones(()))
+    with torch.autocast("cpu"), pytest.raises(TypeError, match=r"k has dtype torch\.int8"):
+        fa.flash_attn_with_kvcache(q, cache, cache, q.char(), q.char(), cache_seqlens=0, **scales)

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +17,16 @@ def example(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def test_the_demo():
+    # In a process of its own, because it registers with transformers.
+    demo = Path(__file__).parents[1] / "examples" / "demo.py"
+    command = sys.executable, demo, "--long-tokens=128", "--new-tokens=10", "--repeats=1"
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    for line in "backend: cpu", "Paris", "7421", "same tokens as PyTorch's attention: yes":
+        assert line in printed
+    assert printed.count(" ms") == 8
 
 
 def test_serve_gives_generate_s_tokens(example):

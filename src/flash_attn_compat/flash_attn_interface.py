@@ -353,7 +353,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Fills dq, dk and dv from `out` and `softmax_lse`, which may span more keys than k. Returns softmax_d."""
     request = make_request(
-        q, k, v, autocast=False, seed=rng_state, deterministic=bool(deterministic),
+        q, k, v, autocast=False, draws_seed=False, seed=rng_state, deterministic=bool(deterministic),
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
         window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
     )  # fmt: skip
@@ -389,7 +389,7 @@ def _flash_attn_varlen_backward(
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
-        q, k, v, autocast=False, seed=rng_state, deterministic=bool(deterministic),
+        q, k, v, autocast=False, draws_seed=False, seed=rng_state, deterministic=bool(deterministic),
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
         window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,

@@ -86,13 +86,13 @@ def flash_attn_varlen_func(
             "keys interleaved over ranks are not supported, "
             "so cp_world_size must be 1, cp_rank must be 0 and cp_tot_seqused_k must be None"
         )
-    for name, value in (
-        ("output_scale", output_scale), ("mask_mod", mask_mod), ("block_sparse_tensors", block_sparse_tensors),
-        ("aux_tensors", aux_tensors), ("aux_tensor_leading_dims", aux_tensor_leading_dims),
-        ("dynamic_causal", dynamic_causal),
-    ):  # fmt: skip
-        if value is not None:
-            raise NotImplementedError(f"{name} is an option of FlashAttention-4's kernel, and is not supported")
+    if not (None is output_scale is mask_mod is block_sparse_tensors is aux_tensors is aux_tensor_leading_dims):
+        _refuse(
+            output_scale=output_scale, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors,
+            aux_tensors=aux_tensors, aux_tensor_leading_dims=aux_tensor_leading_dims,
+        )  # fmt: skip
+    if dynamic_causal is not None:
+        _refuse(dynamic_causal=dynamic_causal)
     if q_v is not None:
         check_tensor("q", q)
         check_tensor("q_v", q_v)
@@ -191,3 +191,8 @@ def fa_version_unsupported_reason(fa_version: int, device: Any = None) -> str | 
 def _check_version(fa_version: int) -> None:
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version is {fa_version!r}; it must be 2, 3 or 4")
+
+
+def _refuse(**options: Any) -> None:
+    name = next(name for name, value in options.items() if value is not None)
+    raise NotImplementedError(f"{name} is an option of FlashAttention-4's kernel, and is not supported")

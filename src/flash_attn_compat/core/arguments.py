@@ -31,38 +31,64 @@ def make_request(
     block_size: BlockSize = None,
     backend: str | None = None,
     autocast: bool = True,
-    **fields: Any,
+    draws_seed: bool = True,  # a backward pass must be given the forward pass's
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    block_table: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    qk_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    seed: Tensor | None = None,
+    attention_chunk: int = 0,
+    num_splits: int = 0,
+    deterministic: bool = False,
+    from_cache: bool = False,
+    needs_lse: bool = False,
+    needs_dropout_mask: bool = False,
+    needs_grad: bool = False,
 ) -> Request:
-    """`fields` are Request's own, and pass through as they are."""
+    """The arguments from `qv` on are Request's own. Passing them as **fields would double this function's time."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         for name, value in ("q", q), ("k", k), ("v", v):
-            check_tensor(f"{name}_cache" if name != "q" and fields.get("from_cache") else name, value)
+            check_tensor(f"{name}_cache" if name != "q" and from_cache else name, value)
     if autocast and torch._C._is_any_autocast_enabled():
-        q, k, v = autocast_inputs(q, k, v, fields)
+        cached = from_cache or block_table is not None
+        q, qv = autocast_to(q, k if cached else None), autocast_to(qv, k if cached else None)
+        k, v = (k, v) if cached else (autocast_to(k), autocast_to(v))
+    left = right = -1
     if window_size is not None and (type(window_size) is not tuple or window_size != _NO_WINDOW):
-        fields["window_left"], fields["window_right"] = _window(window_size)
-    if causal:
-        fields["window_right"] = 0
-    if softcap:
-        fields["softcap"] = number("softcap", softcap)
-    if dropout_p:
-        fields["dropout_p"] = number("dropout_p", dropout_p)
-        if "seed" not in fields:
-            fields["seed"] = draw_seed(q.device)
-    if max_seqlen_q is not None:
-        fields["max_seqlen_q"] = _max_seqlen("max_seqlen_q", max_seqlen_q)
-    if max_seqlen_k is not None:
-        fields["max_seqlen_k"] = _max_seqlen("max_seqlen_k", max_seqlen_k)
-    if block_size is not None:
-        fields["block_q"], fields["block_k"] = _block_size(block_size, fields.get("block_indices") is not None)
+        left, right = _window(window_size)
+    dropout_p = number("dropout_p", dropout_p) if dropout_p else 0.0
+    if dropout_p and draws_seed:
+        seed = draw_seed(q.device)
+    block_q, block_k = (0, 0) if block_size is None else _block_size(block_size, block_indices is not None)
     if softmax_scale is None:
         head_dim = q.shape[-1] if q.dim() else 0
-        if isinstance(fields.get("qv"), Tensor):
-            head_dim += fields["qv"].shape[-1]
+        if qv is not None and isinstance(qv, Tensor):
+            head_dim += qv.shape[-1]
         softmax_scale = head_dim**-0.5 if head_dim else 1.0
     elif type(softmax_scale) is not float:
         softmax_scale = number("softmax_scale", softmax_scale)
-    return Request(q, k, v, softmax_scale=softmax_scale, backend=current_pin(backend), **fields)
+    return Request(
+        q, k, v, qv, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx, block_table,
+        k_scale, v_scale, qk_descale, v_descale, alibi_slopes, s_aux, block_indices, block_mask, seed,
+        softmax_scale, left, 0 if causal else right, attention_chunk,
+        number("softcap", softcap) if softcap else 0.0, dropout_p,
+        -1 if max_seqlen_q is None else _max_seqlen("max_seqlen_q", max_seqlen_q),
+        -1 if max_seqlen_k is None else _max_seqlen("max_seqlen_k", max_seqlen_k),
+        block_q, block_k, num_splits, deterministic, from_cache, needs_lse, needs_dropout_mask, needs_grad,
+        current_pin(backend),
+    )  # fmt: skip
 
 
 def integer(name: str, value: Any) -> int:
@@ -100,6 +126,8 @@ def _window(window_size: Any) -> tuple[int, int]:
 
 
 def _max_seqlen(name: str, value: Any) -> int:
+    if type(value) is int and 0 <= value <= MAX_SEQLEN:
+        return value
     if isinstance(value, Tensor) and (torch.compiler.is_compiling() or value.device.type != "cpu"):
         return -1  # reading it would stall the device or break the graph, and the token count is a bound too
     bound = integer(name, value)
@@ -118,17 +146,13 @@ def _block_size(block_size: Any, per_token: bool) -> tuple[int, int]:
     return 0 if per_token else block_q, block_k
 
 
-def autocast_inputs(q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-    """Cast as PyTorch's attention does. A cache is never copied: the query follows it instead."""
-    if not (torch.amp.is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type)):
-        return q, k, v
+def autocast_to(x: Any, cache: Tensor | None = None) -> Any:
+    """Cast as PyTorch's attention does under autocast. A cache is never copied: the other inputs follow it instead."""
     castable = (torch.float16, torch.bfloat16, torch.float32)
-    cached = fields.get("from_cache") or fields.get("block_table") is not None
-    dtype = k.dtype if cached and k.dtype in castable else torch.get_autocast_dtype(q.device.type)
-
-    def cast(x: Tensor) -> Tensor:
-        return x.to(dtype) if x.dtype in castable else x
-
-    if isinstance(fields.get("qv"), Tensor):
-        fields["qv"] = cast(fields["qv"])
-    return (cast(q), k, v) if cached else (cast(q), cast(k), cast(v))
+    if not (isinstance(x, Tensor) and x.dtype in castable):
+        return x
+    if not (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)):
+        return x
+    if cache is not None and cache.dtype in castable:
+        return x.to(cache.dtype)
+    return x.to(torch.get_autocast_dtype(x.device.type))

@@ -9,19 +9,17 @@ from . import ops
 from .features import without_gradient
 from .library import runs_eagerly
 from .plans import check_tensors, route
-from .request import TENSOR_FIELDS, Request, Result
+from .request import TENSOR_COUNT, Request, Result
 from .router import Explained, thread_state
 
 if TYPE_CHECKING:
     from .sharding import Sharding
 
-_TENSORS = len(TENSOR_FIELDS)
-
 
 def attend(request: Request, out: Tensor | None = None) -> Result:
     """`out` is an offer: the result may be written there, or to a new tensor."""
     request, recorded = admit(request)
-    if runs_eagerly(*tuple(request)[:_TENSORS], out):  # torch 2.6 cannot compile a NamedTuple's slice
+    if runs_eagerly(*tuple(request)[:TENSOR_COUNT], out):  # torch 2.6 cannot compile a NamedTuple's slice
         return ops.run_recorded(request) if recorded else ops.run_forward(request, out)
     check_tensors(request)
     if (sharding := sharding_of(request)) is not None:
@@ -38,7 +36,7 @@ def dropout_mask(request: Request) -> Tensor:
 
 def sharding_of(request: Request, *others: Any) -> "Sharding | None":
     """None unless an argument is a DTensor."""
-    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*tuple(request)[:_TENSORS], *others)):
+    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*tuple(request)[:TENSOR_COUNT], *others)):
         return None
     from .sharding import Sharding  # torch.distributed.tensor is slow to import, and some builds lack it
 

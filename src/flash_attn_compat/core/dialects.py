@@ -39,7 +39,7 @@ def attend_dialect(
 
 def splits(num_splits: int) -> int:
     """Anything below 1 asks for the heuristic."""
-    return max(integer("num_splits", num_splits), 0)
+    return max(integer("num_splits", num_splits), 0) if num_splits else 0
 
 
 def scheduler_metadata(cache_seqlens: Tensor) -> Tensor:

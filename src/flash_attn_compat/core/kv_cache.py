@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
-from .arguments import integer
+from .arguments import autocast_to, integer
 from .attention import admit, attend, sharding_of
 from .checks import MAX_SEQLEN
 from .library import define, runs_eagerly, schema_of
@@ -22,7 +22,7 @@ from .new_tokens import (
 from .ops import interceptors
 from .plans import Plan, check_tensor, check_tensors, plan
 from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
-from .request import TENSOR_FIELDS, Request, Result, Spec
+from .request import TENSOR_COUNT, Request, Result, Spec
 from .rotary import rotate
 from .sequences import Sequences, key_slots, locate_tokens
 
@@ -70,8 +70,8 @@ def attend_with_cache(request: Request, new: NewTokens, out: Tensor | None = Non
         raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
     _, recorded = admit(request)
     if torch._C._is_any_autocast_enabled():
-        new = new._replace(k_new=new.k_new.to(request.q.dtype), v_new=new.v_new.to(request.q.dtype))
-    if runs_eagerly(*request[: len(TENSOR_FIELDS)], *new[:-1]):
+        new = new._replace(k_new=autocast_to(new.k_new, request.q), v_new=autocast_to(new.v_new, request.q))
+    if runs_eagerly(*tuple(request)[:TENSOR_COUNT], *tuple(new)[:-1]):
         if not recorded and (result := _append_and_forward(request, new)) is not None:
             return result
         with torch.no_grad():

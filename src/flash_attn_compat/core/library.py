@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
@@ -106,7 +107,7 @@ def final(operator: Any) -> Callable[..., Any]:
 
 def autocast_off() -> AbstractContextManager[Any]:
     """Autocast would demote fp32 scores inside a kernel that is written in torch."""
-    return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else nullcontext()
+    return torch._C._DisableAutocast() if _is_any_autocast_enabled() else nullcontext()
 
 
 def runs_eagerly(*tensors: Any) -> bool:
@@ -115,9 +116,9 @@ def runs_eagerly(*tensors: Any) -> bool:
         torch.compiler.is_compiling()
         or not _PLAIN.issuperset(map(type, tensors))  # a subclass may have no memory of its own for a kernel to read
         or tensors[0].is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_any_autocast_enabled()
+        or _is_tracing()
         or forward_ad._current_level >= 0
     )

@@ -25,7 +25,7 @@ _LABELS = {"k_new": "k", "v_new": "v"}
 
 
 def check_types(new: NewTokens) -> None:
-    for field, value in zip(new._fields[:-1], new, strict=False):
+    for field, value in zip(NewTokens._fields[:-1], new, strict=False):
         if not isinstance(value, Tensor) and (value is not None or field in _LABELS):
             check_tensor(_LABELS.get(field, field), value)
 

@@ -12,10 +12,9 @@ from .checks import check_device, check_dtype, check_shape, query_axes
 from .features import without_gradient
 from .library import define, differentiable, final, schema_of
 from .plans import plan
-from .request import TENSOR_FIELDS, Gradients, Request, Result
+from .request import TENSOR_COUNT, Gradients, Request, Result
 
 _REQUEST = schema_of(Request)
-_TENSORS = len(TENSOR_FIELDS)
 # The last of these, if there is one, runs each forward pass. Verify mode puts itself here.
 interceptors: list[Callable[[Request], Result]] = []
 
@@ -79,8 +78,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     out, lse, seed = output
     request = Request(*inputs)
     request = request if request.seed is None else request._replace(seed=seed)
-    ctx.save_for_backward(out, lse, *request[:_TENSORS])
-    ctx.options = request[_TENSORS:]
+    ctx.save_for_backward(out, lse, *request[:TENSOR_COUNT])
+    ctx.options = request[TENSOR_COUNT:]
     ctx.set_materialize_grads(False)
 
 

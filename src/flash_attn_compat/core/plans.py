@@ -9,10 +9,8 @@ from torch import Tensor
 from .. import backends
 from .backend import Backend, Kernel
 from .checks import check
-from .request import TENSOR_FIELDS, Facts, Request, Spec
+from .request import TENSOR_COUNT, TENSOR_FIELDS, Facts, Request, Spec
 from .router import Route, choose, follow
-
-_TENSORS = len(TENSOR_FIELDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +47,17 @@ def check_tensors(request: Request) -> None:
 
 
 def _key(request: Request) -> tuple[Any, ...]:
-    tensors: Any = request[:_TENSORS]
+    tensors: Any = request[:TENSOR_COUNT]
     try:
-        return (*[x if x is None else (x.shape, x.dtype, x.device) for x in tensors], *request[_TENSORS:])
+        return (*[x if x is None else (x.shape, x.dtype, x.device) for x in tensors], *request[TENSOR_COUNT:])
     except AttributeError:
         check_tensors(request)
         raise
 
 
 def _facts(key: tuple[Any, ...]) -> Facts:
-    specs: Any = [spec and Spec(*spec) for spec in key[:_TENSORS]]
-    return Facts(*specs, *key[_TENSORS:])
+    specs: Any = [spec and Spec(*spec) for spec in key[:TENSOR_COUNT]]
+    return Facts(*specs, *key[TENSOR_COUNT:])
 
 
 def _choose(facts: Facts) -> tuple[Backend | None, Route]:

@@ -110,7 +110,8 @@ class Request(NamedTuple):
 
 
 _CACHE_LABELS = {"k": "k_cache", "v": "v_cache", "seqused_k": "cache_seqlens"}
-TENSOR_FIELDS = Request._fields[: Request._fields.index("softmax_scale")]
+TENSOR_COUNT = Request._fields.index("softmax_scale")
+TENSOR_FIELDS = Request._fields[:TENSOR_COUNT]
 
 
 class Result(NamedTuple):

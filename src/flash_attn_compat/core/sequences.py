@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .request import Request
 
-_INDICES = attrgetter("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
+INDEX_TENSORS = attrgetter("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
 
 
 class Sequence(NamedTuple):
@@ -34,7 +34,7 @@ def sequences(request: Request) -> Sequences:
     found = _locate(
         request.q.shape, request.k.shape, None if table is None else table.shape,
         request.max_seqlen_q, request.max_seqlen_k, request.from_cache,
-        *[x if x is None else tuple(x.tolist()) for x in _INDICES(request)],
+        *[x if x is None else tuple(x.tolist()) for x in INDEX_TENSORS(request)],
     )  # fmt: skip
     if mask is not None:
         _check_longest("the query extent of block_mask", mask.shape[2] * request.block_q, [s.seqlen_q for s in found])

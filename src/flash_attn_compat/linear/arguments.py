@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.arguments import autocast_inputs, number
+from ..core.arguments import autocast_to, number
 from ..core.checks import check_device, check_shape
 from ..core.plans import check_tensor
 from ..core.router import current_pin
@@ -44,7 +44,7 @@ def delta_rule(
     for name, optional in ("g", g), ("beta", beta), ("initial_state", initial_state), ("cu_seqlens", cu_seqlens):
         if optional is not None:
             check_tensor(name, optional)
-    q, k, v = autocast_inputs(q, k, v, {}) if torch._C._is_any_autocast_enabled() else (q, k, v)
+    q, k, v = (autocast_to(q), autocast_to(k), autocast_to(v)) if torch._C._is_any_autocast_enabled() else (q, k, v)
 
     if use_gate_in_kernel:
         g = _gate(g, A_log, dt_bias)

@@ -1,10 +1,7 @@
-"""Whole programs as a user starts them: torchrun ranks under the alias, and the demo."""
+"""torchrun ranks under the alias, as a user starts them."""
 
 import subprocess
 import sys
-from pathlib import Path
-
-ROOT = Path(__file__).parents[3]
 
 
 def python(*arguments):
@@ -22,10 +19,3 @@ def test_the_alias_reaches_torchrun_ranks(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     python("-m", "flash_attn_compat", "run", *torchrun, script)
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["flash_attn_compat.flash_attn_interface"] * 2
-
-
-def test_the_demo():
-    said = python(ROOT / "examples" / "demo.py", "--long-tokens=128", "--new-tokens=10", "--repeats=1")
-    for line in "backend: cpu", "Paris", "7421", "same tokens as PyTorch's attention: yes":
-        assert line in said
-    assert said.count(" ms") == 8

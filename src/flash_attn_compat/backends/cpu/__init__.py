@@ -18,7 +18,10 @@ class Cpu(Backend):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
     reads_on_host = True
-    verified = "The AVX2 and baseline builds ran natively against a float64 oracle."
+    verified = (
+        "The AVX2 and baseline builds ran natively against a float64 oracle. "
+        "The AVX-512 and Arm builds ran under emulation."
+    )
 
     def unavailable(self) -> str | None:
         return extension.load_error

@@ -57,7 +57,7 @@ def peak_gflops(dtype: torch.dtype) -> float:
 
 
 def read_bandwidth() -> float:
-    """In GB/s, measured now by summing 512 MiB on every thread."""
+    """In GB/s, measured now by summing 512 MiB, shared among the threads."""
     return kernels.read_bandwidth(instruction_set(), torch.get_num_threads())
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import Sequences, sequences
+from ...core.sequences import INDEX_TENSORS, Sequences, sequences
 from . import extension
 
 
@@ -15,10 +15,13 @@ class CpuKernel:
         self.facts = facts
         self.out_like_q = facts.head_dim == facts.head_dim_v
         self.keeps_lse = facts.needs_lse or facts.needs_grad
+        # Without index tensors, the facts settle the sequences. Large batches would fill the cache of plans.
+        indexed = any(x is not None for x in (*INDEX_TENSORS(facts), facts.block_table))
+        self.sequences = None if indexed or facts.batch > 16 else sequences(facts)
         self.has_fp8 = torch.float8_e4m3fn in (facts.k.dtype, facts.v.dtype)
 
     def forward(self, request: Request) -> Result:
-        return self._forward(request, sequences(request))
+        return self._forward(request, self.sequences or sequences(request))
 
     def forward_into(self, request: Request, out: Tensor) -> Result:
         memory = out.untyped_storage().data_ptr()

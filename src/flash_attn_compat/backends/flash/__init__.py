@@ -1,4 +1,4 @@
-"""The real flash-attn: each call goes to the fastest installed generation that can serve it."""
+"""The real flash-attn: each call goes to the installed generation best suited to it."""
 
 from functools import lru_cache
 from typing import NamedTuple

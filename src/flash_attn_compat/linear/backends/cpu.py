@@ -14,7 +14,10 @@ class Cpu(Backend):
     devices = ("cpu",)
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
-    verified = "The AVX2 and baseline builds ran natively against the float64 recurrence. Its backward is vanilla's."
+    verified = (
+        "The AVX2 and baseline builds ran natively against the float64 recurrence, and the AVX-512 and Arm builds "
+        "under emulation. Its backward is vanilla's."
+    )
     backward = staticmethod(vanilla.backward)
 
     def unavailable(self) -> str | None:

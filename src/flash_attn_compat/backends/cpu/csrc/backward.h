@@ -4,8 +4,10 @@
 #include <cmath>
 
 #include "gemm.h"
-#include "packed.h"
+#include "prefetch.h"
 #include "schedule.h"
+#include "scores.h"
+#include "threads.h"
 #include "tiles.h"
 
 namespace fac::FAC_ISA {
@@ -76,6 +78,9 @@ class BackwardPass {
     for (Index query = queries.first; query < queries.end; ++query) {
       const Index b = sequence_.q_row, token = sequence_.q_start + query;
       for (Index head = task_.head_k * group; head < (task_.head_k + 1) * group; ++head, q += state_floats_) {
+        if (const Index ahead = ceil_div(kRowsAhead, group); query + ahead < queries.end) {
+          for (const Tensor* x : {&p.q, &p.dout, &p.out, &p.dq}) prefetch_row(*x, {b, token + ahead}, head);
+        }
         float *dq = q + k_floats_, *dout = dq + k_floats_;
         load_row(p.q, p.q.at(b, token, head), p.head_dim(), q);
         load_row(p.dout, p.dout.at(b, token, head), p.head_dim_v(), dout);
@@ -96,7 +101,7 @@ class BackwardPass {
       if (first + kLanes > count) std::fill_n(staged_, kLanes * floats, 0.0f);
       for (Index n = first; n < std::min(first + kLanes, count); ++n) {
         float* row = staged_ + (n - first) * floats;
-        prefetch_row(x, slots_, n, count, task_.head_k);
+        if (n + kRowsAhead < count) prefetch_row(x, slots_[n + kRowsAhead], task_.head_k);
         load_row(x, x.at(slots_[n].row, slots_[n].token, task_.head_k), x.shape[3], row);
         if (by_key) by_key->set_row(n, row, floats);
       }

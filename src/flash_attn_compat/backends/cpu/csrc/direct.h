@@ -14,7 +14,8 @@ namespace fac::FAC_ISA {
 
 constexpr Index kDirectRows = 12;  // with more rows to a key, packing pays
 constexpr Index kDirectKeys = 128;
-constexpr Index kRun = 16;    // tokens taken through all heads at a time
+// Tokens taken through all heads at a time. The softmax leaves zero weights up to a whole run.
+constexpr Index kRun = std::min(16, 2 * kLanes);
 constexpr Index kAhead = 16;  // tokens between the prefetches and the arithmetic
 
 // The keys, or the values, of a task's heads.
@@ -36,7 +37,8 @@ class Stored {
   // Each token's row at the first head. Repeats fill the last run, and the mask hides them.
   void locate(const Slot* slots, Index count) {
     for (Index n = 0; n < count; ++n) rows[n] = stored_.at(slots[n].row, slots[n].token, heads_.first);
-    std::fill(rows + count, rows + round_up(count, kRun), rows[count - 1]);
+    std::fill_n(rows + count, kRun, rows[count - 1]);
+    for (Index n = 0; n < count; n += 2) __builtin_prefetch(rows[n]);  // starts the page-table walks side by side
     if (!by_token()) return;
     for (Index n = 0; n < count; ++n) {
       scales_[n] = scale_.at(slots[n].row, slots[n].token, heads_.first);
@@ -90,39 +92,41 @@ class Stored {
 };
 
 // Prefetches a tile's keys, its values and the next tile's first keys, in the order in which they lie.
-class Prefetcher {
+class RunPrefetcher {
  public:
-  void clear() { count_ = next_ = 0, at_ = end_ = nullptr; }
+  void clear() { count_ = run_ = token_ = byte_ = 0; }
 
   void add(const Stored& stored, Range tokens, Index heads) {
-    const Index bytes = heads * stored.head_bytes;
-    for (Index n = tokens.first; n < tokens.end; ++n) spans_[count_++] = {stored.rows[n], stored.rows[n] + bytes};
+    for (Index n = tokens.first; n < tokens.end; n += kRun)
+      runs_[count_++] = {stored.rows + n, heads * stored.head_bytes};
   }
 
+  // A run is fetched as two streams side by side, which measured faster than one or four.
   FAC_INLINE void advance(Index bytes) {
-    const char *at = at_, *end = end_;
-    for (; bytes > 0; bytes -= 128, at += 128) {
-      if (at >= end) {
-        if (next_ == count_) break;
-        at = spans_[next_].first, end = spans_[next_++].second;
-      }
-      __builtin_prefetch(at);
-      __builtin_prefetch(at + 64);
+    for (; bytes > 0 && run_ < count_; bytes -= kStreams * 64) {
+      const Run& run = runs_[run_];
+      FAC_UNROLL
+      for (Index s = 0; s < kStreams; ++s) __builtin_prefetch(run.rows[token_ + s * (kRun / kStreams)] + byte_);
+      if ((byte_ += 64) < run.bytes) continue;
+      byte_ = 0;
+      if (++token_ == kRun / kStreams) token_ = 0, ++run_;
     }
-    at_ = at, end_ = end;
   }
 
  private:
-  std::pair<const char*, const char*> spans_[2 * kDirectKeys + kAhead];
-  Index count_, next_;
-  const char *at_, *end_;
+  static constexpr Index kStreams = 2;
+  struct Run {
+    const char* const* rows;
+    Index bytes;
+  } runs_[(2 * kDirectKeys + kAhead) / kRun];
+  Index count_, run_, token_, byte_;
 };
 
 // The products of some rows with a run of keys.
 template <class Format, int Rows>
 __attribute__((noinline)) void dot_keys(ForwardRow* const* rows, const char* const* keys, Index offset, Index channels,
-                                        float* lines, Prefetcher& prefetcher) {
-  constexpr int kKeys = std::min(kLanes, kRegisters / (Rows > 2 ? 8 : 4));
+                                        float* lines, RunPrefetcher& prefetcher) {
+  constexpr int kKeys = std::min(kLanes, kRegisters / (Rows > 3 ? 8 : 4));
   const float* queries[Rows];
   FAC_UNROLL
   for (int i = 0; i < Rows; ++i) queries[i] = static_cast<const float*>(rows[i]->q);
@@ -133,18 +137,17 @@ __attribute__((noinline)) void dot_keys(ForwardRow* const* rows, const char* con
     const char* key[kKeys];
     FAC_UNROLL
     for (int n = 0; n < kKeys; ++n) key[n] = keys[first + n] + offset;
+    const auto step = [&](Index c) FAC_LAMBDA {
+      add_outer_product(
+          sums, [&](int i) FAC_LAMBDA { return load(queries[i] + c); },
+          [&](int n) FAC_LAMBDA { return Format::load(key[n], c); });
+    };
     Index c = 0;
-    do {
-      Floats loaded[kKeys];
+    for (; c + 4 * kLanes <= channels; c += 4 * kLanes) {
       FAC_UNROLL
-      for (int n = 0; n < kKeys; ++n) loaded[n] = Format::load(key[n], c);
-      FAC_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        const Floats q = load(queries[i] + c);
-        FAC_UNROLL
-        for (int n = 0; n < kKeys; ++n) sums[i][n] += q * loaded[n];
-      }
-    } while ((c += kLanes) < channels);
+      for (int j = 0; j < 4; ++j) step(c + j * kLanes);
+    }
+    for (; c < channels; c += kLanes) step(c);
     FAC_UNROLL
     for (int i = 0; i < Rows; ++i) {
       FAC_UNROLL
@@ -162,21 +165,25 @@ __attribute__((noinline)) void dot_keys(ForwardRow* const* rows, const char* con
 // Adds a run of `count` weighted values to some rows' outputs, for channels from `c` on, Vectors at a time.
 template <class Format, int Rows, int Vectors>
 FAC_INLINE void weigh_values(ForwardRow* const* rows, const char* const* values, Index offset, Index count, Index c,
-                             Index channels, const float* lines, Prefetcher& prefetcher) {
+                             Index channels, const float* lines, RunPrefetcher& prefetcher) {
   float* outs[Rows];
   FAC_UNROLL
   for (int i = 0; i < Rows; ++i) outs[i] = rows[i]->out;
   for (; c + Vectors * kLanes <= channels; c += Vectors * kLanes) {
     prefetcher.advance(kRun * Vectors * kLanes * Format::kBits / 8);
-    accumulate<Rows, Vectors>(
-        0, 0, count, [lines](Index i, Index n) FAC_LAMBDA { return lines[i * kLineStride + n]; },
-        [values, at = offset + c * Format::kBits / 8](Index n, Index j)
-            FAC_LAMBDA { return Format::load(values[n] + at, j); },
-        [&](Index i, Index j) FAC_LAMBDA { return load(outs[i] + c + j); },
-        [&](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + c + j, sum); });
+    const auto weigh = [&](Index depth) FAC_LAMBDA {
+      accumulate<Rows, Vectors>(
+          0, 0, depth, [lines](Index i, Index n) FAC_LAMBDA { return lines[i * kLineStride + n]; },
+          [values, at = offset + c * Format::kBits / 8](Index n, Index j)
+              FAC_LAMBDA { return Format::load(values[n] + at, j); },
+          [&](Index i, Index j) FAC_LAMBDA { return load(outs[i] + c + j); },
+          [&](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + c + j, sum); });
+    };
+    count == kRun ? weigh(kRun) : weigh(count);  // a constant depth unrolls cleanly
   }
   if constexpr (Vectors > 1) {
-    if (c < channels) weigh_values<Format, Rows, 1>(rows, values, offset, count, c, channels, lines, prefetcher);
+    if (c < channels)
+      weigh_values<Format, Rows, Vectors / 2>(rows, values, offset, count, c, channels, lines, prefetcher);
   }
 }
 
@@ -215,6 +222,7 @@ class DirectProducts {
     keys_.locate(slots, count + beyond);
     values_.locate(slots, count);
     prefetcher_.clear();
+    if (count == sequence_.seqlen_k && problem_.sequences.size() == 1) return;  // too short to gain from it
     prefetcher_.add(keys_, {kAhead, count}, heads_);
     prefetcher_.add(values_, {0, count}, heads_);
     prefetcher_.add(keys_, {count, count + beyond}, heads_);
@@ -222,8 +230,7 @@ class DirectProducts {
 
   void multiply_keys(const Block& block) {
     const Index channels = problem_.head_dim();
-    for_each_run(keys_, block, [&](auto format, auto rows, Index row, Index offset, Range run) FAC_LAMBDA {
-      const Index first = round_down(run.first, kRun);
+    for_each_run(keys_, block, [&](auto format, auto rows, Index row, Index offset, Index first) FAC_LAMBDA {
       dot_keys<decltype(format), rows()>(block.rows + row, keys_.rows + first, offset, channels,
                                          block.line(row) + first, prefetcher_);
     });
@@ -237,11 +244,11 @@ class DirectProducts {
       if (block.rescale[i] != 1) scale_row(block.rows[i]->out, channels, block.rescale[i]);
     }
     for_each_run(values_, block,
-                 [&](auto format, auto rows, Index row, Index offset, Range run) __attribute__((noinline)) {
-                   constexpr int kVectors = kRegisters == 32 || rows() <= 2 ? 4 : 2;
-                   weigh_values<decltype(format), rows(), kVectors>(block.rows + row, values_.rows + run.first, offset,
-                                                                    run.size(), 0, channels,
-                                                                    block.line(row) + run.first, prefetcher_);
+                 [&](auto format, auto rows, Index row, Index offset, Index first) __attribute__((noinline)) {
+                   constexpr int kVectors = kRegisters == 32 || rows() <= 3 ? 4 : 2;
+                   weigh_values<decltype(format), rows(), kVectors>(block.rows + row, values_.rows + first, offset,
+                                                                    std::min(kRun, block.columns.end - first), 0,
+                                                                    channels, block.line(row) + first, prefetcher_);
                  });
   }
 
@@ -252,18 +259,18 @@ class DirectProducts {
   }
 
  private:
-  // Calls body(format, number of rows, first row, the head's offset in bytes, run) for up to four rows of one head.
+  // Calls body(format, number of rows, first row, the head's offset in bytes, a run's first token) for up to four rows
+  // of one head.
   template <class Body>
   void for_each_run(const Stored& stored, const Block& block, Body body) const {
     const Index head_rows = block.count / heads_;
     with_format(stored.dtype, [&](auto format) {
       for (Index first = round_down(block.columns.first, kRun); first < block.columns.end; first += kRun) {
-        const Range run = block.columns.within({first, first + kRun});
         for (Index h = 0; h < heads_; ++h) {
           for (Index row = 0, count; row < head_rows; row += count) {
             count = next_rows<4>(head_rows - row);
             with_constant<4>(count, [&](auto rows) FAC_LAMBDA {
-              body(format, rows, h * head_rows + row, h * stored.head_stride, run);
+              body(format, rows, h * head_rows + row, h * stored.head_stride, first);
             });
           }
         }
@@ -275,7 +282,7 @@ class DirectProducts {
   const Sequence& sequence_;
   const Index heads_, end_;
   Stored keys_, values_;
-  Prefetcher prefetcher_;
+  RunPrefetcher prefetcher_;
   float* scales_;
 };
 

@@ -35,8 +35,30 @@ inline void write_row(const Problem& problem, const ScoreRules& rules, Index seq
   store_row(problem.out, problem.out.at(sequence.q_row, token, head), problem.head_dim_v(), values, factor);
 }
 
+// During a tile, fetch the next one. During the last, fetch the output and the start of the task that follows.
+inline void look_ahead(const Problem& problem, const Task& task, const Task* next, const Tile& tile, Index tile_keys,
+                       RowPrefetcher& prefetcher) {
+  const auto add_tile = [&](const Task& of, Index first) {
+    if (!problem.sparse())
+      prefetcher.add_keys(problem, problem.sequences[of.sequence], of.heads_k.first,
+                          of.keys.within({first, first + tile_keys}));
+  };
+  prefetcher.clear();
+  if (tile.keys.end < task.keys.end) {
+    add_tile(task, tile.keys.end);
+  } else {
+    if (next && !next->direct) {
+      prefetcher.add_queries(problem, problem.q, problem.sequences[next->sequence], next->heads_k.first, next->queries);
+      add_tile(*next, next->keys.first);
+    }
+    prefetcher.add_queries(problem, problem.out, problem.sequences[task.sequence], task.heads_k.first, task.queries);
+  }
+  prefetcher.spread_over(tile.rows.size());
+}
+
+// `next` is the task that this thread will probably run after this one, if any.
 template <class Products>
-void run_task(const Problem& problem, const Task& task, float* partials) {
+void run_task(const Problem& problem, const Task& task, const Task* next, float* partials) {
   Scratch scratch;
   Products products(problem, task, scratch);
   const ScoreRules rules(problem, task.sequence, task.heads_k.first);
@@ -44,11 +66,15 @@ void run_task(const Problem& problem, const Task& task, float* partials) {
   const Index out_floats = round_up(problem.head_dim_v(), kLanes);
   const Index state_words = round_up(products.query_words() + out_floats + kLanes, 16);
 
+  const Sequence& sequence = problem.sequences[task.sequence];
+  const Index ahead = ceil_div(kRowsAhead, group);
   ForwardRow* rows = scratch.take<ForwardRow>(heads * head_rows);
   float* state = scratch.take<float>(heads * head_rows * state_words);
   for (Index head_k = task.heads_k.first, r = 0; head_k < task.heads_k.end; ++head_k) {
     for (Index query = task.queries.first; query < task.queries.end; ++query) {
       for (Index head = head_k * group; head < (head_k + 1) * group; ++head, ++r, state += state_words) {
+        if (query + ahead < task.queries.end)
+          prefetch_row(problem.q, {sequence.q_row, sequence.q_start + query + ahead}, head);
         float* out = state + products.query_words();
         rows[r] = {rules.row(query, head), state, out, out + out_floats, std::numeric_limits<float>::lowest()};
         std::fill_n(out, out_floats + kLanes, 0.0f);
@@ -58,11 +84,13 @@ void run_task(const Problem& problem, const Task& task, float* partials) {
   }
 
   Block block;
+  RowPrefetcher prefetcher;
   block.lines = scratch.take<float>(kBlockRows * kLineStride);
   TileWalk walk(problem, task.sequence, task.heads_k.first, task.queries, task.keys, Products::kTileKeys);
   while (const Tile* tile = walk.next()) {
     block.keys = tile->keys;
     products.start_tile(tile->keys);
+    if (!task.direct) look_ahead(problem, task, next, *tile, Products::kTileKeys, prefetcher);
     for (Index first = 0, listed = tile->rows.size(), count; first < listed; first += count) {
       count = next_rows<kBlockRows>(listed - first);
       block.count = 0;
@@ -71,13 +99,17 @@ void run_task(const Problem& problem, const Task& task, float* partials) {
       }
       block.columns = columns_seen(block.rows, count, block.keys);
       products.multiply_keys(block);
-      softmax<typename Products::Word>(rules, block);
+      softmax<typename Products::Word>(rules, block, prefetcher);
       products.multiply_values(block);
     }
   }
 
   for (Index r = 0; r < heads * head_rows; ++r) {
     const ForwardRow& row = rows[r];
+    if (r + kRowsAhead < heads * head_rows) {
+      prefetch_row(problem.out, {sequence.q_row, sequence.q_start + rows[r + kRowsAhead].query},
+                   rows[r + kRowsAhead].head);
+    }
     products.finish_row(row);
     const float total = sum_of(load(row.total));
     if (task.partial < 0) {
@@ -125,7 +157,8 @@ inline void forward(const Problem& problem, int threads) {
 #endif
   parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
     const Task& task = schedule.tasks[i];
-    (task.direct ? run_task<DirectProducts> : run_packed)(problem, task, partials.get());
+    const Task* next = i + schedule.threads < Index(schedule.tasks.size()) ? &task + schedule.threads : nullptr;
+    (task.direct ? run_task<DirectProducts> : run_packed)(problem, task, next, partials.get());
   });
   if (schedule.splits.empty()) return;
   parallel_for(schedule.splits.size(), schedule.threads,

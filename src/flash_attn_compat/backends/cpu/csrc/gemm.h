@@ -14,6 +14,25 @@ constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kTileRows = kRegisters == 16 && kLanes == 4 ? 4 : 6;
 constexpr int kPanel = kTileVectors * kLanes;  // columns
 
+// sums[i][j] += left(i) * right(j). The shorter side stays in registers while the other streams past.
+template <int Rows, int Columns, class Left, class Right>
+FAC_INLINE void add_outer_product(Floats (&sums)[Rows][Columns], Left left, Right right) {
+  constexpr bool kHoldsLeft = Rows < Columns;
+  constexpr int kHeld = std::min(Rows, Columns), kStreamed = std::max(Rows, Columns);
+  decltype(left(0)) held[kHeld];
+  FAC_UNROLL
+  for (int h = 0; h < kHeld; ++h) held[h] = kHoldsLeft ? left(h) : right(h);
+  FAC_UNROLL
+  for (int s = 0; s < kStreamed; ++s) {
+    const auto streamed = kHoldsLeft ? right(s) : left(s);
+    FAC_UNROLL
+    for (int h = 0; h < kHeld; ++h) {
+      Floats& sum = kHoldsLeft ? sums[h][s] : sums[s][h];
+      sum = multiply_add(streamed, held[h], sum);
+    }
+  }
+}
+
 // a(i, k) is a float or a word of two bf16, and b(k, j) the vector of them at column j.
 // start(i, j) gives the first value of a sum, and finish(i, j, sum) takes the last.
 template <int Rows, int Vectors, class A, class B, class Start, class Finish>
@@ -24,18 +43,12 @@ FAC_INLINE void accumulate(Index row, Index column, Index depth, A a, B b, Start
     FAC_UNROLL
     for (int j = 0; j < Vectors; ++j) sums[i][j] = start(row + i, column + j * kLanes);
   }
-  Index k = 0;
-  do {
-    decltype(b(k, column)) right[Vectors];
-    FAC_UNROLL
-    for (int j = 0; j < Vectors; ++j) right[j] = b(k, column + j * kLanes);
-    FAC_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      const auto left = splat(a(row + i, k));
-      FAC_UNROLL
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
-    }
-  } while (++k < depth);
+  if (depth < 1) __builtin_unreachable();
+  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
+    add_outer_product(
+        sums, [&](int i) FAC_LAMBDA { return splat(a(row + i, k)); },
+        [&](int j) FAC_LAMBDA { return b(k, column + j * kLanes); });
+  }
   FAC_UNROLL
   for (int i = 0; i < Rows; ++i) {
     FAC_UNROLL

@@ -9,22 +9,13 @@
 
 namespace fac::FAC_ISA {
 
-// Asks for the row that will be packed a little later. Rows of one head lie too far apart for the hardware to guess.
-FAC_INLINE void prefetch_row(const Tensor& x, const Slot* slots, Index n, Index count, Index head) {
-  constexpr Index kAhead = 8;
-  if (n + kAhead >= count) return;
-  const char* row = x.at(slots[n + kAhead].row, slots[n + kAhead].token, head);
-  const Index bytes = std::min<Index>(x.shape[3] * x.stride[3], 1024);
-  for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte);
-}
-
 template <class WordType>
 class PackedProducts {
  public:
   using Word = WordType;
   static constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
 
-  static constexpr Index kTileKeys = kMostTileKeys;
+  static constexpr Index kTileKeys = std::min(kMostTileKeys, 8192 / kPanel * kPerWord);  // a panel of values fits L1
 
   PackedProducts(const Problem& problem, const Task& task, Scratch& scratch)
       : problem_(problem),
@@ -37,8 +28,8 @@ class PackedProducts {
     // With qv, a query is q followed by qv, and a key is k followed by v.
     const Index words = k_words_ + (problem.qv ? round_up(ceil_div(head_dim_v_, kPerWord), kLanes) : 0);
     depth_ = problem.qv ? words : ceil_div(head_dim_, kPerWord);
-    keys_ = {scratch.take<Word>(Panels<Word>::words(words, kMostTileKeys)), words};
-    values_ = {scratch.take<Word>(Panels<Word>::words(kMostTileKeys / kPerWord, v_columns_)), kMostTileKeys / kPerWord};
+    keys_ = {scratch.take<Word>(Panels<Word>::words(words, kTileKeys)), words};
+    values_ = {scratch.take<Word>(Panels<Word>::words(kTileKeys / kPerWord, v_columns_)), kTileKeys / kPerWord};
     staged_ = scratch.take<Word>(std::max(kLanes * words, 2 * v_columns_));
     scales_ = scratch.take<float>(round_up(std::max(head_dim_, head_dim_v_), kLanes));
   }
@@ -101,6 +92,10 @@ class PackedProducts {
       Index c = 0;
       for (; x.stride[3] == 2 && c + 2 * kLanes <= channels; c += 2 * kLanes)
         store(out + c / 2, read<Words>(row + 2 * c));
+      if (x.stride[3] == 2 && c < channels) {
+        store(out + c / 2, Words{});
+        return void(std::memcpy(out + c / 2, row + 2 * c, 2 * (channels - c)));
+      }
       uint16_t* halves = reinterpret_cast<uint16_t*>(out);
       for (; c < round_up(channels, 2 * kLanes); ++c)
         halves[c] = c < channels ? read<uint16_t>(row + c * x.stride[3]) : 0;
@@ -116,7 +111,7 @@ class PackedProducts {
           std::fill_n(row, words, Word{});
           continue;
         }
-        prefetch_row(problem_.k, slots_, n, count_, head);
+        if (n + kRowsAhead < count_) prefetch_row(problem_.k, slots_[n + kRowsAhead], head);
         load_words(problem_.k, problem_.k_scale, slots_[n], head, head_dim_, row);
         if (problem_.qv) load_words(problem_.v, problem_.v_scale, slots_[n], head, head_dim_v_, row + k_words_);
       }
@@ -129,7 +124,7 @@ class PackedProducts {
     for (Index first = 0; first < count_; first += kPerWord) {
       for (Index n = first; n < first + kPerWord; ++n) {
         float* row = rows + (n - first) * v_columns_;
-        prefetch_row(problem_.v, slots_, n, count_, head);
+        if (n + kRowsAhead < count_) prefetch_row(problem_.v, slots_[n + kRowsAhead], head);
         if (n < count_) {
           load_floats(problem_.v, problem_.v_scale, slots_[n], head, head_dim_v_, row);
         } else {
@@ -153,7 +148,7 @@ class PackedProducts {
   Panels<Word> keys_, values_;  // [channel][key] and [key][channel]
   Word* staged_;
   float* scales_;
-  Slot slots_[kMostTileKeys];
+  Slot slots_[kTileKeys];
 };
 
 }  // namespace fac::FAC_ISA

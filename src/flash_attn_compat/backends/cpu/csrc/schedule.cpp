@@ -78,6 +78,7 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   const double total = total_cost(problem);
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
   const double fair_cost = schedule.threads > 1 ? total / (threads * kTasksPerThread) : total;
+  const bool splits_given = problem.num_splits > 1;  // 1 is FA3's default, and would leave threads idle
   const Index group = problem.group(), heads_k = problem.heads_k();
   // Where a token's heads lie side by side, a task that waits on memory takes as many of them as balance allows.
   const auto adjacent = [](const Tensor& x) { return x.stride[2] == x.shape[3] * x.stride[3]; };
@@ -100,7 +101,7 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
         const Index task_rows = queries.size() * group;
         const double head_cost = cost_of(problem, sequence, queries, 1);
         Index most_parts = task_rows > kMostSplitRows ? 1 : std::max<Index>(1, keys.size() / kLeastSplitKeys);
-        if (problem.num_splits) most_parts = task_rows > kMostSplitRows ? 1 : problem.num_splits;
+        if (splits_given) most_parts = task_rows > kMostSplitRows ? 1 : problem.num_splits;
         if (direct && heads_adjacent && length * group <= kBlockRows) {
           heads = std::clamp<double>(fair_cost * most_parts / head_cost + 0.5, 1, kBlockRows / task_rows);
           heads = ceil_div(heads_k - head, ceil_div(heads_k - head, heads));
@@ -108,7 +109,7 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
         const Range task_heads{head, std::min(head + heads, heads_k)};
         const Task task{index, task_heads, queries, keys, direct, head_cost * task_heads.size()};
         const Index parts = std::min<double>(most_parts, task.cost / fair_cost + 0.5);
-        add(schedule, problem, task, problem.num_splits ? most_parts : std::max<Index>(parts, 1));
+        add(schedule, problem, task, splits_given ? most_parts : std::max<Index>(parts, 1));
       }
     }
   }

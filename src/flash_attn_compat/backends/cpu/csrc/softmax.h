@@ -1,6 +1,7 @@
 // The online softmax of the forward pass, for a block of rows and one tile of keys.
 #pragma once
 
+#include "prefetch.h"
 #include "schedule.h"
 #include "scores.h"
 
@@ -70,7 +71,7 @@ FAC_INLINE Floats exponentiate(const ScoreRules& rules, const ForwardRow& row, I
 }
 
 template <class Word>
-void softmax(const ScoreRules& rules, Block& block) {
+void softmax(const ScoreRules& rules, Block& block, RowPrefetcher& prefetcher) {
   const Range keys = block.keys, columns = widened(block.columns, 2 * kLanes);
   for (Index first = 0; first < block.count; first += kLanes) {
     // kLanes rows at a time, so that one vector holds all their maxima.
@@ -85,6 +86,7 @@ void softmax(const ScoreRules& rules, Block& block) {
         maximum(fold_each(largest, [](Floats a, Floats b) FAC_LAMBDA { return maximum(a, b); }), before);
     store(block.rescale + first, exp2((before - after) * rules.to_log2));
     for (Index i = 0; i < count; ++i) {
+      prefetcher.step();
       ForwardRow& row = *rows[i];
       row.max = after[i];
       float* line = block.line(first + i);
