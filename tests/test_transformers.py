@@ -43,8 +43,8 @@ def implementation():
 @pytest.fixture
 def calls(monkeypatch):
     """The requests that reach a backend."""
-    seen, run = [], ops.run_forward
-    monkeypatch.setattr(ops, "run_forward", lambda request: seen.append(request) or run(request))
+    seen = []
+    monkeypatch.setattr(ops, "interceptors", [lambda call: seen.append(call) or ops.plan(call).kernel.forward(call)])
     return seen
 
 

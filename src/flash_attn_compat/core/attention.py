@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import ops
 from .features import without_gradient
-from .library import runs_eagerly
-from .plans import check_tensors, route
+from .library import untraced
+from .plans import check_tensors, eager_kernel, route
 from .request import TENSOR_COUNT, Request, Result
 from .router import Explained, thread_state
 
@@ -19,8 +19,14 @@ if TYPE_CHECKING:
 def attend(request: Request, out: Tensor | None = None) -> Result:
     """`out` is an offer: the result may be written there, or to a new tensor."""
     request, recorded = admit(request)
-    if runs_eagerly(*tuple(request)[:TENSOR_COUNT], out):  # torch 2.6 cannot compile a NamedTuple's slice
-        return ops.run_recorded(request) if recorded else ops.run_forward(request, out)
+    if untraced() and (kernel := eager_kernel(request)) is not None:
+        if recorded:
+            return ops.run_recorded(request)
+        if ops.interceptors:
+            return ops.run_forward(request)
+        if type(out) is Tensor and hasattr(kernel, "forward_into"):
+            return kernel.forward_into(request, out)
+        return kernel.forward(request)
     check_tensors(request)
     if (sharding := sharding_of(request)) is not None:
         return sharding.result(attend(sharding.localize(request)))
@@ -36,7 +42,8 @@ def dropout_mask(request: Request) -> Tensor:
 
 def sharding_of(request: Request, *others: Any) -> "Sharding | None":
     """None unless an argument is a DTensor."""
-    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*tuple(request)[:TENSOR_COUNT], *others)):
+    tensors = tuple(request)[:TENSOR_COUNT]  # torch 2.6 cannot compile a NamedTuple's slice
+    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*tensors, *others)):
         return None
     from .sharding import Sharding  # torch.distributed.tensor is slow to import, and some builds lack it
 

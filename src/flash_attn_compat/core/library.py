@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_map
 
 _LIBRARY = torch.library.Library("flash_attn_compat", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "SymInt", bool: "bool", str: "str"}
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+# A subclass may have no memory of its own for a kernel to read.
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _NO_FORWARD_MODE = "flash_attn_compat has no forward-mode derivative (jvp); use a backward pass"
 
 
@@ -112,10 +113,13 @@ def autocast_off() -> AbstractContextManager[Any]:
 
 def runs_eagerly(*tensors: Any) -> bool:
     """Whether nothing traces or transforms this call. Skipping the dispatcher then saves more than a small kernel."""
+    return untraced() and PLAIN_TYPES.issuperset(map(type, tensors)) and not tensors[0].is_meta
+
+
+def untraced() -> bool:
+    """The part of `runs_eagerly` that does not depend on the tensors."""
     return not (
         torch.compiler.is_compiling()
-        or not _PLAIN.issuperset(map(type, tensors))  # a subclass may have no memory of its own for a kernel to read
-        or tensors[0].is_meta
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_any_autocast_enabled()

@@ -19,14 +19,10 @@ _REQUEST = schema_of(Request)
 interceptors: list[Callable[[Request], Result]] = []
 
 
-def run_forward(request: Request, out: Tensor | None = None) -> Result:
-    """Every forward pass comes through here, with or without the operator around it."""
+def run_forward(request: Request) -> Result:
     if interceptors:
         return interceptors[-1](request)
-    kernel = plan(request).kernel
-    if out is not None and hasattr(kernel, "forward_into"):
-        return kernel.forward_into(request, out)
-    return kernel.forward(request)
+    return plan(request).kernel.forward(request)
 
 
 def _forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:

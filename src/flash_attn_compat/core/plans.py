@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import backends
 from .backend import Backend, Kernel
 from .checks import check
+from .library import PLAIN_TYPES
 from .request import TENSOR_COUNT, TENSOR_FIELDS, Facts, Request, Spec
 from .router import Route, choose, follow
 
@@ -24,6 +25,16 @@ def plan(request: Request) -> Plan:
     return _plan(_key(request))
 
 
+def eager_kernel(request: Request) -> Kernel | None:
+    """The plan's kernel, or None unless all tensors are plain ones with memory. One look-up answers both."""
+    try:
+        return _eager_kernel(_key(request))
+    except TypeError:
+        if PLAIN_TYPES.issuperset(map(type, request[:TENSOR_COUNT])):
+            raise
+        return None  # a subclass with symbolic sizes, which have no hash
+
+
 def route(request: Request) -> Route:
     facts = _facts(_key(request))
     backend, chosen = _choose(facts)
@@ -33,6 +44,7 @@ def route(request: Request) -> Route:
 def forget_plans() -> None:
     """For when a backend's availability changes."""
     _plan.cache_clear()
+    _eager_kernel.cache_clear()
 
 
 def check_tensor(name: str, value: Any) -> None:
@@ -49,20 +61,26 @@ def check_tensors(request: Request) -> None:
 def _key(request: Request) -> tuple[Any, ...]:
     tensors: Any = request[:TENSOR_COUNT]
     try:
-        return (*[x if x is None else (x.shape, x.dtype, x.device) for x in tensors], *request[TENSOR_COUNT:])
+        return (*[x if x is None else (x.shape, x.dtype, x.device, type(x)) for x in tensors], *request[TENSOR_COUNT:])
     except AttributeError:
         check_tensors(request)
         raise
 
 
 def _facts(key: tuple[Any, ...]) -> Facts:
-    specs: Any = [spec and Spec(*spec) for spec in key[:TENSOR_COUNT]]
+    specs: Any = [spec and Spec(*spec[:3]) for spec in key[:TENSOR_COUNT]]
     return Facts(*specs, *key[TENSOR_COUNT:])
 
 
 def _choose(facts: Facts) -> tuple[Backend | None, Route]:
     check(facts)
     return choose(backends.load_all(), facts.q, facts.backend, lambda backend: backend.declines(facts))
+
+
+@lru_cache(maxsize=4096)
+def _eager_kernel(key: tuple[Any, ...]) -> Kernel | None:
+    plain = key[0][2].type != "meta" and all(spec[3] in PLAIN_TYPES for spec in key[:TENSOR_COUNT] if spec)
+    return _plan(key).kernel if plain else None
 
 
 @lru_cache(maxsize=4096)

@@ -13,6 +13,8 @@ import torch
 from .backend import Routable
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_BACKEND"
+# os.environ raises and catches two exceptions over a missing name, which every call would pay for.
+_ENVIRONMENT, _ENCODED_VARIABLE = os.environ._data, os.environ.encodekey(ENVIRONMENT_VARIABLE)  # type: ignore[attr-defined]
 BACKEND_NAMES = ("flash_attn", "tilelang", "fla", "npu", "cpu", "torch", "vanilla")
 
 AnyBackend = TypeVar("AnyBackend", bound=Routable)
@@ -89,7 +91,9 @@ def current_pin(backend: str | None) -> str:
         return _valid("backend", backend)
     if thread_state.pin:
         return thread_state.pin
-    name = os.environ.get(ENVIRONMENT_VARIABLE)
+    if _ENCODED_VARIABLE not in _ENVIRONMENT:
+        return ""
+    name = os.environ[ENVIRONMENT_VARIABLE]
     return _valid(ENVIRONMENT_VARIABLE, name) if name else ""
 
 
