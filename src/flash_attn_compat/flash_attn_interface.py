@@ -11,7 +11,7 @@ from .core.new_tokens import NewTokens
 from .core.outputs import fa2_lse
 from .core.passes import backward_pass, forward_pass
 from .core.plans import check_tensor
-from .core.request import Request
+from .core.request import Request, replaced
 
 __all__ = [
     "flash_attn_func",
@@ -58,10 +58,8 @@ def flash_attn_func(
     Returns the output, or (out, softmax_lse, S_dmask) with `return_attn_probs`.
     """
     request = make_request(
-        q, k, v,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic, s_aux=s_aux, k_scale=k_scale, v_scale=v_scale,
-        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
     )  # fmt: skip
     return _with_probs(request) if return_attn_probs else attend(request).out
 
@@ -100,11 +98,9 @@ def flash_attn_varlen_func(
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
-        q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic, s_aux=s_aux, k_scale=k_scale, v_scale=v_scale,
-        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table,
     )  # fmt: skip
     return _with_probs(request) if return_attn_probs else attend(request).out
 
@@ -259,15 +255,17 @@ def flash_attn_with_kvcache(
     Returns the output, or (out, softmax_lse) with `return_softmax_lse`.
     """
     request = make_request(
-        q, k_cache, v_cache, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, num_splits=integer("num_splits", num_splits), needs_lse=bool(return_softmax_lse),
-        s_aux=s_aux, k_scale=k_scale, v_scale=v_scale,
-        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False,
+        s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
+        block_table=block_table, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
+        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        num_splits=integer("num_splits", num_splits), needs_lse=bool(return_softmax_lse),
     )  # fmt: skip
-    new = NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved))  # type: ignore[arg-type]
-    out, lse, _ = attend_with_cache(request, new)
+    if k is None and v is None and rotary_cos is None and rotary_sin is None:
+        out, lse, _ = attend(request)
+    else:
+        new = NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved))  # type: ignore[arg-type]
+        out, lse, _ = attend_with_cache(request, new)
     return (out, fa2_lse(lse)) if return_softmax_lse else out
 
 
@@ -404,6 +402,6 @@ _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:
-    request = request._replace(needs_lse=True, needs_dropout_mask=request.dropout_p > 0)
+    request = replaced(request, needs_lse=True, needs_dropout_mask=request.dropout_p > 0)
     out, lse, _ = attend(request)
     return out, fa2_lse(lse), dropout_mask(request) if request.needs_dropout_mask else out.new_empty(0)

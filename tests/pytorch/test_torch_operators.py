@@ -17,6 +17,8 @@ from tests.conformance import CASES, Case, prepare
 from . import stand_ins
 
 HALF, BF16, FLOAT = torch.float16, torch.bfloat16, torch.float32
+FLASH = "flash" if torch.__version__ >= "2.7" else "efficient"  # the backend leaves out torch 2.6's flash operator
+needs_flash = pytest.mark.skipif(FLASH != "flash", reason="the efficient operator has no GQA, windows or pages")
 
 
 def call(case, dtype, backward=False, **options):
@@ -30,9 +32,9 @@ def call(case, dtype, backward=False, **options):
 @pytest.mark.parametrize(
     ("machine", "dtype", "case", "options", "operator", "operator_dtype"),
     [
-        ("a100", BF16, CASES["varlen-window"], {}, "flash", BF16),
-        ("b200", HALF, CASES["head-dim-v-smaller"], {}, "flash", HALF),
-        ("a100", BF16, CASES["head-dim-256"], {}, "flash", BF16),
+        pytest.param("a100", BF16, CASES["varlen-window"], {}, "flash", BF16, marks=needs_flash),
+        ("b200", HALF, CASES["head-dim-v-smaller"], {}, FLASH, HALF),
+        ("a100", BF16, CASES["head-dim-256"], {}, FLASH, BF16),
         ("rtx4090", BF16, CASES["head-dim-256"], {}, "efficient", BF16),
         ("a100", BF16, CASES["head-dim-320"], {}, "efficient", BF16),
         ("a100", FLOAT, CASES["varlen-causal"], {}, "efficient", FLOAT),
@@ -54,7 +56,11 @@ def test_one_launch_of_the_best_operator(machine, dtype, case, options, operator
 @pytest.mark.parametrize(
     ("machine", "name"),
     [
-        *(("a100", name) for name in ("gqa", "strides-heads_first", "varlen", "decode-rows", "decode-pages-256")),
+        *(
+            pytest.param("a100", name, marks=needs_flash)
+            for name in ("gqa", "strides-heads_first", "varlen", "decode-rows", "decode-pages-256")
+        ),
+        ("a100", "plain"),
         ("t4", "plain"),
     ],
     indirect=["machine"],

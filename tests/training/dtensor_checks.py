@@ -1,5 +1,7 @@
 """Every rank runs this, and compares sharded calls with the same calls on whole tensors."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -86,10 +88,24 @@ def check_other_signatures(mesh):
         lambda *qkv: vllm.flash_attn_varlen_func(*qkv, n, cu, n, cu),
     ):
         compare(fn, leaves(qkv), [shard(mesh, x, Shard(1)) for x in qkv])
-    qkv = torch.randn(2, 9, 3, 4, 16, requires_grad=True)
-    out = fa.flash_attn_qkvpacked_func(shard(mesh, qkv, Shard(3)))
-    assert out.placements == (HEADS,)
-    assert_close(whole(out), fa.flash_attn_qkvpacked_func(qkv))
+
+
+def check_packed_signatures(mesh):
+    cu, n = packed(19)[3:]
+    for fn, shapes in (
+        (fa.flash_attn_qkvpacked_func, [(2, 9, 3, 4, 16)]),
+        (fa3.flash_attn_qkvpacked_func, [(2, 9, 3, 4, 16)]),
+        (fa.flash_attn_kvpacked_func, [(2, 9, 4, 16), (2, 9, 2, 2, 16)]),
+        (lambda qkv: fa.flash_attn_varlen_qkvpacked_func(qkv, cu, n), [(19, 3, 4, 16)]),
+        (lambda q, kv: fa.flash_attn_varlen_kvpacked_func(q, kv, cu, cu, n, n), [(19, 4, 16), (19, 2, 2, 16)]),
+    ):
+        plain = leaves(map(torch.randn, shapes))
+        sharded = [shard(mesh, x, Shard(x.dim() - 2)) for x in plain]
+        got, want = fn(*sharded), fn(*plain)
+        assert got.placements == (Shard(got.dim() - 2),)
+        assert_close(whole(got), want)
+        grads = torch.autograd.grad(got, sharded, got.detach().cos())
+        assert_close([whole(x) for x in grads], torch.autograd.grad(want, plain, want.detach().cos()))
 
 
 def check_cache_append(mesh):
@@ -168,5 +184,5 @@ if __name__ == "__main__":
             torch.manual_seed(0)
             check(world)
     dist.barrier()
-    dist.destroy_process_group()
-    print("all checks passed")
+    print("all checks passed", flush=True)
+    os._exit(0)  # torch 2.6 can deadlock on the GIL as it destroys a gloo group

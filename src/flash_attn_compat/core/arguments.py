@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
 
 from .checks import MAX_SEQLEN
 from .dropout import draw_seed
@@ -20,48 +22,50 @@ def make_request(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *,
+    dropout_p: float | None = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = None,
     softcap: float | None = 0.0,
-    dropout_p: float | None = 0.0,
-    max_seqlen_q: int | Tensor | None = None,
-    max_seqlen_k: int | Tensor | None = None,
-    block_size: BlockSize = None,
-    backend: str | None = None,
-    autocast: bool = True,
-    draws_seed: bool = True,  # a backward pass must be given the forward pass's
-    qv: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    cache_batch_idx: Tensor | None = None,
-    block_table: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    qk_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
     s_aux: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
-    seed: Tensor | None = None,
-    attention_chunk: int = 0,
-    num_splits: int = 0,
-    deterministic: bool = False,
+    block_size: BlockSize = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    backend: str | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    block_table: Tensor | None = None,
     from_cache: bool = False,
+    seqused_k: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    num_splits: int = 0,
     needs_lse: bool = False,
+    qv: Tensor | None = None,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
+    qk_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    seed: Tensor | None = None,
     needs_dropout_mask: bool = False,
     needs_grad: bool = False,
+    autocast: bool = True,
+    draws_seed: bool = True,  # a backward pass must be given the forward pass's
 ) -> Request:
-    """The arguments from `qv` on are Request's own. Passing them as **fields would double this function's time."""
+    """Up to `backend`, the arguments are in `flash_attn_func`'s order, so that its kin can pass them by position.
+
+    Keyword-only arguments, or **fields, would each double this function's time.
+    """
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         for name, value in ("q", q), ("k", k), ("v", v):
             check_tensor(f"{name}_cache" if name != "q" and from_cache else name, value)
-    if autocast and torch._C._is_any_autocast_enabled():
+    if autocast and _is_any_autocast_enabled():
         cached = from_cache or block_table is not None
         q, qv = autocast_to(q, k if cached else None), autocast_to(qv, k if cached else None)
         k, v = (k, v) if cached else (autocast_to(k), autocast_to(v))
@@ -73,13 +77,14 @@ def make_request(
         seed = draw_seed(q.device)
     block_q, block_k = (0, 0) if block_size is None else _block_size(block_size, block_indices is not None)
     if softmax_scale is None:
-        head_dim = q.shape[-1] if q.dim() else 0
+        shape = q.shape
+        head_dim = shape[-1] if shape else 0
         if qv is not None and isinstance(qv, Tensor):
             head_dim += qv.shape[-1]
         softmax_scale = head_dim**-0.5 if head_dim else 1.0
     elif type(softmax_scale) is not float:
         softmax_scale = number("softmax_scale", softmax_scale)
-    return Request(
+    fields = (
         q, k, v, qv, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx, block_table,
         k_scale, v_scale, qk_descale, v_descale, alibi_slopes, s_aux, block_indices, block_mask, seed,
         softmax_scale, left, 0 if causal else right, attention_chunk,
@@ -89,6 +94,8 @@ def make_request(
         block_q, block_k, num_splits, deterministic, from_cache, needs_lse, needs_dropout_mask, needs_grad,
         current_pin(backend),
     )  # fmt: skip
+    # The class's own constructor takes three times as long, but it is the only one that torch 2.6 can compile.
+    return Request(*fields) if is_compiling() else tuple.__new__(Request, fields)
 
 
 def integer(name: str, value: Any) -> int:
@@ -106,6 +113,8 @@ def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ..
     if packed.dim() != len(axes) + 3 or packed.shape[-3] != len(name):
         wanted = f"({', '.join(axes)}, {len(name)}, heads, head_dim)"
         raise ValueError(f"{name} has shape {tuple(packed.shape)}; it must be {wanted}")
+    if hasattr(packed, "device_mesh"):  # torch 2.6 cannot unbind a DTensor
+        return tuple(part.squeeze(-3) for part in packed.split(1, -3))
     return packed.unbind(-3)
 
 
@@ -128,7 +137,7 @@ def _window(window_size: Any) -> tuple[int, int]:
 def _max_seqlen(name: str, value: Any) -> int:
     if type(value) is int and 0 <= value <= MAX_SEQLEN:
         return value
-    if isinstance(value, Tensor) and (torch.compiler.is_compiling() or value.device.type != "cpu"):
+    if isinstance(value, Tensor) and (is_compiling() or value.device.type != "cpu"):
         return -1  # reading it would stall the device or break the graph, and the token count is a bound too
     bound = integer(name, value)
     if bound < 0:
@@ -151,7 +160,9 @@ def autocast_to(x: Any, cache: Tensor | None = None) -> Any:
     castable = (torch.float16, torch.bfloat16, torch.float32)
     if not (isinstance(x, Tensor) and x.dtype in castable):
         return x
-    if not (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)):
+    # torch 2.6 cannot compile the question. Of the devices that a compiler meets, only meta has no autocast.
+    available = not x.is_meta if is_compiling() else torch.amp.is_autocast_available(x.device.type)
+    if not (available and torch.is_autocast_enabled(x.device.type)):
         return x
     if cache is not None and cache.dtype in castable:
         return x.to(cache.dtype)

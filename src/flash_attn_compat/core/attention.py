@@ -7,9 +7,10 @@ from torch import Tensor
 
 from . import ops
 from .features import without_gradient
+from .keys import plain_key
 from .library import untraced
-from .plans import check_tensors, eager_kernel, route
-from .request import TENSOR_COUNT, Request, Result
+from .plans import check_tensors, plan_of, route
+from .request import TENSOR_COUNT, Request, Result, replaced
 from .router import Explained, thread_state
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 def attend(request: Request, out: Tensor | None = None) -> Result:
     """`out` is an offer: the result may be written there, or to a new tensor."""
     request, recorded = admit(request)
-    if untraced() and (kernel := eager_kernel(request)) is not None:
+    if untraced(request.q) and (key := plain_key(request, TENSOR_COUNT)):
+        kernel = plan_of(key).kernel
         if recorded:
             return ops.run_recorded(request)
         if ops.interceptors:
@@ -42,7 +44,7 @@ def dropout_mask(request: Request) -> Tensor:
 
 def sharding_of(request: Request, *others: Any) -> "Sharding | None":
     """None unless an argument is a DTensor."""
-    tensors = tuple(request)[:TENSOR_COUNT]  # torch 2.6 cannot compile a NamedTuple's slice
+    tensors = tuple(request)[:TENSOR_COUNT]
     if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*tensors, *others)):
         return None
     from .sharding import Sharding  # torch.distributed.tensor is slow to import, and some builds lack it
@@ -56,16 +58,16 @@ def admit(request: Request) -> tuple[Request, bool]:
         request.q.requires_grad
         or request.k.requires_grad
         or request.v.requires_grad
-        or getattr(request.s_aux, "requires_grad", False)
-        or getattr(request.qv, "requires_grad", False)
+        or (request.s_aux is not None and getattr(request.s_aux, "requires_grad", False))
+        or (request.qv is not None and getattr(request.qv, "requires_grad", False))
     )
     if recorded:
         check_tensors(request)
         # Inference-only calls run, as they do upstream, and raise if a backward pass reaches them.
-        request = request._replace(needs_grad=not without_gradient(request))
+        request = replaced(request, needs_grad=not without_gradient(request))
     elif request.dropout_p and torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
         # vmap hides requires_grad. A backward pass can make up for that, except where it must repeat the dropout.
-        request = request._replace(needs_grad=not without_gradient(request))
+        request = replaced(request, needs_grad=not without_gradient(request))
     if thread_state.explaining:
         raise Explained(route(request))
     return request, recorded

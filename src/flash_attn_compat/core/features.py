@@ -46,6 +46,7 @@ FEATURES = {
     "block_indices": Feature("block_indices", lambda call: call.block_indices is not None),
     "block_mask": Feature("block_mask", lambda call: call.block_mask is not None),
 }
+_INFERENCE_ONLY = tuple(feature for feature in FEATURES.values() if not feature.has_gradient)
 
 
 def features_of(facts: Facts) -> list[str]:
@@ -54,5 +55,5 @@ def features_of(facts: Facts) -> list[str]:
 
 def without_gradient(facts: Facts) -> list[str]:
     """The parts of a call that are for inference only."""
-    found = [FEATURES[name].title for name in features_of(facts) if not FEATURES[name].has_gradient]
+    found = [feature.title for feature in _INFERENCE_ONLY if feature.used_by(facts)]
     return [*found, "flash_attn_with_kvcache"] if facts.from_cache else found

@@ -9,8 +9,10 @@ from torch import Tensor
 from .arguments import autocast_to, integer
 from .attention import admit, attend, sharding_of
 from .checks import MAX_SEQLEN
-from .library import define, runs_eagerly, schema_of
+from .keys import Key, facts_of, key_of, plain_key
+from .library import define, schema_of, untraced
 from .new_tokens import (
+    NEW_TENSOR_COUNT,
     NewTokens,
     check_facts,
     check_types,
@@ -20,9 +22,9 @@ from .new_tokens import (
     queries_advance,
 )
 from .ops import interceptors
-from .plans import Plan, check_tensor, check_tensors, plan
+from .plans import Plan, check_tensor, check_tensors, plan, plan_of
 from .quantization import QUANTIZED, encode, fit_scale, unpacked_shape
-from .request import TENSOR_COUNT, Request, Result, Spec
+from .request import TENSOR_COUNT, Request, Result, batch_size, replaced
 from .rotary import rotate
 from .sequences import Sequences, key_slots, locate_tokens
 
@@ -47,7 +49,7 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
     if cache_seqlens is None or (isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()):
         return cache_seqlens
     check_tensor("q", q)
-    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    batch = batch_size(q, cu_seqlens_q)
     if isinstance(cache_seqlens, Tensor):
         return cache_seqlens.expand(batch)
     if isinstance(cache_seqlens, (list, tuple)):
@@ -69,15 +71,23 @@ def attend_with_cache(request: Request, new: NewTokens, out: Tensor | None = Non
     if request.seqused_k is None:
         raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
     _, recorded = admit(request)
-    if torch._C._is_any_autocast_enabled():
-        new = new._replace(k_new=autocast_to(new.k_new, request.q), v_new=autocast_to(new.v_new, request.q))
-    if runs_eagerly(*tuple(request)[:TENSOR_COUNT], *tuple(new)[:-1]):
-        if not recorded and (result := _append_and_forward(request, new)) is not None:
-            return result
+    if (
+        untraced(request.q)
+        and (key := plain_key(request, TENSOR_COUNT))
+        and (new_key := plain_key(new, NEW_TENSOR_COUNT))
+    ):
+        kernel = _admit_tokens(plan_of(key), new_key)
+        if kernel is not None and not (recorded or interceptors):  # an interceptor must see the attention alone
+            check_writable(request)
+            found = None if request.q.is_cuda else check_values(request, new)
+            if (result := kernel.append_and_forward(request, new, found)) is not None:
+                return result
         with torch.no_grad():
             q, seqused_k = _append(request, new)
     else:
         check_tensors(request)
+        if torch._C._is_any_autocast_enabled():
+            new = replaced(new, k_new=autocast_to(new.k_new, request.q), v_new=autocast_to(new.v_new, request.q))
         if (sharding := sharding_of(request, *new)) is not None:
             local = sharding.localize(request, appending=True), sharding.localize(new)
             return sharding.result(attend_with_cache(*local))
@@ -87,40 +97,28 @@ def attend_with_cache(request: Request, new: NewTokens, out: Tensor | None = Non
         q = request.q
     elif request.q.requires_grad:
         q = q + (request.q - request.q.detach())  # stay in the graph, so that a backward pass raises
-    return attend(request._replace(q=q, seqused_k=seqused_k), out)
-
-
-def _append_and_forward(request: Request, new: NewTokens) -> Result | None:
-    chosen = plan(request)
-    if interceptors or not _admit_tokens(chosen, request, new):  # an interceptor must see the attention alone
-        return None
-    found = None if request.q.is_cuda else check_values(request, new, lengths_after(request, new))
-    return cast(AppendingKernel, chosen.kernel).append_and_forward(request, new, found)
-
-
-def _admit_tokens(chosen: Plan, request: Request, new: NewTokens) -> bool:
-    """The checks that read no tensor. Returns whether the kernel appends such tokens itself."""
-    fuses = _fuses(chosen, *[x if x is None else (x.shape, x.dtype, x.device) for x in new[:-1]])
-    check_writable(request)
-    return fuses
+    return attend(replaced(request, q=q, seqused_k=seqused_k), out)
 
 
 @lru_cache(maxsize=4096)
-def _fuses(chosen: Plan, *key: Any) -> bool:
-    specs: Any = [spec and Spec(*spec) for spec in key]
-    check_facts(chosen.facts, NewTokens(*specs))
-    return hasattr(chosen.kernel, "fuses") and chosen.kernel.fuses(NewTokens(*specs))
+def _admit_tokens(chosen: Plan, key: Key) -> AppendingKernel | None:
+    """The new tokens' static checks. Returns the plan's kernel, if it appends such tokens itself."""
+    new = facts_of(NewTokens, key)
+    check_facts(chosen.facts, new)
+    fuses = hasattr(chosen.kernel, "fuses") and chosen.kernel.fuses(new)
+    return cast(AppendingKernel, chosen.kernel) if fuses else None
 
 
 def _append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     """Returns the rotated queries (empty without rotary) and the new lengths."""
     assert request.seqused_k is not None
     chosen = plan(request)
-    _admit_tokens(chosen, request, new)
+    _admit_tokens(chosen, key_of(new, NEW_TENSOR_COUNT))
+    check_writable(request)
     k, v, offsets = new.k_new, new.v_new, new.cu_seqlens_k_new
     seqused_k = lengths_after(request, new)
     if chosen.backend.reads_on_host or k.device.type != "cuda" or offsets is not None:
-        check_values(request, new, seqused_k)
+        check_values(request, new)
     if offsets is not None:
         total = int(offsets[-1])
         k, v = k[:total], v[:total]

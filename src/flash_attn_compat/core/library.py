@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map
 
 _LIBRARY = torch.library.Library("flash_attn_compat", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "SymInt", bool: "bool", str: "str"}
-# A subclass may have no memory of its own for a kernel to read.
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _NO_FORWARD_MODE = "flash_attn_compat has no forward-mode derivative (jvp); use a backward pass"
 
 
@@ -111,18 +110,14 @@ def autocast_off() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast() if _is_any_autocast_enabled() else nullcontext()
 
 
-def runs_eagerly(*tensors: Any) -> bool:
+def untraced(q: Tensor) -> bool:
     """Whether nothing traces or transforms this call. Skipping the dispatcher then saves more than a small kernel."""
-    return untraced() and PLAIN_TYPES.issuperset(map(type, tensors)) and not tensors[0].is_meta
-
-
-def untraced() -> bool:
-    """The part of `runs_eagerly` that does not depend on the tensors."""
     return not (
-        torch.compiler.is_compiling()
+        is_compiling()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_any_autocast_enabled()
         or _is_tracing()
         or forward_ad._current_level >= 0
+        or q.is_meta
     )

@@ -1,5 +1,6 @@
 """The tokens that a call appends to a KV cache, and their checks."""
 
+from operator import add, sub
 from typing import NamedTuple
 
 import torch
@@ -21,13 +22,16 @@ class NewTokens(NamedTuple):
     rotary_interleaved: bool = True
 
 
+NEW_TENSOR_COUNT = NewTokens._fields.index("rotary_interleaved")
 _LABELS = {"k_new": "k", "v_new": "v"}
 
 
 def check_types(new: NewTokens) -> None:
-    for field, value in zip(NewTokens._fields[:-1], new, strict=False):
-        if not isinstance(value, Tensor) and (value is not None or field in _LABELS):
-            check_tensor(_LABELS.get(field, field), value)
+    check_tensor("k", new.k_new)
+    check_tensor("v", new.v_new)
+    for index in range(2, NEW_TENSOR_COUNT):
+        if new[index] is not None:
+            check_tensor(NewTokens._fields[index], new[index])
 
 
 def check_facts(request: Facts, new: NewTokens) -> None:
@@ -70,14 +74,16 @@ def check_writable(request: Request) -> None:
             raise ValueError(f"{name} was made in inference mode; appending to it needs that mode too")
 
 
-def check_values(request: Request, new: NewTokens, seqused_k: Tensor) -> Sequences:
-    """Returns the sequences as they will be after the append, which gives them `seqused_k`."""
+def check_values(request: Request, new: NewTokens) -> Sequences:
+    """Returns the sequences as they will be after the append."""
     assert request.seqused_k is not None
     capacity = request.capacity
     before = in_range("cache_seqlens", request.seqused_k.tolist(), [capacity] * request.batch, "the capacity")
-    if new.cu_seqlens_k_new is not None:
-        read_offsets("cu_seqlens_k_new", new.cu_seqlens_k_new, len(new.k_new))
-    added = [end - start for start, end in zip(before, seqused_k.tolist(), strict=True)]
+    if new.cu_seqlens_k_new is None:
+        added = [new.k_new.shape[1]] * len(before)
+    else:
+        offsets = read_offsets("cu_seqlens_k_new", new.cu_seqlens_k_new, len(new.k_new))
+        added = list(map(sub, offsets[1:], offsets))
     for index, (length, count) in enumerate(zip(before, added, strict=True)):
         if length + count > capacity:
             raise ValueError(
@@ -86,7 +92,7 @@ def check_values(request: Request, new: NewTokens, seqused_k: Tensor) -> Sequenc
             )
     if request.cache_leftpad is not None:
         in_range("cache_leftpad", request.cache_leftpad.tolist(), before, "the slots in use")
-    found = sequences(request._replace(seqused_k=seqused_k))
+    found = sequences(request, seqused_k=tuple(map(add, before, added)))
     if new.rotary_cos is not None:
         rows, advance = len(new.rotary_cos), queries_advance(request)
         if new.rotary_seqlens is not None:

@@ -1,15 +1,20 @@
 """One attention call, in the single form that all signatures produce and all backends read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])  # a named tuple
 
 
 class Request(NamedTuple):
     """Independent fields, tensors first. The operators' schemas are derived from these annotations.
 
     Axes: B sequences, Sq queries, Sk keys, H query heads, Hk key heads, D and Dv channels.
+
+    torch 2.6 cannot compile a named tuple's properties, slices or `_replace`. Code that the compiler traces, which is
+    all that runs above the operators, uses the functions below this class instead.
     """
 
     q: Tensor  # (B, Sq, H, D), or (total_q, H, D) with cu_seqlens_q
@@ -52,7 +57,7 @@ class Request(NamedTuple):
 
     @property
     def batch(self) -> int:
-        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+        return batch_size(self.q, self.cu_seqlens_q)
 
     @property
     def heads(self) -> int:
@@ -68,7 +73,7 @@ class Request(NamedTuple):
 
     @property
     def head_dim_v(self) -> int:
-        return self.v.shape[-1] * (8 if self.v.dtype == torch.int32 else 1)
+        return _channels(self.v)
 
     @property
     def page_size(self) -> int:
@@ -92,17 +97,16 @@ class Request(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:-1], self.head_dim_v)
+        return out_shape(self.q, self.v)
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
-        *batch, tokens, heads, _ = self.q.shape
-        return (*batch, heads, tokens)
+        return lse_shape(self.q)
 
     @property
     def compute_dtype(self) -> torch.dtype:
         """The dtype of scores and of the LSE."""
-        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+        return compute_dtype(self.q)
 
     def label(self, field: str) -> str:
         """The name by which the caller knows a field."""
@@ -112,6 +116,35 @@ class Request(NamedTuple):
 _CACHE_LABELS = {"k": "k_cache", "v": "v_cache", "seqused_k": "cache_seqlens"}
 TENSOR_COUNT = Request._fields.index("softmax_scale")
 TENSOR_FIELDS = Request._fields[:TENSOR_COUNT]
+
+
+def replaced(fields: Fields, **changes: Any) -> Fields:
+    kind: Any = type(fields)
+    values = list(fields)
+    for name, value in changes.items():
+        values[kind._fields.index(name)] = value
+    return kind(*values)
+
+
+def batch_size(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+
+
+def out_shape(q: Tensor, v: Tensor) -> tuple[int, ...]:
+    return (*q.shape[:-1], _channels(v))
+
+
+def lse_shape(q: Tensor) -> tuple[int, ...]:
+    *batch, tokens, heads, _ = q.shape
+    return (*batch, heads, tokens)
+
+
+def compute_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def _channels(stored: Tensor) -> int:
+    return stored.shape[-1] * (8 if stored.dtype == torch.int32 else 1)
 
 
 class Result(NamedTuple):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .request import Request
 
-INDEX_TENSORS = attrgetter("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
+_INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
+INDEX_TENSORS = attrgetter(*_INDEX_FIELDS)
 
 
 class Sequence(NamedTuple):
@@ -28,13 +29,15 @@ Sequences = tuple[Sequence, ...]
 Values = tuple[int, ...]
 
 
-def sequences(request: Request) -> Sequences:
-    """Every sequence of the batch. Raises unless all of them lie inside the tensors."""
+def sequences(request: Request, seqused_k: Values | None = None) -> Sequences:
+    """Every sequence of the batch, with `seqused_k` in place of the request's. Raises unless all lie in the tensors."""
     table, mask = request.block_table, request.block_mask
+    indices = [x if x is None else tuple(x.tolist()) for x in INDEX_TENSORS(request)]
+    if seqused_k is not None:
+        indices[_INDEX_FIELDS.index("seqused_k")] = seqused_k
     found = _locate(
         request.q.shape, request.k.shape, None if table is None else table.shape,
-        request.max_seqlen_q, request.max_seqlen_k, request.from_cache,
-        *[x if x is None else tuple(x.tolist()) for x in INDEX_TENSORS(request)],
+        request.max_seqlen_q, request.max_seqlen_k, request.from_cache, *indices,
     )  # fmt: skip
     if mask is not None:
         _check_longest("the query extent of block_mask", mask.shape[2] * request.block_q, [s.seqlen_q for s in found])

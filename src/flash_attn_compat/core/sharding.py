@@ -1,14 +1,13 @@
 """DTensor inputs. Sequences and heads are independent, so each rank attends to its own shard, with no communication."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .request import Request, Result
+from .request import Fields, Request, Result, batch_size, lse_shape, out_shape
 
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
 Axes = tuple[int | None, int | None]  # where the batch and the heads lie, counted from the last axis
 
 _TOKENS: Axes = (-4, -2)
@@ -36,36 +35,37 @@ class Sharding:
                 )
         q: Any = request.q
         self.request, self.mesh = request, q.device_mesh
+        self.batch, self.heads, heads_k = batch_size(q, request.cu_seqlens_q), q.shape[-2], request.k.shape[-2]
         self.splits = [_split(placement, q) for placement in q.placements]  # for each axis of the mesh
         self.parts = [1, 1]
         for axis, split in enumerate(self.splits):
             if split is not None:
                 self.parts[split] *= self.mesh.size(axis)
         ranks = self.parts[_HEADS]
-        if request.heads % ranks or (request.heads_k % ranks and request.heads_k != 1):
+        if self.heads % ranks or (heads_k % ranks and heads_k != 1):
             raise ValueError(
-                f"q is sharded over its heads on {ranks} ranks; that must divide both its {request.heads} heads "
-                f"and the {request.heads_k} heads of {request.label('k')}"
+                f"q is sharded over its heads on {ranks} ranks; that must divide both its {self.heads} heads "
+                f"and the {heads_k} heads of {request.label('k')}"
             )
 
     def localize(self, fields: Fields, appending: bool = False) -> Fields:
         """This rank's part of a Request, or of NewTokens."""
-        named: Any = fields
+        kind: Any = type(fields)
         local = [
             self._localize(field, x, appending) if isinstance(x, Tensor) else x
-            for field, x in zip(named._fields, fields, strict=True)
+            for field, x in zip(kind._fields, fields, strict=True)
         ]
-        return type(fields)(*local)
+        return kind(*local)
 
     def result(self, local: Result) -> Result:
-        out = self._join(local.out, self.request.out_shape, _TOKENS)
+        out = self._join(local.out, out_shape(self.request.q, self.request.v), _TOKENS)
         if not self.request.needs_lse:
             return Result(out, None)
         assert local.lse is not None
-        return Result(out, self._join(local.lse, self.request.lse_shape, (-3, -2)))
+        return Result(out, self._join(local.lse, lse_shape(self.request.q), (-3, -2)))
 
     def dropout_mask(self, local: Tensor) -> Tensor:
-        return self._join(local, (self.request.batch, self.request.heads, *local.shape[2:]), (-4, -3))
+        return self._join(local, (self.batch, self.heads, *local.shape[2:]), (-4, -3))
 
     def _localize(self, field: str, x: Any, appending: bool) -> Tensor:
         name = self.request.label(field.removesuffix("_new") if field in ("k_new", "v_new") else field)
@@ -73,8 +73,8 @@ class Sharding:
             return self._own_seed(x)
         if field in _ACROSS_SEQUENCES and _BATCH in self.splits:
             raise ValueError(f"{name} cannot go with a q that is sharded over its batch; shard over heads instead")
-        if field in ("k", "v") and _BATCH in self.splits and x.shape[0] != self.request.batch:
-            raise ValueError(f"{name} has {x.shape[0]} rows; with a sharded batch it must have {self.request.batch}")
+        if field in ("k", "v") and _BATCH in self.splits and x.shape[0] != self.batch:
+            raise ValueError(f"{name} has {x.shape[0]} rows; with a sharded batch it must have {self.batch}")
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
         if x.device_mesh != self.mesh:
@@ -92,15 +92,15 @@ class Sharding:
         return x.to_local(grad_placements=[Partial() if p.is_replicate() and s is not None else p for p, s in layout])
 
     def _placements(self, shape: Any, axes: Axes, broadcasts: bool = False) -> tuple[Placement, ...]:
-        full = (self.request.batch, self.request.heads)
-
-        def place(split: int | None) -> Placement:
+        placements: list[Placement] = []
+        for split in self.splits:
             axis = None if split is None else axes[split]
             if split is None or axis is None or -axis > len(shape):
-                return Replicate()
-            return Replicate() if broadcasts and shape[axis] == 1 != full[split] else Shard(len(shape) + axis)
-
-        return tuple(place(split) for split in self.splits)
+                placements.append(Replicate())
+            else:
+                shared = broadcasts and shape[axis] == 1 != (self.batch, self.heads)[split]
+                placements.append(Replicate() if shared else Shard(len(shape) + axis))
+        return tuple(placements)
 
     def _own_seed(self, seed: Tensor) -> Tensor:
         """Ranks that were seeded alike drop the same weights where they are replicas, and different ones otherwise."""

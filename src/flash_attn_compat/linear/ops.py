@@ -5,25 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.library import define, differentiable, final, runs_eagerly, schema_of
+from ..core.keys import plain_key
+from ..core.library import define, differentiable, final, schema_of, untraced
+from ..core.request import replaced
 from ..core.router import Explained, thread_state
 from .checks import check
-from .plans import plan, route
-from .request import TENSOR_FIELDS, Gradients, Request, Result
+from .plans import plan, plan_of, route
+from .request import TENSOR_COUNT, Gradients, Request, Result
 
 _REQUEST = schema_of(Request)
-_TENSORS = len(TENSOR_FIELDS)
 _INPUTS = len(Gradients._fields)  # the leading fields, which have gradients
 
 
 def run(request: Request) -> Result:
-    inputs: Any = tuple(request)[:_INPUTS]  # torch 2.6 cannot compile a NamedTuple's slice
+    inputs: Any = tuple(request)[:_INPUTS]
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        request = request._replace(needs_grad=True)
+        request = replaced(request, needs_grad=True)
     if thread_state.explaining:
         raise Explained(route(request))
-    if runs_eagerly(request.q, request.k, request.v):
-        backend = plan(request)
+    if untraced(request.q) and (key := plain_key(request, TENSOR_COUNT)):
+        backend = plan_of(key)
         if backend.differentiable or not request.needs_grad:
             return backend.forward(request)
     return Result(*forward(*request))
@@ -58,8 +59,8 @@ def _fake_backward(dout: Tensor, dfinal_state: Tensor | None, *fields: Any) -> t
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSORS])
-    ctx.options = inputs[_TENSORS:]
+    ctx.save_for_backward(*inputs[:TENSOR_COUNT])
+    ctx.options = inputs[TENSOR_COUNT:]
 
 
 def _gradients(ctx: Any, dout: Tensor, dfinal_state: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,33 +1,26 @@
 """The backend of a call, checked and cached on its static facts."""
 
 from functools import lru_cache
-from typing import Any
 
-from ..core.request import Spec
+from ..core.keys import Key, facts_of, key_of
 from ..core.router import Route, choose, follow
 from . import backends
 from .backend import Backend
 from .checks import check
-from .request import TENSOR_FIELDS, Facts, Request
+from .request import TENSOR_COUNT, Facts, Request
 
 
 def plan(request: Request) -> Backend:
-    return _plan(_facts(request))
+    return plan_of(key_of(request, TENSOR_COUNT))
 
 
 def route(request: Request) -> Route:
-    return _choose(_facts(request))[1]
+    return _choose(facts_of(Facts, key_of(request, TENSOR_COUNT)))[1]
 
 
 def forget_plans() -> None:
     """For when a backend's availability changes."""
-    _plan.cache_clear()
-
-
-def _facts(request: Request) -> Facts:
-    tensors: Any = request[: len(TENSOR_FIELDS)]
-    specs: Any = [x if x is None else Spec(x.shape, x.dtype, x.device) for x in tensors]
-    return Facts(*specs, *request[len(specs) :])
+    plan_of.cache_clear()
 
 
 def _choose(facts: Facts) -> tuple[Backend | None, Route]:
@@ -36,6 +29,7 @@ def _choose(facts: Facts) -> tuple[Backend | None, Route]:
 
 
 @lru_cache(maxsize=4096)
-def _plan(facts: Facts) -> Backend:
+def plan_of(key: Key) -> Backend:
+    facts = facts_of(Facts, key)
     backend = follow(*_choose(facts), facts.q.device, facts.backend)
     return backend if facts.sequences and facts.seqlen else backends.load("vanilla")  # kernels reject empty calls

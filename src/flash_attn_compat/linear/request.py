@@ -64,7 +64,8 @@ class Request(NamedTuple):
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
 
-TENSOR_FIELDS = Request._fields[: Request._fields.index("scale")]
+TENSOR_COUNT = Request._fields.index("scale")
+TENSOR_FIELDS = Request._fields[:TENSOR_COUNT]
 
 
 class Result(NamedTuple):
