@@ -55,6 +55,28 @@ def test_nan_in_a_real_token_reaches_the_output(name, queries, instruction_set):
     assert fa.flash_attn_func(**inputs, backend="cpu")[0, 0, 0, 0].isnan()
 
 
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["q", "k_scale", "v_scale"])
+def test_nan_survives_the_integer_products(storage, name, instruction_set):
+    stored, scale = fa.quantize_kv(torch.ones(1, 200, 1, 64), storage)
+    inputs = {"q": torch.ones(1, 1, 1, 64, dtype=torch.bfloat16), "k_scale": scale.clone(), "v_scale": scale}
+    inputs[name][0, 0, 0, 0] = math.nan
+    assert fa.flash_attn_func(k=stored, v=stored, **inputs, backend="cpu").isnan().all()
+
+
+@pytest.mark.parametrize("storage", ["", "int8", "int4", "fp8"])
+@pytest.mark.parametrize("head_dim", [40, 72, 136])
+def test_decode_with_rows_that_end_within_a_vector(storage, head_dim, instruction_set):
+    for group, dtype in (1, torch.float16), (3, torch.bfloat16), (7, torch.bfloat16):
+        case = replace(CASES["decode-pages-16"], heads=(2 * group, 2), head_dim=head_dim, quantized=storage)
+        run(case, "cpu", dtype, may_decline=False)
+
+
+def test_decode_with_a_window_that_ends_anywhere_in_a_run_of_tokens(instruction_set):
+    for keys in range(200, 217):
+        run(Case("cache", ((2, keys),), window=(100, 0)), "cpu", torch.float32, may_decline=False)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
 @pytest.mark.parametrize("form", ["block_indices", "block_mask"])
 def test_blocks_that_nothing_selects_are_never_read(backend, form):

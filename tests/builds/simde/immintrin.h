@@ -9,6 +9,8 @@
 #define FAC_EMULATED_AVX512
 
 #include <simde/x86/avx512/dpbf16.h>
+#include <simde/x86/avx512/dpwssd.h>
+#include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 
@@ -35,6 +37,18 @@ FAC_EMULATED __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
 FAC_EMULATED __m512i cvtepi8_epi32(__m128i a) {
   return Parts<__m512i, __m256i>{{_mm256_cvtepi8_epi32(a), _mm256_cvtepi8_epi32(_mm_srli_si128(a, 8))}}.whole;
 }
+
+FAC_EMULATED __m512i cvtepi8_epi16(__m256i a) {
+  const Parts<__m256i, __m128i> in{.whole = a};
+  return Parts<__m512i, __m256i>{{_mm256_cvtepi8_epi16(in.half[0]), _mm256_cvtepi8_epi16(in.half[1])}}.whole;
+}
+
+FAC_EMULATED __m512i broadcast_i32x4(__m128i a) {
+  return Parts<__m512i, __m256i>{{_mm256_set_m128i(a, a), _mm256_set_m128i(a, a)}}.whole;
+}
+
+FAC_EMULATED __m512i madd_epi16(__m512i a, __m512i b) { return simde_mm512_madd_epi16(a, b); }
+FAC_EMULATED __m512i dpwssd_epi32(__m512i sum, __m512i a, __m512i b) { return simde_mm512_dpwssd_epi32(sum, a, b); }
 
 FAC_EMULATED __m512i cvtepu16_epi32(__m256i a) {
   const Parts<__m256i, __m128i> in{.whole = a};
@@ -82,6 +96,10 @@ inline void stream_ps(void* address, __m512 a) {
 #define _mm512_min_ps emulated::min_ps
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
+#define _mm512_cvtepi8_epi16 emulated::cvtepi8_epi16
+#define _mm512_broadcast_i32x4 emulated::broadcast_i32x4
+#define _mm512_madd_epi16 emulated::madd_epi16
+#define _mm512_dpwssd_epi32 emulated::dpwssd_epi32
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh

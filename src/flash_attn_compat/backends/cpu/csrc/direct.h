@@ -1,277 +1,140 @@
 // The two products of the forward pass when few rows meet each key, as in decode. Keys and values are read where they
 // lie, with channels in the lanes, and are widened in registers. A scale is applied to whatever it is constant over.
 //
-// A block holds the rows of several key heads. It takes a few tokens at a time through all of those heads, so that
+// A block holds the rows of several key heads. It takes a run of tokens at a time through all of those heads, so that
 // memory is read almost in order.
 #pragma once
 
-#include "gemm.h"
 #include "schedule.h"
-#include "softmax.h"
-#include "threads.h"
+#include "stored.h"
 
 namespace fac::FAC_ISA {
 
 constexpr Index kDirectRows = 12;  // with more rows to a key, packing pays
-constexpr Index kDirectKeys = 128;
-// Tokens taken through all heads at a time. The softmax leaves zero weights up to a whole run.
-constexpr Index kRun = std::min(16, 2 * kLanes);
-constexpr Index kAhead = 16;  // tokens between the prefetches and the arithmetic
 
-// The keys, or the values, of a task's heads.
-class Stored {
- public:
-  static bool can_read(const Problem& problem, const Tensor& stored, const Tensor& scale, Index channels) {
-    const bool by_token = scale.stride[1] || (scale.stride[0] && problem.block_table);
-    return stored.stride[3] == element_bytes(stored.dtype) && channels % kLanes == 0 && !(by_token && scale.stride[3]);
-  }
-
-  Stored(const Tensor& stored, const Tensor& scale, Range heads)
-      : dtype(stored.dtype),
-        head_stride(stored.stride[2]),
-        head_bytes(stored.shape[3] * stored.stride[3]),
-        stored_(stored),
-        scale_(scale),
-        heads_(heads) {}
-
-  // Each token's row at the first head. Repeats fill the last run, and the mask hides them.
-  void locate(const Slot* slots, Index count) {
-    for (Index n = 0; n < count; ++n) rows[n] = stored_.at(slots[n].row, slots[n].token, heads_.first);
-    std::fill_n(rows + count, kRun, rows[count - 1]);
-    for (Index n = 0; n < count; n += 2) __builtin_prefetch(rows[n]);  // starts the page-table walks side by side
-    if (!by_token()) return;
-    for (Index n = 0; n < count; ++n) {
-      scales_[n] = scale_.at(slots[n].row, slots[n].token, heads_.first);
-      __builtin_prefetch(scales_[n]);
-    }
-  }
-
-  // Multiplies each line by its tokens' scales, or by what is left once they have been applied by channel.
-  void scale_lines(const Block& block, const Sequence& sequence) const {
-    if (!scale_) return;
-    const Range columns = widened(block.columns, kLanes);
-    const Index head_rows = block.count / heads_.size();
-    const float unit = dtype == Dtype::uint8 ? kUnit<Float8> : 1;
-    alignas(64) float factors[kDirectKeys] = {};
-    for (Index h = 0; h < heads_.size(); ++h) {
-      const Index offset = h * scale_.stride[2];
-      if (!by_token()) {
-        const float factor = scale_.stride[3] ? 1 : load_scalar(scale_, scale_.at(sequence.k_row, 0, heads_.first + h));
-        for (Index n = columns.first; n < columns.end; n += kLanes) store(factors + n, splat(factor));
-      } else if (scale_.dtype == Dtype::float32) {
-        for (Index n = block.columns.first; n < block.columns.end; ++n) factors[n] = read<float>(scales_[n] + offset);
-      } else {
-        for (Index n = block.columns.first; n < block.columns.end; ++n)
-          factors[n] = load_scalar(scale_, scales_[n] + offset);
-      }
-      for (Index n = columns.first; n < columns.end; n += kLanes) {
-        const Floats factor = load(factors + n) * unit;
-        for (Index i = h * head_rows; i < (h + 1) * head_rows; ++i)
-          store(block.line(i) + n, load(block.line(i) + n) * factor);
-      }
-    }
-  }
-
-  // Multiplies a query or an output by the scales, if they go by channel.
-  void scale_channels(float* row, Index channels, const Sequence& sequence, Index head, float* buffer) const {
-    if (!scale_.stride[3]) return;
-    load_row(scale_, scale_.at(sequence.k_row, 0, head), channels, buffer);
-    scale_row(row, channels, buffer);
-  }
-
-  const Dtype dtype;
-  const Index head_stride, head_bytes;
-  const char* rows[kDirectKeys + kAhead + kRun];
-
- private:
-  bool by_token() const { return !scale_.stride[3] && (scale_.stride[0] || scale_.stride[1]); }
-
-  const Tensor &stored_, &scale_;
-  const Range heads_;
-  const char* scales_[kDirectKeys + kAhead];
-};
-
-// Prefetches a tile's keys, its values and the next tile's first keys, in the order in which they lie.
-class RunPrefetcher {
- public:
-  void clear() { count_ = run_ = token_ = byte_ = 0; }
-
-  void add(const Stored& stored, Range tokens, Index heads) {
-    for (Index n = tokens.first; n < tokens.end; n += kRun)
-      runs_[count_++] = {stored.rows + n, heads * stored.head_bytes};
-  }
-
-  // A run is fetched as two streams side by side, which measured faster than one or four.
-  FAC_INLINE void advance(Index bytes) {
-    for (; bytes > 0 && run_ < count_; bytes -= kStreams * 64) {
-      const Run& run = runs_[run_];
-      FAC_UNROLL
-      for (Index s = 0; s < kStreams; ++s) __builtin_prefetch(run.rows[token_ + s * (kRun / kStreams)] + byte_);
-      if ((byte_ += 64) < run.bytes) continue;
-      byte_ = 0;
-      if (++token_ == kRun / kStreams) token_ = 0, ++run_;
-    }
-  }
-
- private:
-  static constexpr Index kStreams = 2;
-  struct Run {
-    const char* const* rows;
-    Index bytes;
-  } runs_[(2 * kDirectKeys + kAhead) / kRun];
-  Index count_, run_, token_, byte_;
-};
-
-// The products of some rows with a run of keys.
-template <class Format, int Rows>
-__attribute__((noinline)) void dot_keys(ForwardRow* const* rows, const char* const* keys, Index offset, Index channels,
-                                        float* lines, RunPrefetcher& prefetcher) {
-  constexpr int kKeys = std::min(kLanes, kRegisters / (Rows > 3 ? 8 : 4));
-  const float* queries[Rows];
-  FAC_UNROLL
-  for (int i = 0; i < Rows; ++i) queries[i] = static_cast<const float*>(rows[i]->q);
-  Floats partial[Rows][kRun];
-  for (Index first = 0; first < kRun; first += kKeys) {
-    prefetcher.advance(kKeys * channels * Format::kBits / 8);
-    Floats sums[Rows][kKeys] = {};
-    const char* key[kKeys];
-    FAC_UNROLL
-    for (int n = 0; n < kKeys; ++n) key[n] = keys[first + n] + offset;
-    const auto step = [&](Index c) FAC_LAMBDA {
-      add_outer_product(
-          sums, [&](int i) FAC_LAMBDA { return load(queries[i] + c); },
-          [&](int n) FAC_LAMBDA { return Format::load(key[n], c); });
-    };
-    Index c = 0;
-    for (; c + 4 * kLanes <= channels; c += 4 * kLanes) {
-      FAC_UNROLL
-      for (int j = 0; j < 4; ++j) step(c + j * kLanes);
-    }
-    for (; c < channels; c += kLanes) step(c);
-    FAC_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      FAC_UNROLL
-      for (int n = 0; n < kKeys; ++n) partial[i][first + n] = sums[i][n];
-    }
-  }
-  for (int i = 0; i < Rows; ++i) {
-    for (Index n = 0; n < kRun; n += kLanes) {
-      store(lines + i * kLineStride + n,
-            fold_each(partial[i] + n, [](Floats a, Floats b) FAC_LAMBDA { return a + b; }));
-    }
-  }
-}
-
-// Adds a run of `count` weighted values to some rows' outputs, for channels from `c` on, Vectors at a time.
-template <class Format, int Rows, int Vectors>
-FAC_INLINE void weigh_values(ForwardRow* const* rows, const char* const* values, Index offset, Index count, Index c,
-                             Index channels, const float* lines, RunPrefetcher& prefetcher) {
-  float* outs[Rows];
-  FAC_UNROLL
-  for (int i = 0; i < Rows; ++i) outs[i] = rows[i]->out;
-  for (; c + Vectors * kLanes <= channels; c += Vectors * kLanes) {
-    prefetcher.advance(kRun * Vectors * kLanes * Format::kBits / 8);
-    const auto weigh = [&](Index depth) FAC_LAMBDA {
-      accumulate<Rows, Vectors>(
-          0, 0, depth, [lines](Index i, Index n) FAC_LAMBDA { return lines[i * kLineStride + n]; },
-          [values, at = offset + c * Format::kBits / 8](Index n, Index j)
-              FAC_LAMBDA { return Format::load(values[n] + at, j); },
-          [&](Index i, Index j) FAC_LAMBDA { return load(outs[i] + c + j); },
-          [&](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + c + j, sum); });
-    };
-    count == kRun ? weigh(kRun) : weigh(count);  // a constant depth unrolls cleanly
-  }
-  if constexpr (Vectors > 1) {
-    if (c < channels)
-      weigh_values<Format, Rows, Vectors / 2>(rows, values, offset, count, c, channels, lines, prefetcher);
-  }
-}
-
+// Word is float, or one of the pairs in pairs.h. With integers, each query, and each row's weights within a tile, are
+// rounded to 16 bits of their largest.
+template <class Word>
 class DirectProducts {
+  static constexpr bool kIntegers = std::is_same_v<Word, int32_t>;
+  static constexpr Index kStep = kGroup<Word>;
+
  public:
-  using Word = float;
+  using Weight = std::conditional_t<kIntegers, float, Word>;
   static constexpr Index kTileKeys = kDirectKeys;
 
   static bool can_run(const Problem& problem) {
-    return !problem.qv && Stored::can_read(problem, problem.k, problem.k_scale, problem.head_dim()) &&
-           Stored::can_read(problem, problem.v, problem.v_scale, problem.head_dim_v());
+    const auto both = [&](auto test) { return test(problem.k.dtype) && test(problem.v.dtype); };
+    if constexpr (kIntegers) {
+      // The rounding would show in an fp32 result, and the sums of a wider head could overflow.
+      if (problem.q.dtype == Dtype::float32 || problem.head_dim() > 512) return false;
+      if (!both([](Dtype dtype) { return dtype == Dtype::int8 || dtype == Dtype::int32; })) return false;
+    } else if constexpr (kPerWord<Word> == 2) {
+      if (!both([](Dtype dtype) { return dtype == Dtype::bfloat16; })) return false;
+    }
+    return !problem.qv && std::min(problem.head_dim(), problem.head_dim_v()) >= kStep &&
+           Stored::can_read(problem, problem.k, problem.k_scale) &&
+           Stored::can_read(problem, problem.v, problem.v_scale);
   }
 
   DirectProducts(const Problem& problem, const Task& task, Scratch& scratch)
       : problem_(problem),
         sequence_(problem.sequences[task.sequence]),
         heads_(task.heads_k.size()),
+        head_dim_(problem.head_dim()),
+        head_dim_v_(problem.head_dim_v()),
         end_(task.keys.end),
-        keys_(problem.k, problem.k_scale, task.heads_k),
-        values_(problem.v, problem.v_scale, task.heads_k),
-        scales_(scratch.take<float>(std::max(problem.head_dim(), problem.head_dim_v()))) {}
+        keys_(problem.k, problem.k_scale, task.heads_k, head_dim_, scratch),
+        values_(problem.v, problem.v_scale, task.heads_k, head_dim_v_, scratch),
+        staged_(scratch.take<float>(round_up(head_dim_, kStep))),
+        scales_(scratch.take<float>(round_up(std::max(head_dim_, head_dim_v_), kLanes))) {}
 
-  Index query_words() const { return problem_.head_dim(); }
+  Index query_words() const { return (ceil_div(head_dim_, kStep) + kIntegers) * kLanes; }
+  Index out_floats() const { return round_up(head_dim_v_, kStep); }
 
   void load_query(const ForwardRow& row) const {
-    float* q = static_cast<float*>(row.q);
-    load_row(problem_.q, problem_.q.at(sequence_.q_row, sequence_.q_start + row.query, row.head), problem_.head_dim(),
-             q);
-    if (problem_.k_scale) keys_.scale_channels(q, problem_.head_dim(), sequence_, row.head / problem_.group(), scales_);
+    float* q = kPerWord<Word> == 1 ? static_cast<float*>(row.q) : staged_;
+    load_row(problem_.q, problem_.q.at(sequence_.q_row, sequence_.q_start + row.query, row.head), head_dim_, q);
+    if (problem_.k_scale) keys_.scale_channels(q, head_dim_, sequence_, row.head / problem_.group(), scales_);
+    const Index whole = round_down(head_dim_, kStep), padded = round_up(head_dim_, kStep);
+    if (whole < padded) std::fill(q + whole, std::copy_backward(q + whole, q + head_dim_, q + padded), 0.0f);
+    Word* words = static_cast<Word*>(row.q);
+    if constexpr (kIntegers) {
+      with_format_of<Word>(keys_.dtype, [&](auto format) {
+        for (Index c = 0; c < padded; c += kStep) order_as_loaded<decltype(format)>(q + c);
+      });
+      store(words + padded / 2, quantize(q, padded, words));
+    } else if constexpr (kPerWord<Word> == 2) {
+      for (Index c = 0; c < padded; c += kStep) store(words + c / 2, to_pairs<Word>(load(q + c), load(q + c + kLanes)));
+    }
   }
 
   void start_tile(Range keys) {
-    const Index count = keys.size(), beyond = problem_.sparse() ? 0 : std::min(kAhead, end_ - keys.end);
-    Slot slots[kDirectKeys + kAhead];
-    problem_.locate(sequence_, {keys.first, keys.end + beyond}, slots);
-    keys_.locate(slots, count + beyond);
-    values_.locate(slots, count);
-    prefetcher_.clear();
-    if (count == sequence_.seqlen_k && problem_.sequences.size() == 1) return;  // too short to gain from it
-    prefetcher_.add(keys_, {kAhead, count}, heads_);
-    prefetcher_.add(values_, {0, count}, heads_);
-    prefetcher_.add(keys_, {count, count + beyond}, heads_);
+    const Index following = problem_.sparse() ? 0 : std::min(std::max(keys_.lead(), values_.lead()), end_ - keys.end);
+    Slot slots[2 * kDirectKeys];
+    problem_.locate(sequence_, {keys.first, keys.end + following}, slots);
+    const bool tiny = keys.size() == sequence_.seqlen_k && problem_.sequences.size() == 1;
+    for (Stored* stored : {&keys_, &values_}) {
+      stored->locate(slots, keys.size(), following);
+      if (!lead_fetched_ && !tiny) stored->prefetch_lead();
+    }
+    lead_fetched_ = following > 0;
   }
 
   void multiply_keys(const Block& block) {
-    const Index channels = problem_.head_dim();
-    for_each_run(keys_, block, [&](auto format, auto rows, Index row, Index offset, Index first) FAC_LAMBDA {
-      dot_keys<decltype(format), rows()>(block.rows + row, keys_.rows + first, offset, channels,
-                                         block.line(row) + first, prefetcher_);
+    for_each_run(keys_, block, [&](auto format, auto rows, const Run& run, Index row, Index first) FAC_LAMBDA {
+      dot_keys<decltype(format), rows()>(run, block.rows + row, block.line(row) + first);
     });
     keys_.scale_lines(block, sequence_);
   }
 
   void multiply_values(const Block& block) {
-    const Index channels = problem_.head_dim_v();
     values_.scale_lines(block, sequence_);
+    const Range columns = widened(block.columns, kStep);
+    float steps[kBlockRows];
     for (Index i = 0; i < block.count; ++i) {
-      if (block.rescale[i] != 1) scale_row(block.rows[i]->out, channels, block.rescale[i]);
+      if (block.rescale[i] != 1) scale_row(block.rows[i]->out, out_floats(), block.rescale[i]);
+      if constexpr (kIntegers) {
+        steps[i] = quantize(block.line(i) + columns.first, columns.size(), weights(block, i, columns.first));
+      }
     }
     for_each_run(values_, block,
-                 [&](auto format, auto rows, Index row, Index offset, Index first) __attribute__((noinline)) {
-                   constexpr int kVectors = kRegisters == 32 || rows() <= 3 ? 4 : 2;
-                   weigh_values<decltype(format), rows(), kVectors>(block.rows + row, values_.rows + first, offset,
-                                                                    std::min(kRun, block.columns.end - first), 0,
-                                                                    channels, block.line(row) + first, prefetcher_);
+                 [&](auto format, auto rows, const Run& run, Index row, Index first) __attribute__((noinline)) {
+                   constexpr int kVectors = kRegisters == 32 || rows() <= 2 + (kPerWord<Word> == 1) ? 4 : 2;
+                   weigh_values<decltype(format), rows(), kVectors>(run, block.rows + row, weights(block, row, first),
+                                                                    steps + row, run.ahead, 0);
                  });
   }
 
   void finish_row(const ForwardRow& row) const {
+    const Index whole = round_down(head_dim_v_, kStep), padded = out_floats();
+    if constexpr (kPerWord<Word> == 2) {
+      with_format_of<Word>(values_.dtype, [&](auto format) {
+        for (Index c = 0; c < padded; c += kStep) order_by_channel<decltype(format)>(row.out + c);
+      });
+    }
+    if (whole < padded) std::copy(row.out + padded - (head_dim_v_ - whole), row.out + padded, row.out + whole);
     if (problem_.v_scale && row.max > std::numeric_limits<float>::lowest()) {  // an empty sequence's scales may be NaN
-      values_.scale_channels(row.out, problem_.head_dim_v(), sequence_, row.head / problem_.group(), scales_);
+      values_.scale_channels(row.out, head_dim_v_, sequence_, row.head / problem_.group(), scales_);
     }
   }
 
  private:
-  // Calls body(format, number of rows, first row, the head's offset in bytes, a run's first token) for up to four rows
-  // of one head.
+  static Word* weights(const Block& block, Index row, Index column) {
+    return reinterpret_cast<Word*>(block.line(row)) + column / kPerWord<Word>;
+  }
+
+  // Calls body(format, number of rows, run, first row, the run's first token) for up to four rows of one head.
   template <class Body>
-  void for_each_run(const Stored& stored, const Block& block, Body body) const {
+  void for_each_run(Stored& stored, const Block& block, Body body) const {
     const Index head_rows = block.count / heads_;
-    with_format(stored.dtype, [&](auto format) {
+    with_format_of<Word>(stored.dtype, [&](auto format) {
       for (Index first = round_down(block.columns.first, kRun); first < block.columns.end; first += kRun) {
-        for (Index h = 0; h < heads_; ++h) {
+        Run run = stored.start_run(first);
+        for (Index h = 0; h < heads_; ++h, stored.next_head(run)) {
           for (Index row = 0, count; row < head_rows; row += count) {
             count = next_rows<4>(head_rows - row);
-            with_constant<4>(count, [&](auto rows) FAC_LAMBDA {
-              body(format, rows, h * head_rows + row, h * stored.head_stride, first);
-            });
+            with_constant<4>(count, [&](auto rows) FAC_LAMBDA { body(format, rows, run, h * head_rows + row, first); });
           }
         }
       }
@@ -280,10 +143,10 @@ class DirectProducts {
 
   const Problem& problem_;
   const Sequence& sequence_;
-  const Index heads_, end_;
+  const Index heads_, head_dim_, head_dim_v_, end_;
   Stored keys_, values_;
-  RunPrefetcher prefetcher_;
-  float* scales_;
+  float *staged_, *scales_;
+  bool lead_fetched_ = false;
 };
 
 }  // namespace fac::FAC_ISA

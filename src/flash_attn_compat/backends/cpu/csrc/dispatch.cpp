@@ -25,7 +25,8 @@ const std::vector<const Kernels*>& supported_kernels() {
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     if (has_avx2) found.push_back(&avx2::kernels);
     if (has_avx512) found.push_back(&avx512::kernels);
-    if (has_avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16::kernels);
+    const bool has_dot_products = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+    if (has_avx512 && has_dot_products) found.push_back(&avx512_bf16::kernels);
 #endif
     std::reverse(found.begin(), found.end());
     return found;

@@ -36,9 +36,10 @@ FAC_INLINE Floats from_float16(Halves x) {
 #endif
 }
 
-// A format's `load` reads channels c to c + kLanes of a row, for c a multiple of kLanes.
+// A format's `load` reads channels c to c + kLanes of a row, for c at the start of a byte.
 
 struct Float32 {
+  using Word = float;
   static constexpr int kBits = 32;
   static FAC_INLINE Floats load(const char* row, Index c) { return read<Floats>(row + 4 * c); }
   static FAC_INLINE Floats narrow(Floats x) { return x; }
@@ -55,6 +56,7 @@ struct Float64 {
 };
 
 struct BFloat16 {
+  using Word = float;
   static constexpr int kBits = 16;
   static FAC_INLINE Floats load(const char* row, Index c) {
 #if FAC_BITS == 256
@@ -73,6 +75,7 @@ struct BFloat16 {
 };
 
 struct Float16 {
+  using Word = float;
   static constexpr int kBits = 16;
   static FAC_INLINE Floats load(const char* row, Index c) { return from_float16(read<Halves>(row + 2 * c)); }
   static FAC_INLINE Halves narrow(Floats x) {
@@ -92,6 +95,7 @@ struct Float16 {
 };
 
 struct Int8 {
+  using Word = float;
   static constexpr int kBits = 8;
   static FAC_INLINE Floats load(const char* row, Index c) {
 #if FAC_BITS == 512
@@ -105,6 +109,7 @@ struct Int8 {
 };
 
 struct Int4 {
+  using Word = float;
   static constexpr int kBits = 4;
   static FAC_INLINE Floats load(const char* row, Index c) {
     Words words;
@@ -122,6 +127,7 @@ struct Int4 {
 
 // e4m3fn. Moved into fp16's fields, its bits stand for 1/256 of its value, subnormals included.
 struct Float8 {
+  using Word = float;
   static constexpr int kBits = 8;
   static FAC_INLINE Floats load(const char* row, Index c) {
 #if FAC_BITS == 512

@@ -63,7 +63,7 @@ void run_task(const Problem& problem, const Task& task, const Task* next, float*
   Products products(problem, task, scratch);
   const ScoreRules rules(problem, task.sequence, task.heads_k.first);
   const Index group = problem.group(), head_rows = task.queries.size() * group, heads = task.heads_k.size();
-  const Index out_floats = round_up(problem.head_dim_v(), kLanes);
+  const Index out_floats = products.out_floats();
   const Index state_words = round_up(products.query_words() + out_floats + kLanes, 16);
 
   const Sequence& sequence = problem.sequences[task.sequence];
@@ -99,7 +99,7 @@ void run_task(const Problem& problem, const Task& task, const Task* next, float*
       }
       block.columns = columns_seen(block.rows, count, block.keys);
       products.multiply_keys(block);
-      softmax<typename Products::Word>(rules, block, prefetcher);
+      softmax<typename Products::Weight>(rules, block, prefetcher);
       products.multiply_values(block);
     }
   }
@@ -115,7 +115,8 @@ void run_task(const Problem& problem, const Task& task, const Task* next, float*
     if (task.partial < 0) {
       write_row(problem, rules, task.sequence, row.query, row.head, row.out, row.max, total);
     } else {
-      float* partial = std::copy_n(row.out, out_floats, partials + (task.partial + r) * partial_floats(problem));
+      const Index floats = partial_floats(problem);
+      float* partial = std::copy_n(row.out, floats - 2, partials + (task.partial + r) * floats);
       partial[0] = row.max;
       partial[1] = total;
     }
@@ -147,18 +148,22 @@ inline void merge_parts(const Problem& problem, const Split& split, float* parti
 }
 
 inline void forward(const Problem& problem, int threads) {
-  const ForwardSchedule schedule =
-      schedule_forward(problem, DirectProducts::can_run(problem) ? kDirectRows : 0, threads);
-  const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * partial_floats(problem)]);
-  auto run_packed = run_task<PackedProducts<float>>;
+  auto run_packed = run_task<PackedProducts<float>>, run_direct = run_task<DirectProducts<float>>;
+#if FAC_BITS > 128
+  if (DirectProducts<int32_t>::can_run(problem)) run_direct = run_task<DirectProducts<int32_t>>;
+#endif
 #ifdef FAC_BF16_DOT
   if (problem.k.dtype == Dtype::bfloat16 && problem.v.dtype == Dtype::bfloat16)
     run_packed = run_task<PackedProducts<uint32_t>>;
+  if (DirectProducts<uint32_t>::can_run(problem)) run_direct = run_task<DirectProducts<uint32_t>>;
 #endif
+  const Index direct_rows = DirectProducts<float>::can_run(problem) ? kDirectRows : 0;
+  const ForwardSchedule schedule = schedule_forward(problem, direct_rows, threads);
+  const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * partial_floats(problem)]);
   parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
     const Task& task = schedule.tasks[i];
     const Task* next = i + schedule.threads < Index(schedule.tasks.size()) ? &task + schedule.threads : nullptr;
-    (task.direct ? run_task<DirectProducts> : run_packed)(problem, task, next, partials.get());
+    (task.direct ? run_direct : run_packed)(problem, task, next, partials.get());
   });
   if (schedule.splits.empty()) return;
   parallel_for(schedule.splits.size(), schedule.threads,

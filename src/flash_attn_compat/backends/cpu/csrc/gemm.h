@@ -15,8 +15,8 @@ constexpr int kTileRows = kRegisters == 16 && kLanes == 4 ? 4 : 6;
 constexpr int kPanel = kTileVectors * kLanes;  // columns
 
 // sums[i][j] += left(i) * right(j). The shorter side stays in registers while the other streams past.
-template <int Rows, int Columns, class Left, class Right>
-FAC_INLINE void add_outer_product(Floats (&sums)[Rows][Columns], Left left, Right right) {
+template <class Sum, int Rows, int Columns, class Left, class Right>
+FAC_INLINE void add_outer_product(Sum (&sums)[Rows][Columns], Left left, Right right) {
   constexpr bool kHoldsLeft = Rows < Columns;
   constexpr int kHeld = std::min(Rows, Columns), kStreamed = std::max(Rows, Columns);
   decltype(left(0)) held[kHeld];
@@ -27,7 +27,7 @@ FAC_INLINE void add_outer_product(Floats (&sums)[Rows][Columns], Left left, Righ
     const auto streamed = kHoldsLeft ? right(s) : left(s);
     FAC_UNROLL
     for (int h = 0; h < kHeld; ++h) {
-      Floats& sum = kHoldsLeft ? sums[h][s] : sums[s][h];
+      Sum& sum = kHoldsLeft ? sums[h][s] : sums[s][h];
       sum = multiply_add(streamed, held[h], sum);
     }
   }

@@ -9,13 +9,12 @@
 
 namespace fac::FAC_ISA {
 
-template <class WordType>
+template <class Word>
 class PackedProducts {
  public:
-  using Word = WordType;
-  static constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
-
-  static constexpr Index kTileKeys = std::min(kMostTileKeys, 8192 / kPanel * kPerWord);  // a panel of values fits L1
+  using Weight = Word;
+  static constexpr Index kTileKeys =
+      std::min(kMostTileKeys, 8192 / kPanel * kPerWord<Word>);  // a panel of values fits L1
 
   PackedProducts(const Problem& problem, const Task& task, Scratch& scratch)
       : problem_(problem),
@@ -23,18 +22,20 @@ class PackedProducts {
         head_(task.heads_k.first),
         head_dim_(problem.head_dim()),
         head_dim_v_(problem.head_dim_v()),
-        k_words_(round_up(ceil_div(head_dim_, kPerWord), kLanes)),
+        k_words_(round_up(ceil_div(head_dim_, kPerWord<Word>), kLanes)),
         v_columns_(round_up(head_dim_v_, kLanes)) {
     // With qv, a query is q followed by qv, and a key is k followed by v.
-    const Index words = k_words_ + (problem.qv ? round_up(ceil_div(head_dim_v_, kPerWord), kLanes) : 0);
-    depth_ = problem.qv ? words : ceil_div(head_dim_, kPerWord);
+    const Index words = k_words_ + (problem.qv ? round_up(ceil_div(head_dim_v_, kPerWord<Word>), kLanes) : 0);
+    depth_ = problem.qv ? words : ceil_div(head_dim_, kPerWord<Word>);
     keys_ = {scratch.take<Word>(Panels<Word>::words(words, kTileKeys)), words};
-    values_ = {scratch.take<Word>(Panels<Word>::words(kTileKeys / kPerWord, v_columns_)), kTileKeys / kPerWord};
+    values_ = {scratch.take<Word>(Panels<Word>::words(kTileKeys / kPerWord<Word>, v_columns_)),
+               kTileKeys / kPerWord<Word>};
     staged_ = scratch.take<Word>(std::max(kLanes * words, 2 * v_columns_));
     scales_ = scratch.take<float>(round_up(std::max(head_dim_, head_dim_v_), kLanes));
   }
 
   Index query_words() const { return keys_.depth; }
+  Index out_floats() const { return v_columns_; }
 
   void load_query(const ForwardRow& row) const {
     const Index token = sequence_.q_start + row.query;
@@ -63,7 +64,8 @@ class PackedProducts {
   void multiply_values(const Block& block) const {
     float* outs[kBlockRows];
     for (Index i = 0; i < block.count; ++i) outs[i] = block.rows[i]->out;
-    const Index first = block.columns.first / kPerWord, depth = ceil_div(block.columns.end, kPerWord) - first;
+    const Index first = block.columns.first / kPerWord<Word>,
+                depth = ceil_div(block.columns.end, kPerWord<Word>) - first;
     const Word* weights = reinterpret_cast<const Word*>(block.lines) + first;
     multiply(
         block.count, 0, v_columns_, depth,
@@ -85,7 +87,7 @@ class PackedProducts {
   }
 
   void load_words(const Tensor& x, const Tensor& scale, Slot slot, Index head, Index channels, Word* out) const {
-    if constexpr (kPerWord == 1) {
+    if constexpr (kPerWord<Word> == 1) {
       load_floats(x, scale, slot, head, channels, out);
     } else {
       const char* row = x.at(slot.row, slot.token, head);
@@ -121,8 +123,8 @@ class PackedProducts {
 
   void pack_values(Index head) {
     float* rows = reinterpret_cast<float*>(staged_);
-    for (Index first = 0; first < count_; first += kPerWord) {
-      for (Index n = first; n < first + kPerWord; ++n) {
+    for (Index first = 0; first < count_; first += kPerWord<Word>) {
+      for (Index n = first; n < first + kPerWord<Word>; ++n) {
         float* row = rows + (n - first) * v_columns_;
         if (n + kRowsAhead < count_) prefetch_row(problem_.v, slots_[n + kRowsAhead], head);
         if (n < count_) {
@@ -131,13 +133,13 @@ class PackedProducts {
           std::fill_n(row, v_columns_, 0.0f);
         }
       }
-      if constexpr (kPerWord == 2) {
+      if constexpr (kPerWord<Word> == 2) {
         // A word pairs one channel of two keys. The floats came from bf16, so their low halves are zero.
         for (Index c = 0; c < v_columns_; c += kLanes) {
           store(staged_ + c, load(staged_ + c) >> 16 | load(staged_ + v_columns_ + c));
         }
       }
-      values_.set_row(first / kPerWord, staged_, v_columns_);
+      values_.set_row(first / kPerWord<Word>, staged_, v_columns_);
     }
   }
 

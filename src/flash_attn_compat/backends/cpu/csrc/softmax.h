@@ -1,6 +1,7 @@
 // The online softmax of the forward pass, for a block of rows and one tile of keys.
 #pragma once
 
+#include "pairs.h"
 #include "prefetch.h"
 #include "schedule.h"
 #include "scores.h"
@@ -9,6 +10,7 @@ namespace fac::FAC_ISA {
 
 constexpr Index kMostTileKeys = 256;
 constexpr Index kLineStride = kMostTileKeys + 16;  // rows a power of two apart would share cache sets
+constexpr Index kWeightStep = std::max(2 * kLanes, 16);  // zero weights widen a block's columns to multiples of this
 
 struct ForwardRow : Row {
   void* q;       // in the form that the products want
@@ -62,9 +64,7 @@ FAC_INLINE Floats exponentiate(const ScoreRules& rules, const ForwardRow& row, I
       store(line + j, first);
       store(line + j + kLanes, second);
     } else {
-#ifdef FAC_BF16_DOT
-      store(line + j / 2, to_bfloat16_pairs(first, second));
-#endif
+      store(line + j / 2, to_pairs<Word>(first, second));
     }
   }
   return total;
@@ -72,7 +72,7 @@ FAC_INLINE Floats exponentiate(const ScoreRules& rules, const ForwardRow& row, I
 
 template <class Word>
 void softmax(const ScoreRules& rules, Block& block, RowPrefetcher& prefetcher) {
-  const Range keys = block.keys, columns = widened(block.columns, 2 * kLanes);
+  const Range keys = block.keys, columns = widened(block.columns, kWeightStep);
   for (Index first = 0; first < block.count; first += kLanes) {
     // kLanes rows at a time, so that one vector holds all their maxima.
     const Index count = std::min<Index>(kLanes, block.count - first);

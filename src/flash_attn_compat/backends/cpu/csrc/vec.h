@@ -1,5 +1,6 @@
 // Vectors in the compiler's portable types. Intrinsics appear only where those give poor code.
-// FAC_BITS is 512 for AVX-512, 256 for AVX2 and 128 for the baseline. FAC_BF16_DOT adds the bf16 dot product.
+// FAC_BITS is 512 for AVX-512, 256 for AVX2 and 128 for the baseline. FAC_BF16_DOT adds the bf16 dot product,
+// and VNNI, which every processor with it has.
 #pragma once
 
 #include <type_traits>
@@ -36,6 +37,7 @@ FAC_INLINE To bits_as(From from) {
 
 FAC_INLINE Floats load(const float* address) { return read<Floats>(address); }
 FAC_INLINE Words load(const uint32_t* address) { return read<Words>(address); }
+FAC_INLINE Ints load(const int32_t* address) { return read<Ints>(address); }
 
 template <class Vector>
 FAC_INLINE void store(void* address, Vector value) {
@@ -44,6 +46,7 @@ FAC_INLINE void store(void* address, Vector value) {
 
 FAC_INLINE Floats splat(float value) { return value - Floats{}; }
 FAC_INLINE Words splat(uint32_t value) { return value - Words{}; }
+FAC_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 FAC_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
 template <class Pick, std::size_t... Lane>
@@ -89,11 +92,41 @@ FAC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + 
 FAC_INLINE Floats multiply_add(Words a, Words b, Floats sum) {
   return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
+#endif
 
-FAC_INLINE Words to_bfloat16_pairs(Floats first, Floats second) {
-  return bits_as<Words>(_mm512_cvtne2ps_pbh(second, first));
+#if FAC_BITS > 128
+// Each word holds two int16 values.
+FAC_INLINE Ints multiply_add(Ints a, Ints b, Ints sum) {
+#ifdef FAC_BF16_DOT
+  return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sum), bits_as<__m512i>(a), bits_as<__m512i>(b)));
+#else
+#if FAC_BITS == 512
+  sum += bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+#else
+  sum += bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
+#endif
+#if FAC_BITS == 256 || defined(__AVX512F__)
+  asm("" : "+v"(sum));  // or the compiler regroups a chain of these sums, and runs out of registers
+#endif
+  return sum;
+#endif
 }
 #endif
+
+template <int (*Source)(int), class Vector, std::size_t... Lane>
+FAC_INLINE Vector shuffle(Vector a, Vector b, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source(Lane)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){std::integral_constant<int, Source(Lane)>::value...});
+#endif
+}
+
+// Lane i of the result is lane Source(i) of a followed by b.
+template <int (*Source)(int), class Vector>
+FAC_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<Source>(a, b, std::make_index_sequence<sizeof a / sizeof a[0]>());
+}
 
 // One of the log2(kLanes) steps of a transposition: the lanes that go to the first (Half = 0) or second result.
 // Steps 1 and 2 take even or odd lanes within 128 bits, and later ones exchange whole blocks. Each is one instruction.
@@ -103,18 +136,9 @@ constexpr int source_lane(int lane) {
   return (lane & Step ? kLanes : 0) + (lane & ~Step) + Half * Step;
 }
 
-template <int Step, int Half, std::size_t... Lane>
-FAC_INLINE Floats exchange(Floats a, Floats b, std::index_sequence<Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, source_lane<Step, Half>(Lane)...);
-#else
-  return __builtin_shuffle(a, b, Ints{source_lane<Step, Half>(Lane)...});
-#endif
-}
-
-template <int Step, int Half>
-FAC_INLINE Floats exchange(Floats a, Floats b) {
-  return exchange<Step, Half>(a, b, std::make_index_sequence<kLanes>());
+template <int Step, int Half, class Vector>
+FAC_INLINE Vector exchange(Vector a, Vector b) {
+  return bits_as<Vector>(shuffle<source_lane<Step, Half>>(bits_as<Floats>(a), bits_as<Floats>(b)));
 }
 
 template <int Step = 1>
@@ -131,25 +155,31 @@ FAC_INLINE void transpose(Floats (&rows)[kLanes]) {
   }
 }
 
-// Lane i of the result is rows[i] folded by `combine`.
-template <int Count = kLanes, class Combine>
-FAC_INLINE Floats fold_each(const Floats* rows, Combine combine) {
-  if constexpr (Count == 1) {
+// Lane i of the result is rows[i] folded by `combine`. It can be done in two stages: a smaller Count folds that many
+// rows part of the way, into one vector, and Done says that each of `rows` stands for so many.
+template <int Count = kLanes, int Done = 1, class Vector, class Combine>
+FAC_INLINE Vector fold_each(const Vector* rows, Combine combine) {
+  if constexpr (Count == Done) {
     return *rows;
   } else {
-    const Floats a = fold_each<Count / 2>(rows, combine), b = fold_each<Count / 2>(rows + Count / 2, combine);
-    return combine(exchange<Count / 2, 0>(a, b), exchange<Count / 2, 1>(a, b));
+    constexpr int kHalf = Count / 2;
+    const Vector a = fold_each<kHalf, Done>(rows, combine), b = fold_each<kHalf, Done>(rows + kHalf / Done, combine);
+    return combine(exchange<kHalf, 0>(a, b), exchange<kHalf, 1>(a, b));
   }
 }
 
-template <int Step = 1>
-FAC_INLINE float sum_of(Floats x) {
+constexpr auto kAdd = [](auto a, auto b) FAC_LAMBDA { return a + b; };
+
+template <int Step = 1, class Vector, class Combine>
+FAC_INLINE auto fold(Vector x, Combine combine) {
   if constexpr (Step == kLanes) {
     return x[0];
   } else {
-    return sum_of<2 * Step>(exchange<Step, 0>(x, x) + exchange<Step, 1>(x, x));
+    return fold<2 * Step>(combine(exchange<Step, 0>(x, x), exchange<Step, 1>(x, x)), combine);
   }
 }
+
+FAC_INLINE float sum_of(Floats x) { return fold(x, kAdd); }
 
 // Calls body(std::integral_constant<int, n>()), for n from 1 to Most.
 template <int Most, class Body>
