@@ -240,5 +240,5 @@ def test_measuring_the_overhead_leaves_routing_as_it_was():
     x = torch.zeros(2, 16, 2, 64, dtype=torch.half)
     before = fa.explain(fa.flash_attn_func, x, x, x)
     with fa.use_backend("vanilla"):
-        assert list(overhead_microseconds(rounds=1, calls=1)) == ["dense", "varlen", "decode"]
+        assert list(overhead_microseconds(rounds=1, calls=1))[:3] == ["dense", "varlen", "decode"]
     assert fa.explain(fa.flash_attn_func, x, x, x) == before

@@ -257,9 +257,8 @@ def flash_attn_with_kvcache(
     request = make_request(
         q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False,
         s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
-        block_table=block_table, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
-        num_splits=integer("num_splits", num_splits), needs_lse=bool(return_softmax_lse),
+        None, None, None, None, block_table, True, cache_lengths(cache_seqlens, q), cache_batch_idx, cache_leftpad,
+        num_splits if type(num_splits) is int else integer("num_splits", num_splits), bool(return_softmax_lse),
     )  # fmt: skip
     if k is None and v is None and rotary_cos is None and rotary_sin is None:
         out, lse, _ = attend(request)

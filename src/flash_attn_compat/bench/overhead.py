@@ -1,35 +1,67 @@
-"""What a call costs on its way to flash-attn, measured on the CPU with a kernel that does nothing."""
+"""What a call costs on its way to a vendor's kernel, measured on the CPU with a kernel that does nothing."""
 
+import inspect
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from packaging.version import Version
+from torch import Tensor
 
-from .. import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, use_backend
-from ..backends import flash
+from .. import fa3, use_backend
+from .. import flash_attn_interface as fa2
+from ..backends import flash, pytorch
+from ..backends.cpu import BACKEND as CPU
 from ..backends.flash import packages
+from ..backends.flash.generation import Generation
+from ..backends.pytorch import nvidia_efficient, nvidia_flash, operators
+from ..core import kv_cache
 from ..core.plans import forget_plans
 from ..core.router import ENVIRONMENT_VARIABLE
 
+Form = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Patches = list[AbstractContextManager[Any]]
+Kernel = Callable[..., Any]
+
+_FA4_PARAMETERS = (
+    "q k v qv cu_seqlens_q cu_seqlens_k seqused_q seqused_k max_seqlen_q max_seqlen_k page_table softmax_scale causal "
+    "softcap window_size_left window_size_right learnable_sink num_splits return_lse out"
+)
+_SIGNATURES = {
+    flash.FA2: {
+        "forward": inspect.signature(fa2._flash_attn_forward),
+        "varlen_forward": inspect.signature(fa2._flash_attn_varlen_forward),
+        "kvcache": inspect.signature(fa2.flash_attn_with_kvcache),
+    },
+    flash.FA3: {"forward": inspect.signature(fa3._flash_attn_forward)},
+    flash.FA4: {
+        "forward": inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in _FA4_PARAMETERS.split()]
+        )
+    },
+}
+
 
 def overhead_microseconds(rounds: int = 41, calls: int = 200) -> dict[str, float]:
-    """Microseconds that a dense, a varlen and a decode call take beyond calling FA2's function directly."""
-    q, kv = torch.zeros(2, 16, 8, 64, dtype=torch.half), torch.zeros(2, 16, 2, 64, dtype=torch.half)
-    packed_q, packed_kv, step = q.flatten(0, 1), kv.flatten(0, 1), q[:, :1].contiguous()
-    offsets, lengths = torch.tensor([0, 16, 32], dtype=torch.int32), torch.tensor([9, 16], dtype=torch.int32)
-    forms: dict[str, tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = {
-        "dense": (flash_attn_func, (q, kv, kv), {}),
-        "varlen": (flash_attn_varlen_func, (packed_q, packed_kv, packed_kv, offsets, offsets, 16, 16), {}),
-        "decode": (flash_attn_with_kvcache, (step, kv, kv), {"cache_seqlens": lengths}),
-    }
+    """Microseconds that each form of call takes beyond calling the kernel. A name without a prefix is FA2's."""
+    forms = _forms()
+    routes: list[tuple[str, Callable[[Kernel], Patches], tuple[str, ...]]] = [
+        ("", partial(_flash_attn, flash.FA2, 80), ("dense", "varlen", "decode", "append")),
+        ("fa3-", partial(_flash_attn, flash.FA3, 90), ("dense", "varlen", "decode", "append")),
+        ("fa4-", partial(_flash_attn, flash.FA4, 100), ("dense", "varlen", "decode")),
+        ("torch-flash-", partial(_torch, "nvidia", (8, 0)), ("dense", "varlen", "decode")),
+        ("torch-efficient-", partial(_torch, "nvidia", (7, 5)), ("mha", "dense", "varlen")),
+        ("torch-cpu-", partial(_torch, "cpu", (0, 0)), ("mha", "dense")),
+    ]
 
-    def kernel(q: torch.Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
+    def kernel(q: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
         return q, None, None, None
 
     def seconds(fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> float:
@@ -38,31 +70,67 @@ def overhead_microseconds(rounds: int = 41, calls: int = 200) -> dict[str, float
             fn(*args, causal=True, **options)
         return (time.thread_time() - start) / calls
 
-    with _as_fa2(kernel):
-        return {
-            name: 1e6 * statistics.median(seconds(fn, args, more) - seconds(kernel, args, more) for _ in range(rounds))
-            for name, (fn, args, more) in forms.items()
-        }
+    found = {}
+    for prefix, patches, names in routes:
+        with _routed(patches(kernel)):
+            for name in names:
+                fn, args, more = forms[name]
+                extras = (seconds(fn, args, more) - seconds(kernel, args, more) for _ in range(rounds))
+                found[prefix + name] = 1e6 * statistics.median(extras)
+    return found
+
+
+def _forms() -> dict[str, Form]:
+    """Causal calls, all but `mha` with GQA. They are small, so that filling or copying a tensor costs only its call."""
+    q, kv = torch.zeros(2, 4, 4, 8, dtype=torch.half), torch.zeros(2, 4, 2, 8, dtype=torch.half)
+    packed_q, packed_kv, step, new = q.flatten(0, 1), kv.flatten(0, 1), q[:, :1].contiguous(), kv[:, :1].contiguous()
+    offsets, lengths = torch.tensor([0, 4, 8], dtype=torch.int32), torch.tensor([1, 3], dtype=torch.int32)
+    return {
+        "mha": (fa2.flash_attn_func, (q, q, q), {}),
+        "dense": (fa2.flash_attn_func, (q, kv, kv), {}),
+        "varlen": (fa2.flash_attn_varlen_func, (packed_q, packed_kv, packed_kv, offsets, offsets, 4, 4), {}),
+        "decode": (fa2.flash_attn_with_kvcache, (step, kv, kv), {"cache_seqlens": lengths}),
+        "append": (fa2.flash_attn_with_kvcache, (step, kv, kv, new, new), {"cache_seqlens": lengths}),
+    }
+
+
+def _flash_attn(generation: type[Generation], arch: int, kernel: Kernel) -> Patches:
+    """As though `kernel` were that generation, on that GPU."""
+    parameters = {role: signature.parameters for role, signature in _SIGNATURES[generation].items()}
+    functions = dict.fromkeys((*parameters, "backward", "varlen_backward"), kernel)
+    package = packages.Package(Version("2.8.3"), functions, {"backward": {}, **parameters})
+    return [
+        mock.patch.object(flash.BACKEND, "devices", ("cpu",)),
+        mock.patch.object(generation, "load", lambda: package),
+        mock.patch.object(packages, "gpu_of", lambda device: packages.Gpu(arch)),
+        mock.patch.object(kv_cache, "check_values", lambda request, new: None),  # CUDA reads no lengths on the host
+    ]
+
+
+def _torch(family: str, capability: tuple[int, int], kernel: Kernel) -> Patches:
+    """As though `kernel` were each of PyTorch's fused operators, on that hardware."""
+    aten = SimpleNamespace(
+        _efficient_attention_forward=SimpleNamespace(default=kernel),
+        _scaled_dot_product_flash_attention_for_cpu=SimpleNamespace(default=lambda q, *args, **options: (q, None)),
+    )
+    return [
+        mock.patch.object(CPU, "devices", ()),
+        mock.patch.object(pytorch, "hardware", lambda device, width: pytorch.Hardware(family, capability, True)),
+        mock.patch.object(nvidia_flash, "_ARGUMENTS", {"rng_state"}),  # which torch 2.6's operator lacks
+        mock.patch.object(nvidia_flash, "_FORWARD", kernel),
+        mock.patch.object(nvidia_efficient, "aten", aten),
+        mock.patch.object(operators, "aten", aten),
+    ]
 
 
 @contextmanager
-def _as_fa2(kernel: Callable[..., Any]) -> Iterator[None]:
-    """Route unpinned CPU calls to `kernel`, as though it were FA2 2.8 on an A100."""
-    roles = ("forward", "backward", "varlen_forward", "varlen_backward", "kvcache")
-    parameters = dict.fromkeys(roles, frozenset({"zero_tensors"}))
-    package = packages.Package(Version("2.8.3"), dict.fromkeys(roles, kernel), parameters)
-    with (
-        mock.patch.object(flash.BACKEND, "devices", ("cpu",)),
-        mock.patch.object(flash.FA2, "load", lambda: package),
-        mock.patch.object(packages, "gpu_of", lambda device: packages.Gpu(80)),
-        mock.patch.dict(os.environ),
-        use_backend(None),
-    ):
+def _routed(patches: Patches) -> Iterator[None]:
+    """Apply the patches, and lift any pin."""
+    with ExitStack() as stack:
+        for patch in *patches, mock.patch.dict(os.environ), use_backend(None):
+            stack.enter_context(patch)
         os.environ.pop(ENVIRONMENT_VARIABLE, None)
-        flash.forget_packages()
-        forget_plans()
-        try:
-            yield
-        finally:
-            flash.forget_packages()
-            forget_plans()
+        for forget in flash.forget_packages, forget_plans:
+            forget()
+            stack.callback(forget)
+        yield

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .checks import MAX_SEQLEN
 from .dropout import draw_seed
@@ -95,7 +95,7 @@ def make_request(
         current_pin(backend),
     )  # fmt: skip
     # The class's own constructor takes three times as long, but it is the only one that torch 2.6 can compile.
-    return Request(*fields) if is_compiling() else tuple.__new__(Request, fields)
+    return Request(*fields) if is_dynamo_compiling() else tuple.__new__(Request, fields)
 
 
 def integer(name: str, value: Any) -> int:

@@ -46,7 +46,7 @@ class AppendingKernel(Protocol):
 
 def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
     """`cache_seqlens` as one length for each sequence."""
-    if cache_seqlens is None or (isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()):
+    if cache_seqlens is None or (isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim):
         return cache_seqlens
     check_tensor("q", q)
     batch = batch_size(q, cu_seqlens_q)
@@ -67,15 +67,13 @@ def attend_with_cache(request: Request, new: NewTokens, out: Tensor | None = Non
             return attend(request, out)
         field = next(field for field, value in new._asdict().items() if value is not None)
         raise ValueError(f"{field} needs new k and v, and both are None")
-    check_types(new)
+    new_key = untraced(request.q) and plain_key(new, NEW_TENSOR_COUNT)
+    if not new_key or new.k_new is None or new.v_new is None:
+        check_types(new)
     if request.seqused_k is None:
         raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
     _, recorded = admit(request)
-    if (
-        untraced(request.q)
-        and (key := plain_key(request, TENSOR_COUNT))
-        and (new_key := plain_key(new, NEW_TENSOR_COUNT))
-    ):
+    if new_key and (key := plain_key(request, TENSOR_COUNT)):
         kernel = _admit_tokens(plan_of(key), new_key)
         if kernel is not None and not (recorded or interceptors):  # an interceptor must see the attention alone
             check_writable(request)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .request import Request
 
-_INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
-INDEX_TENSORS = attrgetter(*_INDEX_FIELDS)
+INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx")
+INDEX_TENSORS = attrgetter(*INDEX_FIELDS)
 
 
 class Sequence(NamedTuple):
@@ -34,7 +34,7 @@ def sequences(request: Request, seqused_k: Values | None = None) -> Sequences:
     table, mask = request.block_table, request.block_mask
     indices = [x if x is None else tuple(x.tolist()) for x in INDEX_TENSORS(request)]
     if seqused_k is not None:
-        indices[_INDEX_FIELDS.index("seqused_k")] = seqused_k
+        indices[INDEX_FIELDS.index("seqused_k")] = seqused_k
     found = _locate(
         request.q.shape, request.k.shape, None if table is None else table.shape,
         request.max_seqlen_q, request.max_seqlen_k, request.from_cache, *indices,

@@ -47,8 +47,10 @@ def behind(real, stand_in):
 
     @functools.wraps(real)
     def call(*args, **kwargs):
-        signature.bind(*args, **kwargs)
-        return stand_in(*args, **kwargs)
+        given, known = signature.bind(*args, **kwargs).arguments, inspect.signature(stand_in).parameters
+        assert all(x is signature.parameters[name].default for name, x in given.items() if name not in known)
+        first = [given.pop(name) for name in "qkv"] if args else []
+        return stand_in(*first, **{name: x for name, x in given.items() if name in known})
 
     return call
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Request
-from .generation import COMMON_FEATURES, Generation, aligned, indices, rotary_table
+from .generation import COMMON_FEATURES, Generation
 from .packages import Gpu, Package, Unusable, import_module, package
 
 _OLDEST = Version("2.6")
@@ -19,6 +19,14 @@ _BLACKWELL_AND_ROCM = Version("2.7.3")
 _LARGE_SHARED_MEMORY = (80, 90, 100, 103)
 _MAX_BATCH = 2**16 - 1  # an axis of the launch grid
 _MAX_SPLITS = 128
+# Each of FA2's arguments, and the field that it takes.
+_DENSE = {"q": "q", "k": "k", "v": "v", "alibi_slopes": "alibi_slopes"}
+_VARLEN = _DENSE | {"cu_seqlens_q": "cu_seqlens_q", "cu_seqlens_k": "cu_seqlens_k", "block_table": "block_table"}
+_CACHED = {
+    "q": "q", "k_cache": "k", "v_cache": "v", "k": "k_new", "v": "v_new", "alibi_slopes": "alibi_slopes",
+    "rotary_cos": "rotary_cos", "rotary_sin": "rotary_sin", "rotary_interleaved": "rotary_interleaved",
+    "cache_seqlens": "seqused_k", "cache_batch_idx": "cache_batch_idx", "block_table": "block_table",
+}  # fmt: skip
 
 
 class FA2(Generation):
@@ -94,13 +102,17 @@ class FA2(Generation):
         # Only a row with no key needs its LSE converted, and a dense call tells whether it has one.
         ragged = self.varlen or self.cached
         self.has_empty_rows = ragged or (right >= 0 and facts.seqlen_q > facts.seqlen_k + right)
+        self.folds_heads = self.takes_offsets = False
+        self.adapts = facts.alibi_slopes is not None or facts.dropout_p > 0
         if self.cached:
             splits = min(facts.num_splits, _MAX_SPLITS)
             options.update(window_size=window, num_splits=splits, return_softmax_lse=True)
-            self.call_forward = partial(functions["kvcache"], **options)
+            leftpad = {} if facts.cache_leftpad is None else {"cache_leftpad": "cache_leftpad"}
+            self.bind_forward("kvcache", _CACHED | leftpad, options)
             return
 
         forward, backward = ("varlen_forward", "varlen_backward") if self.varlen else ("forward", "backward")
+        fields = dict(_VARLEN if self.varlen else _DENSE)
         options["dropout_p"] = facts.dropout_p
         if "window_size" in parameters[forward]:
             options["window_size"] = window
@@ -112,28 +124,33 @@ class FA2(Generation):
                 options["zero_tensors"], self.masks_lse = True, False
             else:
                 self.masks_out = self.masks_gradients = True
-            # Pages need only lengths, which some builds take as offsets alone.
-            self.takes_offsets = facts.block_table is not None and (gpu.rocm or "seqused_k" not in parameters[forward])
             self.needs_lengths &= facts.cu_seqlens_k is None
             self.drops_offsets = False
+            if facts.seqused_k is not None or self.needs_lengths:
+                paged = facts.block_table is not None
+                # Pages need only lengths, which some builds take as offsets alone.
+                self.takes_offsets = paged and (gpu.rocm or "seqused_k" not in parameters[forward])
+                if not self.takes_offsets:
+                    fields["seqused_k"] = "seqused_k"
+                if not self.takes_offsets and facts.cu_seqlens_k is None:
+                    fields["cu_seqlens_k"] = "cu_seqlens_q"  # required, though pages ignore it
             plain = left < 0 and right <= 0 and not facts.dropout_p and facts.alibi_slopes is None
             self.folds_heads = plain and facts.seqlen_q == 1 and facts.heads > facts.heads_k
-        self.call_forward = partial(functions[forward], **options, return_softmax=False)
+            self.adapts |= self.folds_heads or self.takes_offsets
+        self.bind_forward(forward, fields, options | {"return_softmax": False})
         self.call_backward = partial(functions[backward], **options, deterministic=facts.deterministic)
 
     def fuses(self, new: NewTokens) -> bool:
         return self.cached and new.cu_seqlens_k_new is None and new.rotary_seqlens is None and self.can_append(new)
 
-    def run_forward(self, request: Request, q: Tensor, k: Tensor, v: Tensor, new: NewTokens | None) -> tuple[Any, ...]:
-        slopes = None if request.alibi_slopes is None else _slopes(request.alibi_slopes)
-        if self.cached:
-            results = self._kvcache(request, q, k, v, slopes, new)
-        elif not self.varlen:
-            results = self.call_forward(q, k, v, alibi_slopes=slopes)
-        elif self.folds_heads:
-            results = self._one_query_each(request, q, k, v)
-        else:
-            results = self._varlen(request, q, k, v, request.cu_seqlens_q, slopes)
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
+        if request.alibi_slopes is not None:
+            request = request._replace(alibi_slopes=_slopes(request.alibi_slopes))
+        if self.takes_offsets:
+            assert request.seqused_k is not None
+            offsets = torch.nn.functional.pad(request.seqused_k.cumsum(0, dtype=torch.int32), (1, 0))
+            request = request._replace(cu_seqlens_k=offsets)
+        results = self._one_query_each(request, new) if self.folds_heads else self.call_forward(request, new, None)
         # The LSE is followed by S_dmask and rng_state, and in 2.6 preceded by the padded inputs.
         lse = results[1 if self.cached else -3]
         if self.reads_lse and self.has_empty_rows:
@@ -147,51 +164,22 @@ class FA2(Generation):
         arguments: dict[str, Any] = {"softmax_lse": lse, "rng_state": request.seed if request.dropout_p else None}
         arguments["alibi_slopes"] = None if request.alibi_slopes is None else _slopes(request.alibi_slopes)
         if self.varlen:
-            arguments.update(cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k))
+            arguments.update(cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k)
         gradients = self.gradient_buffers(tensors, zeroed=False)
         self.call_backward(**tensors, **gradients, **arguments)
         return tuple(gradients.values())
 
-    def _kvcache(
-        self, request: Request, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, new: NewTokens | None
-    ) -> Any:
-        more: dict[str, Any] = {}
-        if new is not None:
-            more = {
-                "k": aligned(new.k_new), "v": aligned(new.v_new), "rotary_interleaved": new.rotary_interleaved,
-                "rotary_cos": rotary_table(new.rotary_cos), "rotary_sin": rotary_table(new.rotary_sin),
-            }  # fmt: skip
-        if request.cache_leftpad is not None:
-            more["cache_leftpad"] = indices(request.cache_leftpad)
-        return self.call_forward(
-            q, k, v, cache_seqlens=indices(request.seqused_k), cache_batch_idx=indices(request.cache_batch_idx),
-            block_table=indices(request.block_table), alibi_slopes=slopes, **more,
-        )  # fmt: skip
-
-    def _varlen(
-        self, request: Request, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, slopes: Tensor | None
-    ) -> Any:
-        cu_seqlens_k, more = request.cu_seqlens_k, {}
-        if request.seqused_k is not None and self.takes_offsets:
-            cu_seqlens_k = torch.nn.functional.pad(request.seqused_k.cumsum(0, dtype=torch.int32), (1, 0))
-        elif request.seqused_k is not None:
-            more["seqused_k"] = indices(request.seqused_k)
-            cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k  # required, though pages ignore it
-        return self.call_forward(
-            q, k, v, cu_seqlens_q=indices(cu_seqlens_q), cu_seqlens_k=indices(cu_seqlens_k),
-            block_table=indices(request.block_table), alibi_slopes=slopes, **more,
-        )  # fmt: skip
-
-    def _one_query_each(self, request: Request, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    def _one_query_each(self, request: Request, new: NewTokens) -> Any:
         """With max_seqlen_q = 1, FA2 folds a GQA group into rows and takes token i for sequence i, offsets unread.
 
         That path is its fast decode, so keep it, and make the assumption true where a sequence is empty.
         """
         assert request.cu_seqlens_q is not None
-        starts, total = request.cu_seqlens_q[:-1], len(q)
+        q, starts, total = request.q, request.cu_seqlens_q[:-1], len(request.q)
         tokens = starts.where(starts < request.cu_seqlens_q[1:], total)  # an empty sequence's goes to a spare row
         one_each = torch.arange(len(starts) + 1, dtype=torch.int32, device=q.device)
-        rows, *_, row_lse, _, _ = self._varlen(request, q[tokens.clamp(max=total - 1)], k, v, one_each, None)
+        request = request._replace(q=q[tokens.clamp(max=total - 1)], cu_seqlens_q=one_each)
+        rows, *_, row_lse, _, _ = self.call_forward(request, new, None)
         out, lse = rows.new_zeros(total + 1, *rows.shape[1:]), None
         out[tokens] = rows
         if self.reads_lse:

@@ -12,16 +12,22 @@ from torch import Tensor
 from ...core import vendor
 from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Request, Result
-from .generation import COMMON_FEATURES, Generation, aligned, indices, rotary_table, round_up
+from .generation import COMMON_FEATURES, Generation, round_up
 from .packages import Gpu, Package, Unusable, import_module, package
 
 _MAX_SPLITS = 256
 _HEAD_DIMS = (64, 96, 128, 192, 256)
-# Older releases give these no default.
-_OPTIONAL = (
-    "k_new", "v_new", "qv", "out", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "seqlens_rotary",
-    "max_seqlen_q", "max_seqlen_k", "q_descale", "k_descale", "v_descale",
-)  # fmt: skip
+# Each of FA3's arguments, and the field that it takes.
+_FIELDS = {
+    "q": "q", "k": "k", "v": "v", "k_new": "k_new", "v_new": "v_new",
+    "cu_seqlens_q": "cu_seqlens_q", "cu_seqlens_k": "cu_seqlens_k", "cu_seqlens_k_new": "cu_seqlens_k_new",
+    "seqused_q": "seqused_q", "seqused_k": "seqused_k",
+    "page_table": "block_table", "kv_batch_idx": "cache_batch_idx", "leftpad_k": "cache_leftpad",
+    "rotary_cos": "rotary_cos", "rotary_sin": "rotary_sin", "rotary_interleaved": "rotary_interleaved",
+}  # fmt: skip
+# Older releases lack these. `limits` and `fuses` keep from them the calls that need one.
+_NEWER_FIELDS = {"qv": "qv", "seqlens_rotary": "rotary_seqlens"}
+_NO_DESCALES = {"q_descale": None, "k_descale": None, "v_descale": None}
 
 
 class FA3(Generation):
@@ -33,7 +39,7 @@ class FA3(Generation):
         module = import_module("flash_attn_interface")
         version = Version(vendor.real_version("flash-attn-3") or "3")
         found = package(version, module, forward="_flash_attn_forward", backward="_flash_attn_backward")
-        if not {"page_table", "leftpad_k", "seqused_q", "num_splits"} <= found.parameters["forward"]:
+        if not {"page_table", "leftpad_k", "seqused_q", "num_splits"} <= found.parameters["forward"].keys():
             raise Unusable("is too old; build it from flash-attn 2.7.4 or later")
         flags = {}
         with suppress(Unusable):  # only newer builds record their options
@@ -83,7 +89,8 @@ class FA3(Generation):
 
     def configure(self, gpu: Gpu) -> None:
         facts, (_, functions, parameters, disabled) = self.facts, self.package
-        self.out_name = "out_" if "out_" in parameters["forward"] else "out"
+        fields = _FIELDS | {name: field for name, field in _NEWER_FIELDS.items() if name in parameters["forward"]}
+        fields["out_" if "out_" in parameters["forward"] else "out"] = "out"
         options: dict[str, Any] = {"softmax_scale": facts.softmax_scale, "softcap": facts.softcap}
         causal, window = facts.window_right == 0, (facts.window_left, facts.window_right or -1)
         if "window_size" in parameters["forward"]:
@@ -92,13 +99,14 @@ class FA3(Generation):
             options["window_size_left"], options["window_size_right"] = window
         options.update(max_seqlen_q=facts.seqlen_q, max_seqlen_k=facts.seqlen_k)
 
-        forward = {name: None for name in _OPTIONAL if name in parameters["forward"]} | options
+        forward = _NO_DESCALES | options
         if facts.attention_chunk:
             forward["attention_chunk"] = facts.attention_chunk
         # Splitting the keys pays in decoding. 0 leaves the number to FA3.
         decoding = facts.from_cache or facts.block_table is not None
         splits = 1 if "SPLIT" in disabled else min(facts.num_splits, _MAX_SPLITS) or int(not decoding)
-        self.call_forward = partial(functions["forward"], **forward, causal=causal, num_splits=splits)
+        self.bind_forward("forward", fields, forward | {"causal": causal, "num_splits": splits})
+        self.adapts = self.has_padding
         options["is_causal" if "is_causal" in parameters["backward"] else "causal"] = causal
         self.call_backward = partial(functions["backward"], **options, deterministic=facts.deterministic)
 
@@ -120,26 +128,8 @@ class FA3(Generation):
                 return None
         return super().append_and_forward(request, new, found)
 
-    def run_forward(self, request: Request, q: Tensor, k: Tensor, v: Tensor, new: NewTokens | None) -> tuple[Any, ...]:
-        more: dict[str, Any] = {}
-        if new is not None:
-            more = {
-                "k_new": aligned(new.k_new), "v_new": aligned(new.v_new), "rotary_interleaved": new.rotary_interleaved,
-                "rotary_cos": rotary_table(new.rotary_cos), "rotary_sin": rotary_table(new.rotary_sin),
-                "cu_seqlens_k_new": indices(new.cu_seqlens_k_new),
-            }  # fmt: skip
-            if new.rotary_seqlens is not None:
-                more["seqlens_rotary"] = indices(new.rotary_seqlens)
-        if request.qv is not None:
-            more["qv"] = aligned(request.qv)
-        if self.has_padding:
-            more[self.out_name] = q.new_zeros(*q.shape[:-1], v.shape[-1])
-        results = self.call_forward(
-            q, k, v, cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k),
-            seqused_q=indices(request.seqused_q), seqused_k=indices(request.seqused_k),
-            page_table=indices(request.block_table), kv_batch_idx=indices(request.cache_batch_idx),
-            leftpad_k=indices(request.cache_leftpad), **more,
-        )  # fmt: skip
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
+        results = self.call_forward(request, new, self.zeros(request.q) if self.has_padding else None)
         return results[0], results[1], None
 
     def run_backward(self, request: Request, **tensors: Tensor) -> tuple[Tensor, ...]:
@@ -147,7 +137,7 @@ class FA3(Generation):
         gradients = self.gradient_buffers(tensors, zeroed=self.has_padding or unused_keys)
         self.call_backward(
             softmax_lse=tensors.pop("lse"), **tensors, **gradients,
-            cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k),
-            sequed_q=indices(request.seqused_q), sequed_k=indices(request.seqused_k),  # FA3's spelling
+            cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k,
+            sequed_q=request.seqused_q, sequed_k=request.seqused_k,  # FA3's spelling
         )  # fmt: skip
         return tuple(gradients.values())

@@ -11,11 +11,16 @@ from torch import Tensor
 from ...core import vendor
 from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Request
-from .generation import COMMON_FEATURES, Generation, aligned, indices, round_up
+from .generation import COMMON_FEATURES, Generation, round_up
 from .packages import NOT_INSTALLED, Gpu, Package, Unusable, import_module, package
 
 _OLDEST = Version("4.0.0b43")  # its limits move with each beta, and the table below is this one's
 _BLACKWELL = (10, 11)  # 12 is the consumer line, which runs Ampere's kernels
+# Each of FA4's arguments, and the field that it takes.
+_FIELDS = {
+    "q": "q", "k": "k", "v": "v", "qv": "qv", "out": "out", "learnable_sink": "s_aux", "page_table": "block_table",
+    "cu_seqlens_q": "cu_seqlens_q", "cu_seqlens_k": "cu_seqlens_k", "seqused_q": "seqused_q", "seqused_k": "seqused_k",
+}  # fmt: skip
 
 
 class FA4(Generation):
@@ -79,21 +84,15 @@ class FA4(Generation):
         # Splitting the keys pays in decoding. 0 leaves the number to FA4, which allows few that a caller might name.
         decoding = facts.from_cache or facts.block_table is not None
         splits = 0 if decoding and facts.num_splits != 1 and gpu.arch // 10 in _BLACKWELL else 1
-        self.call_forward = partial(functions["forward"], **options, num_splits=splits, return_lse=self.returns_lse)
+        self.bind_forward("forward", _FIELDS, options | {"num_splits": splits, "return_lse": self.returns_lse})
+        self.adapts = self.has_padding or facts.s_aux is not None
         self.call_backward = partial(functions["backward"], **options, deterministic=facts.deterministic)
 
-    def run_forward(self, request: Request, q: Tensor, k: Tensor, v: Tensor, new: NewTokens | None) -> tuple[Any, ...]:
-        sinks, qv = request.s_aux, request.qv
-        if sinks is not None and sinks.dtype is torch.float64:
-            sinks = sinks.float()
-        out, lse, *_ = self.call_forward(
-            q, k, v, qv=None if qv is None else aligned(qv), learnable_sink=sinks,
-            cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k),
-            seqused_q=indices(request.seqused_q), seqused_k=indices(request.seqused_k),
-            page_table=indices(request.block_table),
-            out=q.new_zeros(*q.shape[:-1], v.shape[-1]) if self.has_padding else None,
-        )  # fmt: skip
-        if qv is not None and self.returns_lse:  # with qv, heads come last
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
+        if request.s_aux is not None and request.s_aux.dtype is torch.float64:
+            request = request._replace(s_aux=request.s_aux.float())
+        out, lse = self.call_forward(request, new, self.zeros(request.q) if self.has_padding else None)[:2]
+        if request.qv is not None and self.returns_lse:  # with qv, heads come last
             lse = lse.transpose(-1, -2).contiguous()
         return out, lse, None
 
@@ -102,7 +101,7 @@ class FA4(Generation):
         gradients = self.gradient_buffers(tensors, zeroed=self.has_padding or unused_keys)
         self.call_backward(
             **tensors, **gradients,
-            cu_seqlens_q=indices(request.cu_seqlens_q), cu_seqlens_k=indices(request.cu_seqlens_k),
-            seqused_q=indices(request.seqused_q), seqused_k=indices(request.seqused_k),
+            cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k,
+            seqused_q=request.seqused_q, seqused_k=request.seqused_k,
         )  # fmt: skip
         return tuple(gradients.values())

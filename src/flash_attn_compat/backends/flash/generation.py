@@ -9,14 +9,16 @@ from torch import Tensor
 from ...core.features import FEATURES
 from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import locate_tokens
+from ...core.sequences import INDEX_FIELDS, locate_tokens
 from ...core.sinks import fold_sinks
+from .calls import NO_TOKENS, prepare
 from .packages import Gpu, Package
 
 COMMON_FEATURES = frozenset(
     {"varlen", "causal", "window", "gqa", "head_dim_v", "softcap", "sinks", "lse", "backward", "deterministic"}
     | {"seqused_k", "batch_idx", "paged"}
 )
+_INDICES = (*INDEX_FIELDS, "block_table")
 
 
 class Generation:
@@ -72,19 +74,31 @@ class Generation:
         self.needs_lengths = (paged or facts.cache_leftpad is not None) and facts.seqused_k is None
         self.drops_offsets = paged and facts.cu_seqlens_k is not None
 
+        given = [(Request._fields.index(name), spec) for name in _INDICES if (spec := getattr(facts, name))]
+        self.index_places = [place for place, _ in given]
+
         # A subclass may change these.
         self.masks_out = False  # whether the vendor leaves padding rows of out unwritten
         self.masks_lse = self.has_padding
         self.masks_gradients = False
+        self.adapts = False  # whether run_forward does more than call_forward
         self.configure(gpu)
         self.rewrites = self.pads or self.gathers_rows or self.trims_rows or self.needs_lengths or self.drops_offsets
+        # Trimming spare rows, as most calls over a cache do, changes no stride or dtype.
+        new_tensors = self.pads or self.gathers_rows or self.needs_lengths
+        self.converts = new_tensors or facts.qv is not None or any(spec.dtype != torch.int32 for _, spec in given)
         self.finishes = self.pads or self.reads_lse or self.masks_out
+        self.direct = not (self.rewrites or self.converts or self.adapts or self.finishes)
+        self.aligned_strides: tuple[tuple[int, ...], ...] = ()  # of q, k and v, when they last passed
 
     def configure(self, gpu: Gpu) -> None:
         """Settle all that the facts decide, so that a call only passes tensors."""
         raise NotImplementedError
 
-    def run_forward(self, request: Request, q: Tensor, k: Tensor, v: Tensor, new: NewTokens | None) -> tuple[Any, ...]:
+    def bind_forward(self, role: str, fields: dict[str, str], options: dict[str, Any]) -> None:
+        self.call_forward = prepare(self.package.functions[role], self.package.parameters[role], fields, options)
+
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
         """(out, lse, seed). With `reads_lse`, the LSE is in our layout, and -inf where a query sees no key."""
         raise NotImplementedError
 
@@ -92,23 +106,26 @@ class Generation:
         """`tensors` are q, k, v, out, dout and lse. Returns dq, dk and dv."""
         raise NotImplementedError
 
-    def forward(self, request: Request, new: NewTokens | None = None) -> Result:
+    def forward(self, request: Request, new: NewTokens = NO_TOKENS, fits: bool = False) -> Result:
+        """`fits` says that `_fits` has passed this request."""
+        fits = fits or self._fits(request)
+        if fits and self.direct:
+            return tuple.__new__(Result, (self.call_forward(request, new, None)[0].contiguous(), None, None))
         if self.rewrites:
             request = self._rewrite(request)
-        q, k, v = request[:3]
-        if not (is_aligned(q) and is_aligned(k) and is_aligned(v)):
-            q, k, v = aligned(q), aligned(k), aligned(v)
-        out, lse, seed = self.run_forward(request, q, k, v, new)
+        if self.converts or not fits:
+            request = _converted(request)
+        out, lse, seed = self.run_forward(request, new)
         if self.finishes:
             out, lse = self._finish(request, out, lse)
         return Result(out.contiguous(), lse if self.returns_lse else None, seed)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        call = self._rewrite(request) if self.rewrites else request
+        call = _converted(self._rewrite(request) if self.rewrites else request)
         if self.pads:
             out, dout = _pad(out, self.sizes[1]), _pad(dout, self.sizes[1])
-        tensors = {"q": call.q, "k": call.k, "v": call.v, "out": out, "dout": dout}
-        dq, dk, dv = self.run_backward(call, lse=lse.contiguous(), **{n: aligned(x) for n, x in tensors.items()})
+        tensors = {"q": call.q, "k": call.k, "v": call.v, "out": aligned(out), "dout": aligned(dout)}
+        dq, dk, dv = self.run_backward(call, lse=lse.contiguous(), **tensors)
         if self.masks_gradients:
             dq.masked_fill_(_padding(dq, request.cu_seqlens_q, None)[..., None, None], 0)
             unused = _padding(dk, request.cu_seqlens_k, None)[..., None, None]
@@ -117,6 +134,12 @@ class Generation:
             sizes = (dq, request.head_dim), (dk, request.head_dim), (dv, request.head_dim_v)
             dq, dk, dv = (x.narrow(-1, 0, size).contiguous() for x, size in sizes)
         return Gradients(dq, dk, dv)
+
+    def zeros(self, q: Tensor) -> Tensor:
+        """An output whose padding the kernel may leave unwritten."""
+        if self.sizes[0] == self.sizes[1] and q.is_contiguous():
+            return torch.zeros_like(q)  # in two thirds of the time
+        return q.new_zeros(*q.shape[:-1], self.sizes[1])
 
     def gradient_buffers(self, tensors: dict[str, Tensor], zeroed: bool) -> dict[str, Tensor]:
         new = torch.zeros_like if zeroed else torch.empty_like
@@ -142,7 +165,29 @@ class Generation:
 
     def append_and_forward(self, request: Request, new: NewTokens, found: object) -> Result | None:
         """None if the kernel would need a copy of the cache, which the new tokens would never leave."""
-        return self.forward(request, new) if is_aligned(request.k) and is_aligned(request.v) else None
+        fits = self._fits(request)
+        if not (fits or (is_aligned(request.k) and is_aligned(request.v))):
+            return None
+        if not (is_aligned(new.k_new) and is_aligned(new.v_new)):
+            new = new._replace(k_new=aligned(new.k_new), v_new=aligned(new.v_new))
+        if new.rotary_cos is not None or new.cu_seqlens_k_new is not None:
+            new = NewTokens(
+                new.k_new, new.v_new, _indices(new.cu_seqlens_k_new), _rotary_table(new.rotary_cos),
+                _rotary_table(new.rotary_sin), _indices(new.rotary_seqlens), new.rotary_interleaved,
+            )  # fmt: skip
+        return self.forward(request, new, fits)
+
+    def _fits(self, request: Request) -> bool:
+        """Whether the kernels can read q, k, v and the indices where they lie. The facts do not hold that."""
+        q, k, v = request.q, request.k, request.v
+        if (strides := (q.stride(), k.stride(), v.stride())) != self.aligned_strides:
+            if not (is_aligned(q) and is_aligned(k) and is_aligned(v)):
+                return False
+            self.aligned_strides = strides
+        for place in self.index_places:
+            if request[place].stride()[-1] != 1:  # type: ignore[union-attr]
+                return False
+        return not (q.storage_offset() | k.storage_offset() | v.storage_offset()) % 8  # type: ignore[operator]
 
     def _rewrite(self, request: Request) -> Request:
         changes: dict[str, Any] = {}
@@ -196,13 +241,20 @@ def aligned(x: Tensor) -> Tensor:
     return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def indices(x: Tensor | None) -> Tensor | None:
+def _converted(request: Request) -> Request:
+    """With tensors that the kernels take."""
+    changes: dict[str, Any] = {name: _indices(x) for name in _INDICES if (x := getattr(request, name)) is not None}
+    qv = None if request.qv is None else aligned(request.qv)
+    return request._replace(q=aligned(request.q), k=aligned(request.k), v=aligned(request.v), qv=qv, **changes)
+
+
+def _indices(x: Tensor | None) -> Tensor | None:
     if x is None or (x.dtype is torch.int32 and x.stride(-1) == 1):
         return x
     return x.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
-def rotary_table(x: Tensor | None) -> Tensor | None:
+def _rotary_table(x: Tensor | None) -> Tensor | None:
     if x is None or (x.is_contiguous() and not x.storage_offset() % 8):
         return x
     return x.clone(memory_format=torch.contiguous_format)

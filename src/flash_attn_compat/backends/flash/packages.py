@@ -1,7 +1,7 @@
 """Finding the installed generations of flash-attn, and the GPU that they would run on."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Gpu(NamedTuple):
 class Package(NamedTuple):
     version: Version
     functions: dict[str, Callable[..., Any]]  # by role, such as "forward"
-    parameters: dict[str, frozenset[str]]  # of each function. They tell releases apart where versions do not
+    parameters: Mapping[str, Mapping[str, inspect.Parameter]]  # they tell releases apart where versions do not
     disabled: frozenset[str] = frozenset()  # what this build was compiled without
 
 
@@ -56,5 +56,5 @@ def package(version: Version, module: ModuleType, **names: str) -> Package:
     # Newer releases wrap these in a torch custom op. We are inside an operator already, so take the function itself.
     functions = {role: getattr(module, name) for role, name in names.items()}
     functions = {role: getattr(function, "_init_fn", function) for role, function in functions.items()}
-    parameters = {role: frozenset(inspect.signature(function).parameters) for role, function in functions.items()}
+    parameters = {role: inspect.signature(function).parameters for role, function in functions.items()}
     return Package(version, functions, parameters)

@@ -11,7 +11,7 @@ from . import decode, nvidia_efficient, nvidia_flash
 from .operands import Operands
 from .operators import CpuOperator, EfficientOperator, PublicOperator
 from .packing import MAX_BATCH, can_gather
-from .pieces import Pieces
+from .pieces import Pieces, Whole
 
 _NEED_AN_LSE = ("lse", "sinks", "backward")
 _NEED_PIECES = frozenset({"alibi", "attention_chunk", "seqused_q"})
@@ -50,18 +50,18 @@ def _choose(facts: Facts) -> Kernel:
     )
     dtype = facts.compute_dtype if promoted else facts.q.dtype
     if family == "cpu":
-        return Pieces(CpuOperator(), Operands(dtype, width, 1, facts.softmax_scale))
+        return Whole.or_pieces(facts, CpuOperator(), Operands.of(facts, dtype, width, 1))
     if family == "other":
-        return Pieces(PublicOperator(), Operands(dtype, width, 1, facts.softmax_scale), has_lse=False)
+        return Pieces(PublicOperator(), Operands.of(facts, dtype, width, 1), has_lse=False)
 
-    operands = Operands(dtype, aligned, _GPU_ALIGNMENT, facts.softmax_scale)
+    operands = Operands.of(facts, dtype, aligned, _GPU_ALIGNMENT)
     at_once = family == "nvidia" and facts.batch <= MAX_BATCH and _NEED_PIECES.isdisjoint(features_of(facts))
     if at_once and not (facts.needs_grad and facts.seqused_k is not None):  # neither backward operator takes lengths
         if has_flash and nvidia_flash.serves(facts, operands, capability):
-            return nvidia_flash.Flash.of(facts, operands)
+            return nvidia_flash.Flash(facts, operands)
         if nvidia_efficient.serves(facts) and can_gather(facts):
-            return nvidia_efficient.Efficient(operands)
-    return Pieces(EfficientOperator(facts.deterministic), operands)
+            return nvidia_efficient.Efficient(facts, operands)
+    return Whole.or_pieces(facts, EfficientOperator(facts.deterministic), operands)
 
 
 class PyTorch(Backend):
@@ -96,7 +96,7 @@ class PyTorch(Backend):
     def kernel(self, facts: Facts) -> Kernel:
         kernel = _choose(facts)
         if decode.serves(facts) and not isinstance(kernel, nvidia_flash.Flash):
-            return decode.GroupsAsQueries(kernel)
+            return decode.GroupsAsQueries(_choose(decode.folded(facts)), kernel)
         return kernel
 
 

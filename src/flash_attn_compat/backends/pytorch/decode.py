@@ -1,12 +1,14 @@
 """GQA decoding for operators without GQA: a group's heads become queries, so that the cache is not repeated."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...core.backend import Kernel
 from ...core.request import Facts, Gradients, Request, Result
-from .operands import result
+from .operands import reads_lse, with_sinks
 
 
 def serves(facts: Facts) -> bool:
@@ -23,16 +25,30 @@ def serves(facts: Facts) -> bool:
     )
 
 
+def folded(facts: Facts) -> Facts:
+    """The facts of the call that `GroupsAsQueries` makes."""
+    q: Any = facts.q
+    shape = torch.Size((facts.batch, facts.heads // facts.heads_k, facts.heads_k, facts.head_dim))
+    return _with_queries(facts, q._replace(shape=shape))
+
+
+def _with_queries(request: Request, q: Tensor) -> Request:
+    return request._replace(q=q, window_right=-1, max_seqlen_q=-1, s_aux=None, needs_lse=reads_lse(request))
+
+
 @dataclass(frozen=True)
 class GroupsAsQueries:
-    kernel: Kernel
+    folded: Kernel
+    unfolded: Kernel
 
     def forward(self, request: Request) -> Result:
         batch, _, heads, head_dim = request.q.shape
         q = request.q.reshape(batch, request.heads_k, -1, head_dim).transpose(1, 2)  # (B, group, Hk, D)
-        out, lse, _ = self.kernel.forward(request._replace(q=q, window_right=-1, max_seqlen_q=-1, s_aux=None))
-        lse = lse if lse is None else lse.view(batch, heads, 1)
-        return result(request, out.transpose(1, 2).reshape(batch, 1, heads, -1), lse)
+        out, lse, _ = self.folded.forward(_with_queries(request, q))
+        out, lse = out.transpose(1, 2).reshape(batch, 1, heads, -1), lse if lse is None else lse.view(batch, heads, 1)
+        if request.s_aux is not None:
+            out, lse = with_sinks(request, out, lse)
+        return Result(out.contiguous(), lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        return self.kernel.backward(request, out, lse, dout)
+        return self.unfolded.backward(request, out, lse, dout)

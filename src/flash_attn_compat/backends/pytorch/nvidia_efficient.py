@@ -1,15 +1,14 @@
 """PyTorch's memory-efficient kernel on a whole call at once: for fp32, wide heads, and GPUs before Ampere."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from einops import rearrange, repeat
+from einops import rearrange
 from torch import Tensor
 
 from ...core.request import Facts, Gradients, Request, Result
 from ...core.sequences import locate_tokens
-from .operands import Operands, result, sum_heads
+from .operands import Operands, sum_heads
 from .operators import BOTTOM_RIGHT, LSE_ALIGNMENT, NO_MASK, aten, padded_lse, without_groups
 from .packing import FEW_TOKENS, Packing, is_dense, pack, packed_lse, past_the_end, unpack
 
@@ -26,37 +25,50 @@ def serves(facts: Facts) -> bool:
     return not facts.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, FEW_TOKENS)
 
 
-@dataclass(frozen=True)
 class Efficient:
-    operands: Operands
+    def __init__(self, facts: Facts, operands: Operands) -> None:
+        self.operands, self.dense = operands, is_dense(facts)
+        self.spare_rows = facts.k.shape[0] > facts.batch
+        self.causal = _causal(facts)
+        self.mask_type = BOTTOM_RIGHT if self.causal else NO_MASK
+        self.bounds = facts.seqlen_q, facts.seqlen_k
 
     def forward(self, request: Request) -> Result:
-        if is_dense(request):
-            q, k, v = request[:3]
-            out, lse, seed, offset = self._forward(request, q, k[: len(q)], v[: len(q)], (None,) * 4)
-            state = torch.stack([seed, offset]).to(q.device, non_blocking=True) if request.dropout_p else None
-            return result(request, out, lse[..., : q.shape[1]].contiguous(), state)
-        packing = _pack(request)
-        q, k, v = (x[None] for x in packing[:3])
-        out, lse, *_ = self._forward(request, q, k, v, _layout(request, packing), packing.seqlens_k)
+        if not self.dense:
+            return self.operands.result(request, *self._packed(request))
+        q, k, v = request[:3]
+        if self.spare_rows:
+            k, v = k[: len(q)], v[: len(q)]
+        out, lse, seed, offset = self._forward(request, q, k, v, (None,) * 4)
+        state = torch.stack([seed, offset]).to(q.device, non_blocking=True) if request.dropout_p else None
+        lse = lse[..., : q.shape[1]].contiguous() if self.operands.keeps_lse else None
+        return self.operands.result(request, out, lse, state)
+
+    def _packed(self, request: Request) -> tuple[Tensor, Tensor | None]:
+        packing = self._pack(request)
+        q, k, v = packing.q.unsqueeze(0), packing.k.unsqueeze(0), packing.v.unsqueeze(0)
+        out, lse, *_ = self._forward(request, q, k, v, self._layout(packing), packing.seqlens_k)
+        blind = _blind(packing)
+        out = out[0].masked_fill_(blind.view(-1, 1, 1), 0)
+        if not self.operands.keeps_lse:
+            return unpack(request, out, None)
         sequence, place = locate_tokens(packing.cu_seqlens_q, len(packing.q))
-        blind = _blind(packing, sequence)
         lse = lse[sequence, :, place.clamp(max=lse.shape[-1] - 1)].T.masked_fill(blind, -torch.inf)
-        return result(request, *unpack(request, out[0].masked_fill_(blind[:, None, None], 0), lse))
+        return unpack(request, out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        if is_dense(request):
-            layout = None, None, request.seqlen_q, request.seqlen_k
+        if self.dense:
+            layout = None, None, *self.bounds
             grads = self._backward(request, (*request[:3], out, dout), padded_lse(lse), layout)
             return self.operands.gradients(request, *grads)
-        packing = _pack(request)
+        packing = self._pack(request)
         starts, ends = packing.cu_seqlens_q[:-1, None], packing.cu_seqlens_q[1:, None]
         tokens = starts + torch.arange(request.seqlen_q + -request.seqlen_q % LSE_ALIGNMENT, device=lse.device)
         lse = packed_lse(lse)[:, tokens.clamp(max=len(packing.q) - 1)].where(tokens < ends, torch.inf)
         tensors = tuple(x.flatten(0, -3)[None] for x in (*packing[:3], out, dout))
         lse = rearrange(lse, "head sequence q -> sequence head q").contiguous()
-        dq, dk, dv = self._backward(request, tensors, lse, _layout(request, packing))
-        dq.masked_fill_(_blind(packing, locate_tokens(packing.cu_seqlens_q, len(packing.q))[0])[:, None, None], 0)
+        dq, dk, dv = self._backward(request, tensors, lse, self._layout(packing))
+        dq.masked_fill_(_blind(packing)[:, None, None], 0)
         padding = past_the_end(packing.k, packing.starts_k)[:, None, None]
         return self.operands.gradients(request, dq, dk.masked_fill_(padding, 0), dv.masked_fill_(padding, 0))
 
@@ -64,7 +76,7 @@ class Efficient:
         self, request: Request, q: Tensor, k: Tensor, v: Tensor, layout: Any, seqlens_k: Tensor | None = None
     ) -> Any:
         return aten._efficient_attention_forward.default(
-            *without_groups(self.operands.inputs(q, k, v)), None, *layout, request.dropout_p, _mask_type(request), True,
+            *without_groups(self.operands.inputs(q, k, v)), None, *layout, request.dropout_p, self.mask_type, True,
             scale=self.operands.scale, seqlen_k=seqlens_k,
         )[:4]  # fmt: skip
 
@@ -75,27 +87,32 @@ class Efficient:
             state = state.cpu()  # where the operator reads it, outside a graph
         dq, dk, dv, _ = aten._efficient_attention_backward.default(
             self.operands.fit(dout), *without_groups(self.operands.inputs(q, k, v)), None,
-            self.operands.fit(out).contiguous(), *layout, lse, request.dropout_p, *state, _mask_type(request), False,
+            self.operands.fit(out).contiguous(), *layout, lse, request.dropout_p, *state, self.mask_type, False,
             scale=self.operands.scale, num_splits_key=1 if request.deterministic else None,
         )  # fmt: skip
         return dq, sum_heads(dk, request.heads_k), sum_heads(dv, request.heads_k)
+
+    def _pack(self, request: Request) -> Packing:
+        packing = pack(request)
+        return _without_surplus(packing) if self.causal and not _square(packing) else packing
+
+    def _layout(self, packing: Packing) -> tuple[Tensor, Tensor, int, int]:
+        return packing.cu_seqlens_q, packing.starts_k, *self.bounds
 
 
 def _causal(facts: Facts) -> bool:
     return facts.window_right == 0 and facts.seqlen_q > 1
 
 
-def _mask_type(request: Request) -> int:
-    return BOTTOM_RIGHT if _causal(request) else NO_MASK
+def _square(packing: Packing) -> bool:
+    """Whether each sequence is known, without reading a tensor, to have as many keys as queries."""
+    return packing.cu_seqlens_q is packing.starts_k and packing.seqlens_k is None
 
 
-def _pack(request: Request) -> Packing:
+def _without_surplus(packing: Packing) -> Packing:
     """The causal mask goes wrong with more queries than keys, so the surplus becomes a sequence without keys."""
-    packing = pack(request)
-    if not _causal(request):
-        return packing
     surplus = (packing.cu_seqlens_q.diff() - _key_counts(packing)).clamp(min=0)
-    cu_seqlens_q, starts_k = (repeat(x, "n -> (n 2)")[:-1].clone() for x in (packing.cu_seqlens_q, packing.starts_k))
+    cu_seqlens_q, starts_k = (x.repeat_interleave(2)[:-1] for x in (packing.cu_seqlens_q, packing.starts_k))
     cu_seqlens_q[1::2] += surplus
     lengths = packing.seqlens_k
     if lengths is not None:
@@ -103,14 +120,14 @@ def _pack(request: Request) -> Packing:
     return packing._replace(cu_seqlens_q=cu_seqlens_q, starts_k=starts_k, seqlens_k=lengths)
 
 
-def _layout(request: Request, packing: Packing) -> tuple[Tensor, Tensor, int, int]:
-    return packing.cu_seqlens_q, packing.starts_k, request.seqlen_q, request.seqlen_k
-
-
 def _key_counts(packing: Packing) -> Tensor:
     return packing.starts_k.diff() if packing.seqlens_k is None else packing.seqlens_k
 
 
-def _blind(packing: Packing, sequence: Tensor) -> Tensor:
+def _blind(packing: Packing) -> Tensor:
     """(total_q,): true for a query that sees no key."""
-    return past_the_end(packing.q, packing.cu_seqlens_q) | (_key_counts(packing)[sequence] == 0)
+    padding = past_the_end(packing.q, packing.cu_seqlens_q)
+    if _square(packing):
+        return padding
+    sequence, _ = locate_tokens(packing.cu_seqlens_q, len(packing.q))
+    return padding | (_key_counts(packing)[sequence] == 0)

@@ -1,13 +1,12 @@
 """The build of FlashAttention-2 inside PyTorch. Its masks are bottom-right, and it takes a whole call at once."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.request import Facts, Gradients, Request, Result
-from .operands import Operands, result
+from .operands import Operands
 from .operators import aten
 from .packing import can_gather, is_dense, pack, packed_lse, past_the_end, unpack
 
@@ -29,66 +28,65 @@ def serves(facts: Facts, operands: Operands, capability: tuple[int, int]) -> boo
     )
 
 
-@dataclass(frozen=True)
 class Flash:
-    operands: Operands
-    dense: bool
-    keep_pages: bool
-
-    @classmethod
-    def of(cls, facts: Facts, operands: Operands) -> "Flash":
+    def __init__(self, facts: Facts, operands: Operands) -> None:
+        self.operands, self.keep_pages = operands, _follows_pages(facts)
         # The operator takes the number of keys for an unbounded side of a window. With more queries than keys that
         # is too few, and only a packed call can claim more.
-        dense = is_dense(facts) and not (_windowed(facts) and facts.seqlen_q > facts.seqlen_k)
-        return cls(operands, dense, _follows_pages(facts))
+        self.dense = is_dense(facts) and not (_windowed(facts) and facts.seqlen_q > facts.seqlen_k)
+        self.spare_rows = facts.k.shape[0] > facts.batch
+        bounds = (facts.q.shape[1], facts.k.shape[1]) if self.dense else _bounds(facts)
+        self.arguments = *bounds, facts.dropout_p, facts.window_right == 0
+        left, right = facts.window_left, facts.window_right or -1
+        self.options = {"scale": operands.scale, "window_size_left": left, "window_size_right": right}
 
     def forward(self, request: Request) -> Result:
+        operands = self.operands
         if self.dense:
             q, k, v = request[:3]
-            if len(k) != len(q):
+            if self.spare_rows:
                 k, v = k[: len(q)], v[: len(q)]
-            out, lse, state, *_ = _FORWARD(
-                *self.operands.inputs(q, k, v), None, None, q.shape[1], k.shape[1],
-                request.dropout_p, request.window_right == 0, False, **self._options(request),
-            )  # fmt: skip
+            q, k, v = operands.inputs(q, k, v)
+            out, lse, state = _FORWARD(q, k, v, None, None, *self.arguments, False, **self.options)[:3]
+            lse = lse if operands.keeps_lse else None
         else:
-            packing = pack(request, self.keep_pages)
-            pages = {} if packing.block_table is None else {"block_table": packing.block_table}
-            out, lse, state, *_ = _FORWARD(
-                *self.operands.inputs(*packing[:3]), packing.cu_seqlens_q, packing.starts_k, *_bounds(request),
-                request.dropout_p, request.window_right == 0, False,
-                seqused_k=packing.seqlens_k, **pages, **self._options(request),
-            )  # fmt: skip
-            if request.cu_seqlens_q is not None:
-                padding = past_the_end(out, request.cu_seqlens_q)
-                out, lse = out.masked_fill_(padding[:, None, None], 0), lse.masked_fill_(padding, torch.inf)
-            out, lse = unpack(request, out, lse)
-        wanted = request.needs_lse or request.needs_grad or request.s_aux is not None
-        lse = lse.masked_fill_(lse == torch.inf, -torch.inf) if wanted else None
-        return result(request, out, lse, state.view(torch.int64) if request.dropout_p else None)
+            out, lse, state = self._packed(request)
+        if lse is not None:
+            lse.masked_fill_(lse == torch.inf, -torch.inf)
+        return operands.result(request, out, lse, state.view(torch.int64) if request.dropout_p else None)
+
+    def _packed(self, request: Request) -> tuple[Tensor, Tensor | None, Tensor]:
+        q, k, v, cu_seqlens_q, starts_k, seqlens_k, table = pack(request, self.keep_pages)
+        options = self.options if table is None else {**self.options, "block_table": table}
+        out, lse, state = _FORWARD(
+            *self.operands.inputs(q, k, v), cu_seqlens_q, starts_k, *self.arguments, False,
+            seqused_k=seqlens_k, **options,
+        )[:3]  # fmt: skip
+        lse = lse if self.operands.keeps_lse else None
+        if request.cu_seqlens_q is not None:
+            padding = past_the_end(out, cu_seqlens_q)
+            out.masked_fill_(padding.view(-1, 1, 1), 0)
+            if lse is not None:
+                lse.masked_fill_(padding, torch.inf)
+        return *unpack(request, out, lse), state
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         lse = lse.where(lse != -torch.inf, torch.inf)
         tensors: Any = request[:3]
-        layout: Any = None, None, request.seqlen_q, request.seqlen_k
+        layout: Any = None, None
         if not self.dense:
             packing = pack(request)
-            tensors, layout = packing[:3], (packing.cu_seqlens_q, packing.starts_k, *_bounds(request))
+            tensors, layout = packing[:3], (packing.cu_seqlens_q, packing.starts_k)
             out, lse, dout = out.flatten(0, -3), packed_lse(lse), dout.flatten(0, -3)
         state = lse.new_empty(2, dtype=torch.int64) if request.seed is None else request.seed
         dq, dk, dv = _BACKWARD(
             self.operands.fit(dout), *self.operands.inputs(*tensors), self.operands.fit(out), lse.contiguous(), *layout,
-            request.dropout_p, request.window_right == 0, state.view(torch.uint64),
-            lse.new_empty((), dtype=torch.uint64), **self._options(request),
+            *self.arguments, state.view(torch.uint64), lse.new_empty((), dtype=torch.uint64), **self.options,
         )  # fmt: skip
         for grad, cu_seqlens in (dq, request.cu_seqlens_q), (dk, request.cu_seqlens_k), (dv, request.cu_seqlens_k):
             if cu_seqlens is not None:
                 grad.masked_fill_(past_the_end(grad, cu_seqlens)[:, None, None], 0)
         return self.operands.gradients(request, dq, dk, dv)
-
-    def _options(self, request: Request) -> dict[str, Any]:
-        left, right = request.window_left, request.window_right
-        return {"scale": self.operands.scale, "window_size_left": left, "window_size_right": right or -1}
 
 
 def _follows_pages(facts: Facts) -> bool:

@@ -1,14 +1,15 @@
 """Putting tensors into the form that PyTorch's operators take, and their results back into ours."""
 
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
 import torch
-from einops import reduce, repeat
+from einops import reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core.request import Gradients, Request, Result
+from ...core.request import Facts, Gradients, Request, Result
 from ...core.sequences import locate_tokens
 from ...core.sinks import fold_sinks
 
@@ -18,11 +19,15 @@ class Operands(NamedTuple):
     width: int  # the one head size of q, k and v. Zero channels change no score
     alignment: int  # of pointers and strides, in elements
     softmax_scale: float
+    scale: float  # positive, because kernels scale scores that are already masked to -inf. The sign goes into q
+    converts: bool  # whether the call's dtype, head sizes or scale differ from the operator's
+    keeps_lse: bool
 
-    @property
-    def scale(self) -> float:
-        """Positive, because kernels scale scores that are already masked to -inf. The sign goes into q."""
-        return abs(self.softmax_scale) or 1.0
+    @classmethod
+    def of(cls, facts: Facts, dtype: torch.dtype, width: int, alignment: int) -> "Operands":
+        scale = facts.softmax_scale
+        converts = scale <= 0 or (facts.q.dtype, facts.head_dim, facts.head_dim_v) != (dtype, width, width)
+        return cls(dtype, width, alignment, scale, abs(scale) or 1.0, converts, reads_lse(facts))
 
     def signed(self, q: Tensor) -> Tensor:
         return q if self.softmax_scale > 0 else q * (self.softmax_scale / self.scale)
@@ -33,38 +38,54 @@ class Operands(NamedTuple):
             x = x.to(self.dtype)
         if x.shape[-1] != self.width:
             x = pad(x, (0, self.width - x.shape[-1]))
-        *strides, channel_stride = x.stride()
-        if channel_stride != 1 or 0 in strides or gcd(*strides, x.storage_offset()) % self.alignment:
+        if x.storage_offset() % self.alignment or not _aligned(self.alignment, x.stride()):
             x = x.clone(memory_format=torch.contiguous_format)
         return x
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.fit(self.signed(q)), self.fit(k), self.fit(v)
+        shifted = gcd(q.storage_offset(), k.storage_offset(), v.storage_offset()) % self.alignment
+        if self.converts or shifted or not _aligned(self.alignment, q.stride(), k.stride(), v.stride()):
+            return self.fit(self.signed(q)), self.fit(k), self.fit(v)
+        return q, k, v
+
+    def result(self, request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | None = None) -> Result:
+        if request.s_aux is not None:
+            out, lse = with_sinks(request, out, lse)
+        if self.converts:
+            out = _trim(out, request.head_dim_v, request.q.dtype)
+        return Result(out.contiguous(), lse, seed)
 
     def gradients(self, request: Request, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:
         pairs = zip((self.signed(dq), dk, dv), request[:3], strict=True)
         return Gradients(*(_trim(grad, x.shape[-1], x.dtype).view(x.shape) for grad, x in pairs))
 
 
-def result(request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | None = None) -> Result:
-    if request.s_aux is not None:
-        assert lse is not None
-        out, lse = fold_sinks(out, lse, request.s_aux)
-        if request.cu_seqlens_q is not None or request.seqused_q is not None:
-            lse = lse.masked_fill(_padding(request).unsqueeze(-2), -torch.inf)
-    return Result(_trim(out, request.head_dim_v, request.q.dtype), lse, seed)
+def reads_lse(facts: Facts) -> bool:
+    return facts.needs_lse or facts.needs_grad or facts.s_aux is not None
+
+
+def with_sinks(request: Request, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    assert lse is not None and request.s_aux is not None
+    out, lse = fold_sinks(out, lse, request.s_aux)
+    if request.cu_seqlens_q is not None or request.seqused_q is not None:
+        lse = lse.masked_fill(_padding(request).unsqueeze(-2), -torch.inf)
+    return out, lse
 
 
 def spread_heads(x: Tensor, heads: int) -> Tensor:
     """K or V with a head for each query head, for operators without GQA."""
-    if x.shape[-2] == heads:
-        return x
-    return repeat(x, "... kv d -> ... (kv g) d", g=heads // x.shape[-2]).contiguous()
+    group = heads // x.shape[-2]
+    return x if group == 1 else x.repeat_interleave(group, -2)
 
 
 def sum_heads(grad: Tensor, heads_k: int) -> Tensor:
     """The gradient through `spread_heads`."""
     return grad if grad.shape[-2] == heads_k else reduce(grad, "... (kv g) d -> ... kv d", "sum", kv=heads_k)
+
+
+@lru_cache(maxsize=256)
+def _aligned(alignment: int, *tensors: tuple[int, ...]) -> bool:
+    return all(last == 1 and 0 not in strides and not gcd(*strides) % alignment for *strides, last in tensors)
 
 
 def _padding(request: Request) -> Tensor:

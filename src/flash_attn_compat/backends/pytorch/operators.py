@@ -31,8 +31,9 @@ class Operator(Protocol):
 
 class CpuOperator:
     def forward(self, inputs: Inputs, bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        q, k, v = inputs
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *_swapped(*inputs), 0.0, causal, attn_mask=bias, scale=scale
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), 0.0, causal, attn_mask=bias, scale=scale
         )
         return out.transpose(1, 2), lse
 
@@ -88,7 +89,8 @@ def padded_lse(lse: Tensor) -> Tensor:
 
 def without_groups(inputs: Inputs) -> Inputs:
     q, k, v = inputs
-    return q, spread_heads(k, q.shape[-2]), spread_heads(v, q.shape[-2])
+    heads = q.shape[-2]
+    return inputs if k.shape[-2] == heads else (q, spread_heads(k, heads), spread_heads(v, heads))
 
 
 def _swapped(*tensors: Tensor) -> Any:

@@ -38,12 +38,14 @@ def can_gather(facts: Facts) -> bool:
 def pack(request: Request, keep_pages: bool = False) -> Packing:
     """Pages are gathered, unless the operator can follow the table itself."""
     q, k, v = request[:3]
-    batch, starts, lengths, rows = request.batch, request.cu_seqlens_k, request.seqused_k, request.cache_batch_idx
-    steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    cu_seqlens_q = steps * q.shape[1] if request.cu_seqlens_q is None else _int32(request.cu_seqlens_q)
-    q = q.flatten(0, -3)
+    starts, lengths, rows = request.cu_seqlens_k, request.seqused_k, request.cache_batch_idx
+    batch, device = request.batch, q.device
+    if request.cu_seqlens_q is None:
+        q, cu_seqlens_q = q.flatten(0, 1), _steps(batch, q.shape[1], device)
+    else:
+        cu_seqlens_q = _int32(request.cu_seqlens_q)
     if lengths is None and (request.block_table is not None or request.cache_leftpad is not None or rows is not None):
-        lengths = steps.new_full((batch,), request.capacity) if starts is None else starts.diff()
+        lengths = cu_seqlens_q.new_full((batch,), request.capacity) if starts is None else starts.diff()
 
     if request.block_table is not None:
         assert lengths is not None
@@ -57,7 +59,7 @@ def pack(request: Request, keep_pages: bool = False) -> Packing:
         table = table.clamp(0, len(k) - 1)  # entries past a sequence's end may hold anything
         k, v, rows = k[table].flatten(1, 2), v[table].flatten(1, 2), None
     if k.dim() == 4:
-        starts = (steps if rows is None else pad(rows, (0, 1))) * k.shape[1]
+        starts = _steps(batch, k.shape[1], device) if rows is None else pad(rows, (0, 1)) * k.shape[1]
         k, v = k.flatten(0, 1), v.flatten(0, 1)
     assert starts is not None
     if request.cache_leftpad is not None:
@@ -67,7 +69,7 @@ def pack(request: Request, keep_pages: bool = False) -> Packing:
 
 def past_the_end(x: Tensor, cu_seqlens: Tensor) -> Tensor:
     """(tokens,): true for the padding of a packed tensor, which the operators leave unwritten."""
-    return torch.arange(len(x), device=x.device) >= cu_seqlens[-1]
+    return torch.arange(x.shape[0], device=x.device) >= cu_seqlens[-1]
 
 
 def packed_lse(lse: Tensor) -> Tensor:
@@ -75,13 +77,18 @@ def packed_lse(lse: Tensor) -> Tensor:
     return lse if lse.dim() == 2 else lse.transpose(0, 1).flatten(1)
 
 
-def unpack(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+def unpack(request: Request, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Back to the request's layout."""
     if request.cu_seqlens_q is None:
         axes = request.q.shape[:2]
-        out, lse = out.unflatten(0, axes), lse.unflatten(1, axes).transpose(0, 1)
-    return out, lse.contiguous()
+        out, lse = out.view(*axes, *out.shape[1:]), lse if lse is None else lse.unflatten(1, axes).transpose(0, 1)
+    return out, lse if lse is None else lse.contiguous()
+
+
+def _steps(count: int, size: int, device: torch.device) -> Tensor:
+    """The offsets of `count` sequences of one size."""
+    return torch.arange(0, count * size + 1, size, dtype=torch.int32, device=device)
 
 
 def _int32(x: Tensor) -> Tensor:
-    return x.int().contiguous()
+    return (x if x.dtype is torch.int32 else x.int()).contiguous()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...core.masking import visible_keys
-from ...core.request import Gradients, Request, Result
+from ...core.request import Facts, Gradients, Request, Result
 from ...core.sequences import Sequence, key_slots, sequences
-from .operands import Operands, result, sum_heads
+from .operands import Operands, sum_heads
 from .operators import Inputs, Operator, without_groups
 from .packing import MAX_BATCH, is_dense
 
@@ -57,7 +57,7 @@ class Pieces:
             out, lse = self._blank(request)
         if request.q.dim() == 3:
             out, lse = out[0], lse if lse is None else lse[0]
-        return result(request, out, lse if lse is None else lse.contiguous())
+        return self.operands.result(request, out, lse if lse is None else lse.contiguous())
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         out, dout, lse = _rows(out), _rows(dout), _rows(lse.transpose(-1, -2).unsqueeze(-1))
@@ -130,6 +130,24 @@ class Pieces:
             bias = -slopes.to(bias.dtype)[..., None, None] * (diagonal - key).abs()
         bias = bias.where((key >= first) & (key < end), -torch.inf).contiguous()
         return bias[..., : len(keys)].expand(span.size, request.heads, -1, -1)
+
+
+class Whole(Pieces):
+    """A dense call that is one piece without a bias, so that its forward pass has nothing to cut."""
+
+    @classmethod
+    def or_pieces(cls, facts: Facts, operator: Operator, operands: Operands) -> Pieces:
+        plain = facts.window_left < 0 and not facts.attention_chunk and facts.alibi_slopes is None
+        one_batch = is_dense(facts) and facts.k.shape[0] == facts.batch <= MAX_BATCH
+        square = facts.window_right == 0 and facts.seqlen_q == facts.seqlen_k
+        whole = plain and one_batch and (facts.window_right < 0 or square or facts.seqlen_q == 1)
+        return (cls if whole else Pieces)(operator, operands)
+
+    def forward(self, request: Request) -> Result:
+        operands, causal = self.operands, request.window_right == 0 and request.q.shape[1] > 1
+        inputs = without_groups(operands.inputs(request.q, request.k, request.v))
+        out, lse = self.operator.forward(inputs, None, causal, operands.scale)
+        return operands.result(request, out, lse.contiguous() if operands.keeps_lse else None)
 
 
 def _own_mask(request: Request, first: list[int], end: list[int]) -> bool | None:
