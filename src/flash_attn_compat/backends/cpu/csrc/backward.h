@@ -89,7 +89,8 @@ class BackwardPass {
         Floats delta{};
         for (Index c = 0; c < v_floats_; c += kLanes) delta += load(staged_ + c) * load(dout + c);
         const float lse = read<float>(p.lse.at(0, b, head, token));
-        *row++ = {rules_.row(query, head), q, dout, dq, std::isinf(lse) ? kInfinity : lse, sum_of(delta)};
+        *row = {{}, q, dout, dq, std::isinf(lse) ? kInfinity : lse, sum_of(delta)};
+        rules_.describe(*row++, query, head);
       }
     }
     return row - rows_;

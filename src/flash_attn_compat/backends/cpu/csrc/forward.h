@@ -1,161 +1,176 @@
 // The forward pass: for each task, for each tile of keys, for each block of rows: multiply, softmax, multiply.
 #pragma once
 
-#include <cmath>
 #include <memory>
 
 #include "direct.h"
 #include "packed.h"
-#include "schedule.h"
+#include "results.h"
 #include "tiles.h"
 
 namespace fac::FAC_ISA {
 
-// A split task leaves each row as its weighted values, in whole vectors, followed by its maximum and total weight.
-inline Index partial_floats(const Problem& problem) { return round_up(problem.head_dim_v(), kLanes) + 2; }
-
-// Adds the sink, normalises, and writes the output and the LSE.
-inline void write_row(const Problem& problem, const ScoreRules& rules, Index sequence_index, Index query, Index head,
-                      const float* values, float max, float total) {
-  const Sequence& sequence = problem.sequences[sequence_index];
-  const Index token = sequence.q_start + query;
-  float factor = total == 0 ? 0 : rules.dropout.survivor_scale / total;
-  if (problem.lse || problem.s_aux) {
-    double lse = total == 0 ? -kInfinity : max * double(rules.plain ? rules.scale : 1) + std::log(total);
-    const double sink = problem.s_aux ? load_scalar(problem.s_aux, problem.s_aux.at(0, 0, 0, head)) : -kInfinity;
-    if (sink != -kInfinity) {
-      const double with_sink = std::max(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
-      factor *= std::exp(lse - with_sink);
-      lse = with_sink;
-    }
-    if (problem.lse) store(problem.lse.at(0, sequence.q_row, head, token), float(lse));
-  }
-  if (const Tensor& descale = problem.v_descale)
-    factor *= load_scalar(descale, descale.at(0, 0, sequence_index, head / problem.group()));
-  store_row(problem.out, problem.out.at(sequence.q_row, token, head), problem.head_dim_v(), values, factor);
-}
-
-// During a tile, fetch the next one. During the last, fetch the output and the start of the task that follows.
-inline void look_ahead(const Problem& problem, const Task& task, const Task* next, const Tile& tile, Index tile_keys,
-                       RowPrefetcher& prefetcher) {
-  const auto add_tile = [&](const Task& of, Index first) {
-    if (!problem.sparse())
-      prefetcher.add_keys(problem, problem.sequences[of.sequence], of.heads_k.first,
-                          of.keys.within({first, first + tile_keys}));
-  };
-  prefetcher.clear();
-  if (tile.keys.end < task.keys.end) {
-    add_tile(task, tile.keys.end);
-  } else {
-    if (next && !next->direct) {
-      prefetcher.add_queries(problem, problem.q, problem.sequences[next->sequence], next->heads_k.first, next->queries);
-      add_tile(*next, next->keys.first);
-    }
-    prefetcher.add_queries(problem, problem.out, problem.sequences[task.sequence], task.heads_k.first, task.queries);
-  }
-  prefetcher.spread_over(tile.rows.size());
-}
-
-// `next` is the task that this thread will probably run after this one, if any.
+// A row is read just before its first tile and written just after its last, so that memory works while we multiply.
 template <class Products>
-void run_task(const Problem& problem, const Task& task, const Task* next, float* partials) {
-  Scratch scratch;
-  Products products(problem, task, scratch);
-  const ScoreRules rules(problem, task.sequence, task.heads_k.first);
-  const Index group = problem.group(), head_rows = task.queries.size() * group, heads = task.heads_k.size();
-  const Index out_floats = products.out_floats();
-  const Index state_words = round_up(products.query_words() + out_floats + kLanes, 16);
+class ForwardPass {
+ public:
+  // `next` is the task that this thread will probably run after this one, if any.
+  static void run(const Problem& problem, const Task& task, const Task* next, float* partials) {
+    ForwardPass pass(problem, task, next, partials);
+    TileWalk walk(problem, task.sequence, task.heads_k.first, task.queries, task.keys, Products::kTileKeys);
+    while (const Tile* tile = walk.next()) pass.run_tile(*tile);
+    pass.finish_other_rows();
+  }
 
-  const Sequence& sequence = problem.sequences[task.sequence];
-  const Index ahead = ceil_div(kRowsAhead, group);
-  ForwardRow* rows = scratch.take<ForwardRow>(heads * head_rows);
-  float* state = scratch.take<float>(heads * head_rows * state_words);
-  for (Index head_k = task.heads_k.first, r = 0; head_k < task.heads_k.end; ++head_k) {
-    for (Index query = task.queries.first; query < task.queries.end; ++query) {
-      for (Index head = head_k * group; head < (head_k + 1) * group; ++head, ++r, state += state_words) {
-        if (query + ahead < task.queries.end)
-          prefetch_row(problem.q, {sequence.q_row, sequence.q_start + query + ahead}, head);
-        float* out = state + products.query_words();
-        rows[r] = {rules.row(query, head), state, out, out + out_floats, std::numeric_limits<float>::lowest()};
-        std::fill_n(out, out_floats + kLanes, 0.0f);
-        products.load_query(rows[r]);
+ private:
+  ForwardPass(const Problem& problem, const Task& task, const Task* next, float* partials)
+      : problem_(problem),
+        task_(task),
+        next_(next),
+        sequence_(problem.sequences[task.sequence]),
+        partials_(partials),
+        products_(problem, task, scratch_),
+        rules_(problem, task.sequence, task.heads_k.first),
+        head_rows_(task.queries.size() * problem.group()),
+        count_(task.heads_k.size() * head_rows_),
+        state_floats_(round_up(products_.query_words() + products_.out_floats() + kLanes, 16)),
+        rows_(scratch_.take<ForwardRow>(count_)),
+        fresh_(scratch_.take<float>(count_ * state_floats_)),
+        freed_(scratch_.take<float*>(count_)) {
+    block_.lines = scratch_.take<float>(kBlockRows * kLineStride);
+    const Index group = problem.group();
+    ForwardRow* row = rows_;
+    for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
+      for (Index query = task.queries.first; query < task.queries.end; ++query) {
+        for (Index head = head_k * group; head < (head_k + 1) * group; ++head, ++row) {
+          rules_.describe(*row, query, head);
+          row->stage = ForwardRow::kWaiting;
+        }
       }
     }
   }
 
-  Block block;
-  RowPrefetcher prefetcher;
-  block.lines = scratch.take<float>(kBlockRows * kLineStride);
-  TileWalk walk(problem, task.sequence, task.heads_k.first, task.queries, task.keys, Products::kTileKeys);
-  while (const Tile* tile = walk.next()) {
-    block.keys = tile->keys;
-    products.start_tile(tile->keys);
-    if (!task.direct) look_ahead(problem, task, next, *tile, Products::kTileKeys, prefetcher);
-    for (Index first = 0, listed = tile->rows.size(), count; first < listed; first += count) {
+  void run_tile(const Tile& tile) {
+    block_.keys = tile.keys;
+    products_.start_tile(tile.keys);
+    for (Index first = 0, listed = tile.rows.size(), count; first < listed; first += count) {
       count = next_rows<kBlockRows>(listed - first);
-      block.count = 0;
-      for (Index h = 0; h < heads; ++h) {
-        for (Index i = first; i < first + count; ++i) block.rows[block.count++] = rows + h * head_rows + tile->rows[i];
+      block_.count = 0;
+      for (Index h = 0; h < task_.heads_k.size(); ++h) {
+        for (Index i = first; i < first + count; ++i)
+          block_.rows[block_.count++] = rows_ + h * head_rows_ + tile.rows[i];
       }
-      block.columns = columns_seen(block.rows, count, block.keys);
-      products.multiply_keys(block);
-      softmax<typename Products::Weight>(rules, block, prefetcher);
-      products.multiply_values(block);
+      for (ForwardRow* row : block_) {
+        if (row->stage == ForwardRow::kWaiting) start(*row);
+      }
+      block_.columns = columns_seen(block_.rows, count, block_.keys);
+      if (!task_.direct) look_ahead(tile, {first, first + count});
+      products_.multiply_keys(block_);
+      softmax<typename Products::Weight>(rules_, block_);
+      products_.multiply_values(block_);
+      for (ForwardRow* row : block_) {
+        if (ends_within(*row, tile)) finish(*row);
+      }
     }
   }
 
-  for (Index r = 0; r < heads * head_rows; ++r) {
-    const ForwardRow& row = rows[r];
-    if (r + kRowsAhead < heads * head_rows) {
-      prefetch_row(problem.out, {sequence.q_row, sequence.q_start + rows[r + kRowsAhead].query},
-                   rows[r + kRowsAhead].head);
+  // Those that see no key, and those whose last visible block was not selected.
+  void finish_other_rows() {
+    for (Index r = 0; r < count_; ++r) {
+      if (rows_[r].stage == ForwardRow::kFinished) continue;
+      if (r + kRowsAhead < count_)
+        prefetch_row(problem_.out, slot_of(rows_[r + kRowsAhead]), rows_[r + kRowsAhead].head);
+      if (rows_[r].stage == ForwardRow::kWaiting) start(rows_[r]);
+      finish(rows_[r]);
     }
-    products.finish_row(row);
+  }
+
+  bool ends_within(const Row& row, const Tile& tile) const {
+    return std::min(row.visible.end, task_.keys.end) <= tile.keys.end;
+  }
+
+  Slot slot_of(const Row& row) const { return {sequence_.q_row, sequence_.q_start + row.query}; }
+
+  void start(ForwardRow& row) {
+    // The memory of a finished row is still in cache.
+    float* state = freed_count_ ? freed_[--freed_count_] : std::exchange(fresh_, fresh_ + state_floats_);
+    row.stage = ForwardRow::kStarted;
+    row.q = state;
+    row.out = state + products_.query_words();
+    row.total = row.out + products_.out_floats();
+    row.max = std::numeric_limits<float>::lowest();
+    std::fill(row.out, row.total + kLanes, 0.0f);
+    products_.load_query(row);
+  }
+
+  void finish(ForwardRow& row) {
+    products_.finish_row(row);
     const float total = sum_of(load(row.total));
-    if (task.partial < 0) {
-      write_row(problem, rules, task.sequence, row.query, row.head, row.out, row.max, total);
+    if (task_.partial < 0) {
+      write_row(problem_, rules_, task_.sequence, row.query, row.head, row.out, row.max, total);
     } else {
-      const Index floats = partial_floats(problem);
-      float* partial = std::copy_n(row.out, floats - 2, partials + (task.partial + r) * floats);
+      const Index floats = partial_floats(problem_);
+      float* partial = std::copy_n(row.out, floats - 2, partials_ + (task_.partial + (&row - rows_)) * floats);
       partial[0] = row.max;
       partial[1] = total;
     }
+    row.stage = ForwardRow::kFinished;
+    freed_[freed_count_++] = static_cast<float*>(row.q);
   }
-}
 
-inline void merge_parts(const Problem& problem, const Split& split, float* partials) {
-  const Task& task = split.task;
-  const Index group = problem.group(), floats = partial_floats(problem), out_floats = floats - 2;
-  const Index part_stride = task.heads_k.size() * task.queries.size() * group * floats;
-  float* row = partials + task.partial * floats;
-  for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
-    const ScoreRules rules(problem, task.sequence, head_k);
-    for (Index r = 0; r < task.queries.size() * group; ++r, row += floats) {
-      float max = row[out_floats], total = 0;
-      for (Index part = 1; part < split.parts; ++part) max = std::max(max, row[part * part_stride + out_floats]);
-      for (Index part = 0; part < split.parts; ++part) {
-        const float* partial = row + part * part_stride;
-        const float weight = std::exp2((partial[out_floats] - max) * rules.to_log2);
-        total += weight * partial[out_floats + 1];
-        for (Index c = 0; c < out_floats; c += kLanes) {
-          store(row + c, load(partial + c) * weight + (part ? load(row + c) : Floats{}));
-        }
-      }
-      write_row(problem, rules, task.sequence, task.queries.first + r / group, head_k * group + r % group, row, max,
-                total);
+  // Lists what to fetch during a block: its outputs, the next block's queries, and its share of the next tile.
+  void look_ahead(const Tile& tile, Range listed) {
+    Prefetcher& ahead = block_.ahead;
+    const Index all = tile.rows.size();
+    const bool last_tile = tile.keys.end >= task_.keys.end, has_next = next_ && !next_->direct;
+    ahead.clear();
+    for (const ForwardRow* row : block_) {
+      if (ends_within(*row, tile)) ahead.add(problem_.out, slot_of(*row), row->head);
     }
+    // After a tile's last block come the rows that a later tile starts, or the next task's.
+    for (Index i = listed.end; i < listed.end + kBlockRows; ++i) {
+      const Index r = i < all ? tile.rows[i] : tile.rows[all - 1] + 1 + i - all;
+      if (r < count_ && rows_[r].stage == ForwardRow::kWaiting) ahead.add(problem_.q, slot_of(rows_[r]), rows_[r].head);
+    }
+    if (last_tile && has_next && listed.end == all) {
+      const Range queries = next_->queries;
+      ahead.add_queries(problem_, problem_.sequences[next_->sequence], next_->heads_k.first,
+                        queries.within({0, queries.first + ceil_div(kBlockRows, problem_.group())}));
+    }
+    if (!problem_.sparse() && (!last_tile || has_next)) {
+      const Task& of = last_tile ? *next_ : task_;
+      const Index from = last_tile ? of.keys.first : tile.keys.end;
+      const Range keys = of.keys.within({from, from + Products::kTileKeys});
+      ahead.add_keys(problem_, problem_.sequences[of.sequence], of.heads_k.first,
+                     {from + keys.size() * listed.first / all, from + keys.size() * listed.end / all});
+    }
+    ahead.spread_over(ceil_div(block_.count, kTileRows) *
+                      (ceil_div(block_.columns.size(), kPanel) + ceil_div(problem_.head_dim_v(), kPanel)));
   }
-}
+
+  const Problem& problem_;
+  const Task &task_, *const next_;
+  const Sequence& sequence_;
+  float* const partials_;
+  Scratch scratch_;
+  Products products_;
+  const ScoreRules rules_;
+  const Index head_rows_, count_, state_floats_;
+  ForwardRow* const rows_;
+  float *fresh_, **const freed_;
+  Index freed_count_ = 0;
+  Block block_;
+};
 
 inline void forward(const Problem& problem, int threads) {
-  auto run_packed = run_task<PackedProducts<float>>, run_direct = run_task<DirectProducts<float>>;
+  auto run_packed = ForwardPass<PackedProducts<float>>::run, run_direct = ForwardPass<DirectProducts<float>>::run;
 #if FAC_BITS > 128
-  if (DirectProducts<int32_t>::can_run(problem)) run_direct = run_task<DirectProducts<int32_t>>;
+  if (DirectProducts<int32_t>::can_run(problem)) run_direct = ForwardPass<DirectProducts<int32_t>>::run;
 #endif
 #ifdef FAC_BF16_DOT
   if (problem.k.dtype == Dtype::bfloat16 && problem.v.dtype == Dtype::bfloat16)
-    run_packed = run_task<PackedProducts<uint32_t>>;
-  if (DirectProducts<uint32_t>::can_run(problem)) run_direct = run_task<DirectProducts<uint32_t>>;
+    run_packed = ForwardPass<PackedProducts<uint32_t>>::run;
+  if (DirectProducts<uint32_t>::can_run(problem)) run_direct = ForwardPass<DirectProducts<uint32_t>>::run;
 #endif
   const Index direct_rows = DirectProducts<float>::can_run(problem) ? kDirectRows : 0;
   const ForwardSchedule schedule = schedule_forward(problem, direct_rows, threads);

@@ -69,16 +69,18 @@ FAC_INLINE Index next_rows(Index left) {
 }
 
 // The product for columns [first, end), both multiples of kLanes, and depth >= 1.
-// panel(j) returns the callable b for the panel that holds column j.
-template <class A, class Panel, class Start, class Finish>
-FAC_INLINE void multiply(Index rows, Index first, Index end, Index depth, A a, Panel panel, Start start,
-                         Finish finish) {
+// panel(j) returns the callable b for the panel that holds column j. before_tile() is for prefetching.
+template <class A, class Panel, class Start, class Finish, class BeforeTile = void (*)()>
+FAC_INLINE void multiply(
+    Index rows, Index first, Index end, Index depth, A a, Panel panel, Start start, Finish finish,
+    BeforeTile before_tile = [] {}) {
   for (Index column = first, stop; column < end; column = stop) {
     stop = std::min(end, round_down(column, kPanel) + kPanel);
     const auto b = panel(column);
     with_constant<kTileVectors>((stop - column) / kLanes, [&](auto vectors) FAC_LAMBDA {
       for (Index row = 0, count; row < rows; row += count) {
         count = next_rows<kTileRows>(rows - row);
+        before_tile();
         with_constant<kTileRows>(count, [&](auto tile_rows) FAC_LAMBDA {
           multiply_tile<tile_rows(), decltype(vectors)::value>(row, column, depth, a, b, start, finish);
         });

@@ -51,17 +51,18 @@ class PackedProducts {
     pack_values(head_);
   }
 
-  void multiply_keys(const Block& block) const {
+  void multiply_keys(Block& block) const {
     const Word* queries[kBlockRows];
     for (Index i = 0; i < block.count; ++i) queries[i] = static_cast<const Word*>(block.rows[i]->q);
     const Range columns = widened(block.columns, kLanes);
     multiply(
         block.count, columns.first, columns.end, depth_,
         [&queries](Index i, Index k) FAC_LAMBDA { return queries[i][k]; }, keys_.from(0), kFromZero,
-        [lines = block.lines](Index i, Index j, Floats sum) FAC_LAMBDA { store(lines + i * kLineStride + j, sum); });
+        [lines = block.lines](Index i, Index j, Floats sum) FAC_LAMBDA { store(lines + i * kLineStride + j, sum); },
+        [&block]() FAC_LAMBDA { block.ahead.step(); });
   }
 
-  void multiply_values(const Block& block) const {
+  void multiply_values(Block& block) const {
     float* outs[kBlockRows];
     for (Index i = 0; i < block.count; ++i) outs[i] = block.rows[i]->out;
     const Index first = block.columns.first / kPerWord<Word>,
@@ -71,7 +72,8 @@ class PackedProducts {
         block.count, 0, v_columns_, depth,
         [weights](Index i, Index k) FAC_LAMBDA { return weights[i * kLineStride + k]; }, values_.from(first),
         [&outs, &block](Index i, Index j) FAC_LAMBDA { return load(outs[i] + j) * block.rescale[i]; },
-        [&outs](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + j, sum); });
+        [&outs](Index i, Index j, Floats sum) FAC_LAMBDA { store(outs[i] + j, sum); },
+        [&block]() FAC_LAMBDA { block.ahead.step(); });
   }
 
   void finish_row(const ForwardRow&) const {}

@@ -29,15 +29,18 @@ class ScoreRules {
     scale = problem.softmax_scale * (descale ? load_scalar(descale, descale.at(0, 0, sequence, head_k)) : 1);
     plain = scale > 1e-20f && !softcap_ && !problem.alibi_slopes;
     to_log2 = plain ? scale * kLog2E : kLog2E;
+    coarse = problem.out.dtype == Dtype::bfloat16;
   }
 
-  Row row(Index query, Index head) const {
+  FAC_INLINE void describe(Row& row, Index query, Index head) const {
     const Sequence& sequence = problem_.sequences[sequence_];
     const Tensor& slopes = problem_.alibi_slopes;
-    const int32_t diagonal = query + sequence.seqlen_k - sequence.seqlen_q;
-    const float slope = slopes ? load_scalar(slopes, slopes.at(0, 0, sequence_, head)) : 0;
-    return {problem_.visible_keys(sequence, query),  query, head, diagonal, slope,
-            dropout.row_hash(sequence_, head, query)};
+    row.visible = problem_.visible_keys(sequence, query);
+    row.query = query;
+    row.head = head;
+    row.diagonal = query + sequence.seqlen_k - sequence.seqlen_q;
+    row.alibi_slope = slopes ? load_scalar(slopes, slopes.at(0, 0, sequence_, head)) : 0;
+    row.dropout_hash = dropout.row_hash(sequence_, head, query);
   }
 
   // The scores of `key` and the keys after it, and their derivatives by the products.
@@ -57,6 +60,7 @@ class ScoreRules {
   float scale;
   bool plain;     // a score is a positive multiple of its product, so the scale can wait until the exponential
   float to_log2;  // multiplies a product if plain, and a score otherwise
+  bool coarse;    // the output is too narrow to show the error of a coarse exponential
 
  private:
   const Problem& problem_;

@@ -85,6 +85,14 @@ FAC_INLINE Floats minimum(Floats a, Floats b) {
 #endif
 }
 
+// Makes the compiler compute x here. It would rather finish one chain of steps before it begins the next.
+template <class Vector>
+FAC_INLINE void keep_in_order([[maybe_unused]] Vector& x) {
+#if FAC_BITS == 256 || defined(__AVX512F__)
+  asm volatile("" : "+v"(x));
+#endif
+}
+
 FAC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
 #ifdef FAC_BF16_DOT
