@@ -240,5 +240,7 @@ def test_measuring_the_overhead_leaves_routing_as_it_was():
     x = torch.zeros(2, 16, 2, 64, dtype=torch.half)
     before = fa.explain(fa.flash_attn_func, x, x, x)
     with fa.use_backend("vanilla"):
-        assert list(overhead_microseconds(rounds=1, calls=1))[:3] == ["dense", "varlen", "decode"]
+        measured = overhead_microseconds(rounds=1, calls=1).keys()
+        for prefix in "", "fa3-", "fa4-", "torch-flash-", "torch-efficient-", "torch-cpu-":
+            assert {prefix + form for form in ("dense", "varlen", "decode", "append")} <= measured
     assert fa.explain(fa.flash_attn_func, x, x, x) == before

@@ -11,7 +11,7 @@ from .core.new_tokens import NewTokens
 from .core.outputs import fa2_lse
 from .core.passes import backward_pass, forward_pass
 from .core.plans import check_tensor
-from .core.request import Request, replaced
+from .core.request import Request, named, replaced
 
 __all__ = [
     "flash_attn_func",
@@ -261,11 +261,11 @@ def flash_attn_with_kvcache(
         num_splits if type(num_splits) is int else integer("num_splits", num_splits), bool(return_softmax_lse),
     )  # fmt: skip
     if k is None and v is None and rotary_cos is None and rotary_sin is None:
-        out, lse, _ = attend(request)
+        result = attend(request)
     else:
-        new = NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved))  # type: ignore[arg-type]
-        out, lse, _ = attend_with_cache(request, new)
-    return (out, fa2_lse(lse)) if return_softmax_lse else out
+        new = named(NewTokens, (k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)))
+        result = attend_with_cache(request, new)
+    return (result.out, fa2_lse(result.lse)) if return_softmax_lse else result.out
 
 
 # Private upstream, but ring attention and diffusers import them. Like upstream's, they ignore autocast.

@@ -30,6 +30,8 @@ def installed():
     with torch.library._scoped_library("aten", "IMPL") as library:
         for kernel in kernels:
             library.impl("_{}_attention_{}".format(*kernel.__name__.split("_")), _unobserved(kernel), "CPU")
+        if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
+            library.impl("_flash_attention_forward_no_dropout_inplace", flash_forward_into, "CPU")
         calls.clear()
         yield
 
@@ -56,6 +58,15 @@ def flash_forward(
     state = torch.randint(2**40, (2,))
     out = _forward(q, k, v, lse, _flash_sequences(q, k, *layout), scale, dropout_p, state, empty=math.inf)
     return out, lse, state.view(torch.uint64), torch.empty((), dtype=torch.uint64), q.new_empty(0)
+
+
+def flash_forward_into(out, q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, *args, **kwargs):
+    assert out.shape == q.shape and not dropout_p
+    _check_flash(q, out)
+    rows, lse, *_ = _unobserved(flash_forward)(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, *args, **kwargs)
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        out[: cu_q[-1]] = rows[: cu_q[-1]]
+    return lse
 
 
 def flash_backward(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash_attn_compat.backends.pytorch import pieces
+from flash_attn_compat.backends.pytorch import nvidia_flash, pieces
 from flash_attn_compat.core.attention import attend
 from flash_attn_compat.core.request import Request
 from tests.conformance import CASES, random_case, run
@@ -44,6 +44,19 @@ def test_accelerators(name, machine, dtype):
 def test_random_calls(seed, machine):
     case = replace(random_case(seed), softcap=0.0, dropout=0.0, quantized="", sparse="")
     check(case, machine, DTYPES[seed % 3])
+
+
+@pytest.mark.parametrize("machine", ["cpu", "a100", "t4"], indirect=True)
+@pytest.mark.parametrize("name", QUICK)
+def test_without_the_lse(name, machine):
+    run(QUICK[name], "torch", torch.float16, backward=False, lse=False, may_decline=False)
+
+
+@pytest.mark.parametrize("machine", ["a100"], indirect=True)
+@pytest.mark.parametrize("name", [name for name in QUICK if name.startswith("varlen")])
+def test_a_flash_operator_that_takes_no_output(name, machine, monkeypatch):
+    monkeypatch.setattr(nvidia_flash, "_FORWARD_INTO", None)
+    check(QUICK[name], machine, torch.float16)
 
 
 @pytest.mark.parametrize("machine", ["cpu", "mps"], indirect=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends import pytorch
@@ -129,8 +130,8 @@ class Shapes(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         # The meta kernel of _efficient_attention_backward lacks the schema's `out`, so no call can bind to it.
         if "_attention_" in func.__name__ and "efficient_attention_backward" not in func.__name__:
-            args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
-            for ours, theirs in zip(result[:3], func(*args, **kwargs), strict=False):
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+            for ours, theirs in zip(tree_leaves(result)[:3], tree_leaves(func(*args, **kwargs)), strict=False):
                 assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             self.compared += 1
         return result

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from .checks import MAX_SEQLEN
 from .dropout import draw_seed
 from .plans import check_tensor
-from .request import Request
+from .request import Request, named
 from .router import current_pin
 
 _NO_WINDOW = (-1, -1)
@@ -94,8 +94,7 @@ def make_request(
         block_q, block_k, num_splits, deterministic, from_cache, needs_lse, needs_dropout_mask, needs_grad,
         current_pin(backend),
     )  # fmt: skip
-    # The class's own constructor takes three times as long, but it is the only one that torch 2.6 can compile.
-    return Request(*fields) if is_dynamo_compiling() else tuple.__new__(Request, fields)
+    return named(Request, fields)
 
 
 def integer(name: str, value: Any) -> int:

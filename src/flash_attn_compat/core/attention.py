@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from . import ops
 from .features import without_gradient
@@ -54,20 +54,20 @@ def sharding_of(request: Request, *others: Any) -> "Sharding | None":
 
 def admit(request: Request) -> tuple[Request, bool]:
     """Settle whether autograd records this call. Under `explain`, the call ends here."""
-    recorded = torch.is_grad_enabled() and (
-        request.q.requires_grad
-        or request.k.requires_grad
-        or request.v.requires_grad
-        or (request.s_aux is not None and getattr(request.s_aux, "requires_grad", False))
-        or (request.qv is not None and getattr(request.qv, "requires_grad", False))
-    )
-    if recorded:
-        check_tensors(request)
-        # Inference-only calls run, as they do upstream, and raise if a backward pass reaches them.
-        request = replaced(request, needs_grad=not without_gradient(request))
-    elif request.dropout_p and torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
+    recorded = False
+    if is_grad_enabled():
+        recorded = (
+            request.q.requires_grad
+            or request.k.requires_grad
+            or request.v.requires_grad
+            or (request.s_aux is not None and getattr(request.s_aux, "requires_grad", False))
+            or (request.qv is not None and getattr(request.qv, "requires_grad", False))
+        )
         # vmap hides requires_grad. A backward pass can make up for that, except where it must repeat the dropout.
-        request = replaced(request, needs_grad=not without_gradient(request))
+        if recorded or (request.dropout_p and torch._C._are_functorch_transforms_active()):
+            check_tensors(request)
+            # Inference-only calls run, as they do upstream, and raise if a backward pass reaches them.
+            request = replaced(request, needs_grad=not without_gradient(request))
     if thread_state.explaining:
         raise Explained(route(request))
     return request, recorded

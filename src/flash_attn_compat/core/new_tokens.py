@@ -66,11 +66,15 @@ def check_facts(request: Facts, new: NewTokens) -> None:
 
 
 def check_writable(request: Request) -> None:
-    for name, cache in ("k_cache", request.k), ("v_cache", request.v):
+    k, v = request.k, request.v
+    frozen = (k.is_inference() or v.is_inference()) and not torch.is_inference_mode_enabled()
+    if k.is_contiguous() and v.is_contiguous() and not frozen:
+        return
+    for name, cache in ("k_cache", k), ("v_cache", v):
         strides = cache.stride()
         if 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(cache.shape, strides, strict=True)):
             raise ValueError(f"{name} is an expanded view; appending needs memory for every slot")
-        if cache.is_inference() and not torch.is_inference_mode_enabled():
+        if frozen and cache.is_inference():
             raise ValueError(f"{name} was made in inference mode; appending to it needs that mode too")
 
 
@@ -104,12 +108,6 @@ def check_values(request: Request, new: NewTokens) -> Sequences:
             if needed > rows:
                 raise ValueError(f"rotary_cos has {rows} positions; sequence {index} needs {needed}")
     return found
-
-
-def lengths_after(request: Request, new: NewTokens) -> Tensor:
-    before, offsets = request.seqused_k, new.cu_seqlens_k_new
-    assert before is not None
-    return before + (new.k_new.shape[1] if offsets is None else offsets.diff().to(before.dtype))
 
 
 def queries_advance(request: Request) -> bool:

@@ -1,9 +1,11 @@
 """One attention call, in the single form that all signatures produce and all backends read."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])  # a named tuple
 
@@ -118,12 +120,17 @@ TENSOR_COUNT = Request._fields.index("softmax_scale")
 TENSOR_FIELDS = Request._fields[:TENSOR_COUNT]
 
 
+def named(kind: type[Fields], values: Sequence[Any]) -> Fields:
+    """A named tuple of all its fields. Its constructor is much slower, but is the only way that torch 2.6 compiles."""
+    return kind(*values) if is_dynamo_compiling() else tuple.__new__(kind, values)
+
+
 def replaced(fields: Fields, **changes: Any) -> Fields:
     kind: Any = type(fields)
     values = list(fields)
     for name, value in changes.items():
         values[kind._fields.index(name)] = value
-    return kind(*values)
+    return named(kind, values)
 
 
 def batch_size(q: Tensor, cu_seqlens_q: Tensor | None) -> int:

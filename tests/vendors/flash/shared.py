@@ -16,6 +16,7 @@ from . import arithmetic
 DTYPES = [torch.float16, torch.bfloat16]
 __all__ = [
     "test_a_kernels_own_error_is_unchanged",
+    "test_a_layout_that_passed_once_vouches_for_no_other",
     "test_cases",
     "test_index_variations",
     "test_inputs_are_not_copied",
@@ -129,6 +130,7 @@ APPENDS = {
     "narrow-table": {"rotary_cos": randn(40, 4), "rotary_sin": randn(40, 4)},
     "short-table": {"rotary_cos": randn(25, 8), "rotary_sin": randn(25, 8)},
     "strided-table": {"rotary_cos": randn(8, 40).T, "rotary_sin": randn(8, 40).T},
+    "strided-tokens": {"k": randn(2, 3, 32, 2).mT, "rotary_cos": None, "rotary_sin": None},
     "strided-cache": {"k_cache": randn(3, 40, 32, 2).mT},
     "one-length": {"cache_seqlens": torch.tensor(4, dtype=torch.int32)},
     "sinks": {"s_aux": torch.randn(4), "return_softmax_lse": True},
@@ -147,6 +149,16 @@ def append_call(name):
 @pytest.mark.parametrize("name", APPENDS)
 def test_rotary_append(name):
     agrees_with_vanilla(fa.flash_attn_with_kvcache, **append_call(name))
+
+
+def test_a_layout_that_passed_once_vouches_for_no_other():
+    """These calls share their static facts, and so their kernel."""
+    kwargs = append_call("plain") | {"rotary_cos": None, "rotary_sin": None}
+    for name in "q", "k", "v", "k_cache", "v_cache":
+        x = kwargs[name]
+        shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+        for layout in x, shifted, x, x.mT.contiguous().mT:
+            agrees_with_vanilla(fa.flash_attn_with_kvcache, **kwargs | {name: layout})
 
 
 def check_fused_append(position_of_new_k):

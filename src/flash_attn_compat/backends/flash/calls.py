@@ -37,12 +37,13 @@ def prepare(
         unplaced.discard(name)
     if unplaced:  # keyword-only, or unknown to this release, which will say so
         return _by_name(function, fields, options)
-    pick, after_tokens = itemgetter(*places), (None, *fixed)
+    pick, rest = itemgetter(*places), tuple(fixed)
+    after_tokens = (None, *rest)
     after_request = NO_TOKENS + after_tokens
 
     def call(request: Request, new: NewTokens, out: Tensor | None) -> Any:
         if out is not None:
-            return function(*pick((*request, *new, out, *fixed)))
+            return function(*pick(request + (new + (out,) + rest)))  # noqa: RUF005
         return function(*pick(request + (after_request if new is NO_TOKENS else new + after_tokens)))
 
     return call

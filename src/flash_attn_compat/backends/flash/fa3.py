@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core import vendor
 from ...core.new_tokens import NewTokens
-from ...core.request import Facts, Request, Result
+from ...core.request import Facts, Request
 from .generation import COMMON_FEATURES, Generation, round_up
 from .packages import Gpu, Package, Unusable, import_module, package
 
@@ -106,7 +106,7 @@ class FA3(Generation):
         decoding = facts.from_cache or facts.block_table is not None
         splits = 1 if "SPLIT" in disabled else min(facts.num_splits, _MAX_SPLITS) or int(not decoding)
         self.bind_forward("forward", fields, forward | {"causal": causal, "num_splits": splits})
-        self.adapts = self.has_padding
+        self.brings_out = self.has_padding
         options["is_causal" if "is_causal" in parameters["backward"] else "causal"] = causal
         self.call_backward = partial(functions["backward"], **options, deterministic=facts.deterministic)
 
@@ -120,16 +120,8 @@ class FA3(Generation):
         windowed = facts.window_right > 0 or (facts.window_left >= 0 and facts.window_right < 0)
         return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1) and self.can_append(new)
 
-    def append_and_forward(self, request: Request, new: NewTokens, found: object) -> Result | None:
-        # A sequence without queries gets no tile to store its keys. With one set of offsets, it has no keys either.
-        if self.has_padding or new.cu_seqlens_k_new is not None:
-            same_offsets = request.cu_seqlens_q is new.cu_seqlens_k_new
-            if request.seqused_q is not None or not same_offsets:
-                return None
-        return super().append_and_forward(request, new, found)
-
     def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
-        results = self.call_forward(request, new, self.zeros(request.q) if self.has_padding else None)
+        results = self.call_forward(request, new, self.zeros(request.q) if self.brings_out else None)
         return results[0], results[1], None
 
     def run_backward(self, request: Request, **tensors: Tensor) -> tuple[Tensor, ...]:

@@ -85,13 +85,13 @@ class FA4(Generation):
         decoding = facts.from_cache or facts.block_table is not None
         splits = 0 if decoding and facts.num_splits != 1 and gpu.arch // 10 in _BLACKWELL else 1
         self.bind_forward("forward", _FIELDS, options | {"num_splits": splits, "return_lse": self.returns_lse})
-        self.adapts = self.has_padding or facts.s_aux is not None
+        self.brings_out, self.adapts = self.has_padding, facts.s_aux is not None
         self.call_backward = partial(functions["backward"], **options, deterministic=facts.deterministic)
 
     def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
         if request.s_aux is not None and request.s_aux.dtype is torch.float64:
             request = request._replace(s_aux=request.s_aux.float())
-        out, lse = self.call_forward(request, new, self.zeros(request.q) if self.has_padding else None)[:2]
+        out, lse = self.call_forward(request, new, self.zeros(request.q) if self.brings_out else None)[:2]
         if request.qv is not None and self.returns_lse:  # with qv, heads come last
             lse = lse.transpose(-1, -2).contiguous()
         return out, lse, None

@@ -62,6 +62,7 @@ class Generation:
         self.facts, self.package = facts, package
         self.sizes = self.head_dims(facts, gpu, package) or (0, 0)
         self.pads = self.sizes != (facts.head_dim, facts.head_dim_v)
+        self.out_like_q = self.sizes[0] == self.sizes[1]
         self.folds_sinks = facts.s_aux is not None and not self.has_sinks
         self.returns_lse = facts.needs_lse or facts.needs_grad
         self.reads_lse = self.returns_lse or self.folds_sinks
@@ -81,6 +82,7 @@ class Generation:
         self.masks_out = False  # whether the vendor leaves padding rows of out unwritten
         self.masks_lse = self.has_padding
         self.masks_gradients = False
+        self.brings_out = False  # whether the vendor's function takes a tensor of zeros to write into
         self.adapts = False  # whether run_forward does more than call_forward
         self.configure(gpu)
         self.rewrites = self.pads or self.gathers_rows or self.trims_rows or self.needs_lengths or self.drops_offsets
@@ -90,6 +92,7 @@ class Generation:
         self.finishes = self.pads or self.reads_lse or self.masks_out
         self.direct = not (self.rewrites or self.converts or self.adapts or self.finishes)
         self.aligned_strides: tuple[tuple[int, ...], ...] = ()  # of q, k and v, when they last passed
+        self.aligned_new_strides: tuple[tuple[int, ...], ...] = ()
 
     def configure(self, gpu: Gpu) -> None:
         """Settle all that the facts decide, so that a call only passes tensors."""
@@ -106,11 +109,11 @@ class Generation:
         """`tensors` are q, k, v, out, dout and lse. Returns dq, dk and dv."""
         raise NotImplementedError
 
-    def forward(self, request: Request, new: NewTokens = NO_TOKENS, fits: bool = False) -> Result:
-        """`fits` says that `_fits` has passed this request."""
-        fits = fits or self._fits(request)
+    def forward(self, request: Request, new: NewTokens = NO_TOKENS) -> Result:
+        fits = self._fits(request)
         if fits and self.direct:
-            return tuple.__new__(Result, (self.call_forward(request, new, None)[0].contiguous(), None, None))
+            out = self.call_forward(request, new, self.zeros(request.q) if self.brings_out else None)[0]
+            return tuple.__new__(Result, (out.contiguous(), None, None))
         if self.rewrites:
             request = self._rewrite(request)
         if self.converts or not fits:
@@ -137,7 +140,7 @@ class Generation:
 
     def zeros(self, q: Tensor) -> Tensor:
         """An output whose padding the kernel may leave unwritten."""
-        if self.sizes[0] == self.sizes[1] and q.is_contiguous():
+        if self.out_like_q and q.is_contiguous():
             return torch.zeros_like(q)  # in two thirds of the time
         return q.new_zeros(*q.shape[:-1], self.sizes[1])
 
@@ -164,18 +167,25 @@ class Generation:
         return same_dtype and angles > 0 and angles % 8 == 0 and positions >= facts.capacity
 
     def append_and_forward(self, request: Request, new: NewTokens, found: object) -> Result | None:
-        """None if the kernel would need a copy of the cache, which the new tokens would never leave."""
+        """None if the kernel would miss some of the new tokens, or would write them to a copy of the cache."""
+        k, v, offsets = new.k_new, new.v_new, new.cu_seqlens_k_new
+        # A sequence without queries gets no tile to store its keys. With one set of offsets, it has no keys either.
+        ragged = self.has_padding or offsets is not None
+        if ragged and (request.cu_seqlens_q is not offsets or request.seqused_q is not None):
+            return None
         fits = self._fits(request)
         if not (fits or (is_aligned(request.k) and is_aligned(request.v))):
             return None
-        if not (is_aligned(new.k_new) and is_aligned(new.v_new)):
-            new = new._replace(k_new=aligned(new.k_new), v_new=aligned(new.v_new))
-        if new.rotary_cos is not None or new.cu_seqlens_k_new is not None:
+        strides, shifted = (k.stride(), v.stride()), (k.storage_offset() | v.storage_offset()) % 8  # type: ignore[operator]
+        if ragged or shifted or strides != self.aligned_new_strides or new.rotary_cos is not None:
             new = NewTokens(
-                new.k_new, new.v_new, _indices(new.cu_seqlens_k_new), _rotary_table(new.rotary_cos),
+                aligned(k), aligned(v), _indices(offsets), _rotary_table(new.rotary_cos),
                 _rotary_table(new.rotary_sin), _indices(new.rotary_seqlens), new.rotary_interleaved,
             )  # fmt: skip
-        return self.forward(request, new, fits)
+            self.aligned_new_strides = new.k_new.stride(), new.v_new.stride()
+        if fits and self.direct and not ragged:
+            return tuple.__new__(Result, (self.call_forward(request, new, None)[0].contiguous(), None, None))
+        return self.forward(request, new)
 
     def _fits(self, request: Request) -> bool:
         """Whether the kernels can read q, k, v and the indices where they lie. The facts do not hold that."""

@@ -48,6 +48,12 @@ class Efficient:
         packing = self._pack(request)
         q, k, v = packing.q.unsqueeze(0), packing.k.unsqueeze(0), packing.v.unsqueeze(0)
         out, lse, *_ = self._forward(request, q, k, v, self._layout(packing), packing.seqlens_k)
+        if request.cu_seqlens_q is None and not self.causal:  # each row of the LSE is then a row of q
+            blind = _key_counts(packing) == 0
+            out = out.view(*request.q.shape[:3], -1).masked_fill_(blind.view(-1, 1, 1, 1), 0)
+            if not self.operands.keeps_lse:
+                return out, None
+            return out, lse[..., : out.shape[1]].masked_fill(blind.view(-1, 1, 1), -torch.inf)
         blind = _blind(packing)
         out = out[0].masked_fill_(blind.view(-1, 1, 1), 0)
         if not self.operands.keeps_lse:

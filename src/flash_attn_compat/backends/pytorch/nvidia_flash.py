@@ -8,10 +8,12 @@ from torch import Tensor
 from ...core.request import Facts, Gradients, Request, Result
 from .operands import Operands
 from .operators import aten
-from .packing import can_gather, is_dense, pack, packed_lse, past_the_end, unpack
+from .packing import can_gather, is_dense, is_packed, pack, packed_lse, past_the_end, unpack
 
 _FORWARD, _BACKWARD = aten._flash_attention_forward.default, aten._flash_attention_backward.default
 _ARGUMENTS = {argument.name for operator in (_FORWARD, _BACKWARD) for argument in operator._schema.arguments}
+_INTO = "_flash_attention_forward_no_dropout_inplace"
+_FORWARD_INTO: Any = getattr(aten, _INTO).default if hasattr(aten, _INTO) else None  # torch 2.11 lacks it
 _PAGE_MULTIPLE = 256
 _LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0))
 
@@ -38,37 +40,49 @@ class Flash:
         bounds = (facts.q.shape[1], facts.k.shape[1]) if self.dense else _bounds(facts)
         self.arguments = *bounds, facts.dropout_p, facts.window_right == 0
         left, right = facts.window_left, facts.window_right or -1
-        self.options = {"scale": operands.scale, "window_size_left": left, "window_size_right": right}
+        self.options: dict[str, Any] = {"scale": operands.scale, "window_size_left": left, "window_size_right": right}
+        # The operator leaves the rows past the last offset unwritten. Zeros to write into cost less than masking them.
+        self.brings_out = _FORWARD_INTO is not None and facts.cu_seqlens_q is not None and not facts.dropout_p
+        self.packed_already = is_packed(facts)
 
     def forward(self, request: Request) -> Result:
         operands = self.operands
         if self.dense:
-            q, k, v = request[:3]
+            q, k, v = request.q, request.k, request.v
             if self.spare_rows:
                 k, v = k[: len(q)], v[: len(q)]
             q, k, v = operands.inputs(q, k, v)
             out, lse, state = _FORWARD(q, k, v, None, None, *self.arguments, False, **self.options)[:3]
-            lse = lse if operands.keeps_lse else None
         else:
             out, lse, state = self._packed(request)
-        if lse is not None:
-            lse.masked_fill_(lse == torch.inf, -torch.inf)
+        lse = lse.masked_fill_(lse == torch.inf, -torch.inf) if operands.keeps_lse else None
         return operands.result(request, out, lse, state.view(torch.int64) if request.dropout_p else None)
 
-    def _packed(self, request: Request) -> tuple[Tensor, Tensor | None, Tensor]:
-        q, k, v, cu_seqlens_q, starts_k, seqlens_k, table = pack(request, self.keep_pages)
-        options = self.options if table is None else {**self.options, "block_table": table}
-        out, lse, state = _FORWARD(
-            *self.operands.inputs(q, k, v), cu_seqlens_q, starts_k, *self.arguments, False,
-            seqused_k=seqlens_k, **options,
-        )[:3]  # fmt: skip
-        lse = lse if self.operands.keeps_lse else None
-        if request.cu_seqlens_q is not None:
+    def _packed(self, request: Any) -> tuple[Tensor, Any, Any]:
+        operands, options, state = self.operands, self.options, None
+        if self.packed_already:
+            q, k, v = operands.inputs(request.q, request.k, request.v)
+            cu_seqlens_q, starts_k = request.cu_seqlens_q.contiguous(), request.cu_seqlens_k.contiguous()
+        else:
+            q, k, v, cu_seqlens_q, starts_k, seqlens_k, table = pack(request, self.keep_pages)
+            q, k, v = operands.inputs(q, k, v)
+            options = {**options, "seqused_k": seqlens_k}
+            if table is not None:
+                options["block_table"] = table
+        if self.brings_out:
+            out = torch.zeros_like(q) if q.is_contiguous() else q.new_zeros(q.shape)
+            lse = _FORWARD_INTO(out, q, k, v, cu_seqlens_q, starts_k, *self.arguments, False, **options)
+        else:
+            out, lse, state = _FORWARD(q, k, v, cu_seqlens_q, starts_k, *self.arguments, False, **options)[:3]
+        if request.cu_seqlens_q is None:
+            return *unpack(request, out, lse if operands.keeps_lse else None), state
+        if operands.keeps_lse or not self.brings_out:
             padding = past_the_end(out, cu_seqlens_q)
-            out.masked_fill_(padding.view(-1, 1, 1), 0)
-            if lse is not None:
-                lse.masked_fill_(padding, torch.inf)
-        return *unpack(request, out, lse), state
+            if not self.brings_out:
+                out.masked_fill_(padding.view(-1, 1, 1), 0)
+            if operands.keeps_lse:
+                lse = lse.masked_fill_(padding, torch.inf).contiguous()
+        return out, lse, state
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         lse = lse.where(lse != -torch.inf, torch.inf)

@@ -43,8 +43,9 @@ class Operands(NamedTuple):
         return x
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        shifted = gcd(q.storage_offset(), k.storage_offset(), v.storage_offset()) % self.alignment
-        if self.converts or shifted or not _aligned(self.alignment, q.stride(), k.stride(), v.stride()):
+        alignment = self.alignment
+        shifted = alignment > 1 and gcd(q.storage_offset(), k.storage_offset(), v.storage_offset()) % alignment
+        if self.converts or shifted or not _aligned(alignment, q.stride(), k.stride(), v.stride()):
             return self.fit(self.signed(q)), self.fit(k), self.fit(v)
         return q, k, v
 
@@ -53,7 +54,7 @@ class Operands(NamedTuple):
             out, lse = with_sinks(request, out, lse)
         if self.converts:
             out = _trim(out, request.head_dim_v, request.q.dtype)
-        return Result(out.contiguous(), lse, seed)
+        return tuple.__new__(Result, (out.contiguous(), lse, seed))
 
     def gradients(self, request: Request, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:
         pairs = zip((self.signed(dq), dk, dv), request[:3], strict=True)
@@ -72,14 +73,8 @@ def with_sinks(request: Request, out: Tensor, lse: Tensor | None) -> tuple[Tenso
     return out, lse
 
 
-def spread_heads(x: Tensor, heads: int) -> Tensor:
-    """K or V with a head for each query head, for operators without GQA."""
-    group = heads // x.shape[-2]
-    return x if group == 1 else x.repeat_interleave(group, -2)
-
-
 def sum_heads(grad: Tensor, heads_k: int) -> Tensor:
-    """The gradient through `spread_heads`."""
+    """The gradient of K or V, from that of its copy for each query head."""
     return grad if grad.shape[-2] == heads_k else reduce(grad, "... (kv g) d -> ... kv d", "sum", kv=heads_k)
 
 

@@ -30,6 +30,13 @@ def is_dense(facts: Facts) -> bool:
     return all(x is None for x in indices)
 
 
+def is_packed(facts: Facts) -> bool:
+    """Whether the call is in the operators' own packed form: two sets of int32 offsets, and no other index."""
+    offsets = facts.cu_seqlens_q, facts.cu_seqlens_k
+    others = facts._replace(cu_seqlens_q=None, cu_seqlens_k=None)
+    return is_dense(others) and all(x is not None and x.dtype is torch.int32 for x in offsets)
+
+
 def can_gather(facts: Facts) -> bool:
     """Whether a copy of each sequence's pages, as long as the longest may be, would be no larger than the cache."""
     return not facts.page_size or facts.batch * facts.seqlen_k <= max(facts.k.shape[:2].numel(), FEW_TOKENS)
@@ -37,29 +44,29 @@ def can_gather(facts: Facts) -> bool:
 
 def pack(request: Request, keep_pages: bool = False) -> Packing:
     """Pages are gathered, unless the operator can follow the table itself."""
-    q, k, v = request[:3]
+    q, k, v = request.q, request.k, request.v
     starts, lengths, rows = request.cu_seqlens_k, request.seqused_k, request.cache_batch_idx
-    batch, device = request.batch, q.device
     if request.cu_seqlens_q is None:
-        q, cu_seqlens_q = q.flatten(0, 1), _steps(batch, q.shape[1], device)
+        batch, seqlen_q, _, _ = q.shape
+        q, cu_seqlens_q = q.flatten(0, 1), _steps(batch, seqlen_q, q.device)
     else:
-        cu_seqlens_q = _int32(request.cu_seqlens_q)
+        batch, cu_seqlens_q = request.cu_seqlens_q.shape[0] - 1, _int32(request.cu_seqlens_q)
     if lengths is None and (request.block_table is not None or request.cache_leftpad is not None or rows is not None):
         lengths = cu_seqlens_q.new_full((batch,), request.capacity) if starts is None else starts.diff()
 
     if request.block_table is not None:
         assert lengths is not None
-        table = request.block_table[:batch] if rows is None else request.block_table[rows]
-        if keep_pages:
-            return Packing(
-                q, k, v, cu_seqlens_q, _int32(pad(lengths.cumsum(0), (1, 0))), _int32(lengths), _int32(table)
-            )
+        table = request.block_table
+        if rows is not None or table.shape[0] > batch:
+            table = table[:batch] if rows is None else table[rows]
+        if keep_pages:  # offsets of keys are required, though pages ignore them
+            return Packing(q, k, v, cu_seqlens_q, cu_seqlens_q, _int32(lengths), _int32(table))
         if request.cache_leftpad is None:
             table = table[:, : -(-request.seqlen_k // request.page_size)]
         table = table.clamp(0, len(k) - 1)  # entries past a sequence's end may hold anything
         k, v, rows = k[table].flatten(1, 2), v[table].flatten(1, 2), None
     if k.dim() == 4:
-        starts = _steps(batch, k.shape[1], device) if rows is None else pad(rows, (0, 1)) * k.shape[1]
+        starts = _steps(batch, k.shape[1], k.device) if rows is None else pad(rows, (0, 1)) * k.shape[1]
         k, v = k.flatten(0, 1), v.flatten(0, 1)
     assert starts is not None
     if request.cache_leftpad is not None:
@@ -80,8 +87,9 @@ def packed_lse(lse: Tensor) -> Tensor:
 def unpack(request: Request, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Back to the request's layout."""
     if request.cu_seqlens_q is None:
-        axes = request.q.shape[:2]
-        out, lse = out.view(*axes, *out.shape[1:]), lse if lse is None else lse.unflatten(1, axes).transpose(0, 1)
+        batch, seqlen, heads, _ = request.q.shape
+        out = out.view(batch, seqlen, heads, -1)
+        lse = lse if lse is None else lse.unflatten(1, (batch, seqlen)).transpose(0, 1)
     return out, lse if lse is None else lse.contiguous()
 
 

@@ -12,7 +12,7 @@ from ...core.masking import visible_keys
 from ...core.request import Facts, Gradients, Request, Result
 from ...core.sequences import Sequence, key_slots, sequences
 from .operands import Operands, sum_heads
-from .operators import Inputs, Operator, without_groups
+from .operators import Inputs, Operator
 from .packing import MAX_BATCH, is_dense
 
 _MAX_SCORES = 2**25  # that one piece may hold in memory, as a bias or inside an operator that is not fused
@@ -46,7 +46,7 @@ class Pieces:
         for piece in self._pieces(request):
             part, part_lse = self.operator.forward(*self._arguments(request, piece))
             if part.shape[:2] == (rows, tokens):
-                out, lse = part, part_lse
+                out, lse = part, part_lse if self.operands.keeps_lse else None
                 break
             if out is None:
                 out, lse = self._blank(request)
@@ -76,13 +76,13 @@ class Pieces:
     def _blank(self, request: Request) -> tuple[Tensor, Tensor | None]:
         rows, tokens, heads, _ = _rows(request.q).shape
         out = request.q.new_zeros(rows, tokens, heads, self.operands.width, dtype=self.operands.dtype)
-        return out, out.new_full(
-            (rows, heads, tokens), -torch.inf, dtype=request.compute_dtype
-        ) if self.has_lse else None
+        if not self.operands.keeps_lse:
+            return out, None
+        return out, out.new_full((rows, heads, tokens), -torch.inf, dtype=request.compute_dtype)
 
     def _arguments(self, request: Request, piece: Piece) -> tuple[Inputs, Tensor | None, bool, float]:
         q, k, v = _rows(request.q)[piece.q_index], _rows(request.k)[piece.k_index], _rows(request.v)[piece.k_index]
-        return without_groups(self.operands.inputs(q, k, v)), piece.bias, piece.causal, self.operands.scale
+        return self.operands.inputs(q, k, v), piece.bias, piece.causal, self.operands.scale
 
     def _pieces(self, request: Request) -> Iterator[Piece]:
         for span in _spans(request):
@@ -92,13 +92,8 @@ class Pieces:
             blind = 0 if right < 0 else max(0, -offset - right)  # the first queries may see no key
             if blind >= seqlen_q or not seqlen_k:
                 continue
-            diagonals = torch.arange(offset, seqlen_k, device="cpu")
-            first, end = (x.tolist() for x in visible_keys(request, diagonals, seqlen_k))
-            step = self._step(request, span, first[blind:], end[blind:])
-            for start in range(blind, seqlen_q, step):
-                stop = min(start + step, seqlen_q)
-                low, high = first[start], end[stop - 1]
-                causal, bias = _own_mask(request, first[start:stop], end[start:stop]), None
+            for start, stop, low, high, causal in self._cuts(request, span, blind):
+                bias = None
                 if causal is None:
                     bias = self._bias(request, span, range(start + offset, stop + offset), range(low, high))
                 k_index: Any = slice(k_row, k_row + span.size), slice(k_start + low, k_start + high)
@@ -107,6 +102,19 @@ class Pieces:
                     k_index = key_slots(request, k_row, slots[None])
                 q_index = slice(q_row, q_row + span.size), slice(q_start + start, q_start + stop)
                 yield Piece(q_index, k_index, bias, bool(causal))
+
+    def _cuts(self, request: Request, span: Span, blind: int) -> Iterator[tuple[int, int, int, int, bool | None]]:
+        """Each piece's range of queries, its range of keys, and its `_own_mask`. The first `blind` queries get none."""
+        seqlen_q, seqlen_k = span.first.seqlen_q, span.first.seqlen_k
+        if self.has_lse and (causal := _one_mask(request, seqlen_q - blind, seqlen_k)) is not None:
+            yield blind, seqlen_q, 0, seqlen_k, causal
+            return
+        diagonals = torch.arange(seqlen_k - seqlen_q, seqlen_k, device="cpu")
+        first, end = (x.tolist() for x in visible_keys(request, diagonals, seqlen_k))
+        step = self._step(request, span, first[blind:], end[blind:])
+        for start in range(blind, seqlen_q, step):
+            stop = min(start + step, seqlen_q)
+            yield start, stop, first[start], end[stop - 1], _own_mask(request, first[start:stop], end[start:stop])
 
     def _step(self, request: Request, span: Span, first: list[int], end: list[int]) -> int:
         """The queries in one piece."""
@@ -132,22 +140,32 @@ class Pieces:
         return bias[..., : len(keys)].expand(span.size, request.heads, -1, -1)
 
 
+@dataclass(frozen=True)
 class Whole(Pieces):
     """A dense call that is one piece without a bias, so that its forward pass has nothing to cut."""
 
+    causal: bool = False
+
     @classmethod
     def or_pieces(cls, facts: Facts, operator: Operator, operands: Operands) -> Pieces:
-        plain = facts.window_left < 0 and not facts.attention_chunk and facts.alibi_slopes is None
         one_batch = is_dense(facts) and facts.k.shape[0] == facts.batch <= MAX_BATCH
-        square = facts.window_right == 0 and facts.seqlen_q == facts.seqlen_k
-        whole = plain and one_batch and (facts.window_right < 0 or square or facts.seqlen_q == 1)
-        return (cls if whole else Pieces)(operator, operands)
+        causal = _one_mask(facts, facts.seqlen_q, facts.seqlen_k) if one_batch else None
+        return Pieces(operator, operands) if causal is None else cls(operator, operands, causal=causal)
 
     def forward(self, request: Request) -> Result:
-        operands, causal = self.operands, request.window_right == 0 and request.q.shape[1] > 1
-        inputs = without_groups(operands.inputs(request.q, request.k, request.v))
-        out, lse = self.operator.forward(inputs, None, causal, operands.scale)
+        operands = self.operands
+        inputs = operands.inputs(request.q, request.k, request.v)
+        out, lse = self.operator.forward(inputs, None, self.causal, operands.scale)
         return operands.result(request, out, lse.contiguous() if operands.keeps_lse else None)
+
+
+def _one_mask(request: Request, seqlen_q: int, seqlen_k: int) -> bool | None:
+    """The `is_causal` that serves a whole sequence, where its lengths alone show that there is one."""
+    if request.window_left >= 0 or request.attention_chunk or request.alibi_slopes is not None:
+        return None
+    if request.window_right < 0 or seqlen_q == 1:
+        return False
+    return True if request.window_right == 0 and seqlen_q == seqlen_k else None
 
 
 def _own_mask(request: Request, first: list[int], end: list[int]) -> bool | None:
