@@ -1,16 +1,9 @@
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
 from tests.conformance import CASES, random_case, run
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(params=cpu.instruction_sets() or ["the extension is missing"])
-def instruction_set(request):
-    with cpu.use_instruction_set(request.param):
-        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)

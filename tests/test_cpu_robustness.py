@@ -22,11 +22,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's f
 
 
 @pytest.fixture(autouse=True)
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+def two_threads(threads):
+    threads(2)
 
 
 def attention_job(name, backward):

@@ -5,22 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
 from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.linear import CASES, Case, prepare, random_case, run
 
-
-@pytest.fixture(params=cpu.instruction_sets(), autouse=True)
-def instruction_set(request):
-    with cpu.use_instruction_set(request.param):
-        yield
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -126,6 +126,18 @@ def locate_tokens(cu_seqlens: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return sequence, tokens - cu_seqlens[sequence]
 
 
+def padding_of(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None = None) -> Tensor:
+    """Which tokens of x (..., token, head, d) belong to no sequence, with no host read."""
+    if cu_seqlens is not None and seqused is not None:
+        sequence, step = locate_tokens(cu_seqlens, len(x))
+        return step >= seqused[sequence]
+    tokens = torch.arange(x.shape[-3], device=x.device)
+    if cu_seqlens is not None:
+        return tokens >= cu_seqlens[-1]
+    assert seqused is not None
+    return tokens >= seqused.unsqueeze(1)
+
+
 def key_slots(request: Request, row: int | Tensor, slots: Tensor) -> tuple[int | Tensor, Tensor]:
     """Where slots of a row lie in the first two axes of k and v."""
     if request.block_table is None:

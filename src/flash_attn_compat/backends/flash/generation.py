@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.features import FEATURES
 from ...core.new_tokens import NewTokens
 from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import INDEX_FIELDS, locate_tokens
+from ...core.sequences import INDEX_FIELDS, padding_of
 from ...core.sinks import fold_sinks
 from .calls import NO_TOKENS, prepare
 from .packages import Gpu, Package
@@ -130,8 +130,8 @@ class Generation:
         tensors = {"q": call.q, "k": call.k, "v": call.v, "out": aligned(out), "dout": aligned(dout)}
         dq, dk, dv = self.run_backward(call, lse=lse.contiguous(), **tensors)
         if self.masks_gradients:
-            dq.masked_fill_(_padding(dq, request.cu_seqlens_q, None)[..., None, None], 0)
-            unused = _padding(dk, request.cu_seqlens_k, None)[..., None, None]
+            dq.masked_fill_(padding_of(dq, request.cu_seqlens_q)[..., None, None], 0)
+            unused = padding_of(dk, request.cu_seqlens_k)[..., None, None]
             dk, dv = dk.masked_fill_(unused, 0), dv.masked_fill_(unused, 0)
         if self.pads:
             sizes = (dq, request.head_dim), (dk, request.head_dim), (dv, request.head_dim_v)
@@ -225,7 +225,7 @@ class Generation:
             out = out.narrow(-1, 0, self.facts.head_dim_v)
         masks_lse = self.reads_lse and (self.masks_lse or (self.has_padding and self.folds_sinks))
         if masks_lse or self.masks_out:
-            padding = _padding(out, request.cu_seqlens_q, request.seqused_q)
+            padding = padding_of(out, request.cu_seqlens_q, request.seqused_q)
         if self.masks_out:
             out.masked_fill_(padding[..., None, None], 0)
         if masks_lse:
@@ -272,15 +272,3 @@ def _rotary_table(x: Tensor | None) -> Tensor | None:
 
 def _pad(x: Tensor, size: int) -> Tensor:
     return x if x.shape[-1] == size else torch.nn.functional.pad(x, (0, size - x.shape[-1]))
-
-
-def _padding(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None) -> Tensor:
-    """Which tokens of x (..., token, head, d) belong to no sequence."""
-    if cu_seqlens is not None and seqused is not None:
-        sequence, step = locate_tokens(cu_seqlens, len(x))
-        return step >= seqused[sequence]
-    tokens = torch.arange(x.shape[-3], device=x.device)
-    if cu_seqlens is not None:
-        return tokens >= cu_seqlens.select(0, -1)
-    assert seqused is not None
-    return tokens >= seqused.unsqueeze(1)

@@ -7,10 +7,10 @@ from einops import rearrange
 from torch import Tensor
 
 from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import locate_tokens
+from ...core.sequences import locate_tokens, padding_of
 from .operands import Operands, sum_heads
 from .operators import BOTTOM_RIGHT, LSE_ALIGNMENT, NO_MASK, aten, padded_lse, without_groups
-from .packing import FEW_TOKENS, Packing, is_dense, pack, packed_lse, past_the_end, unpack
+from .packing import FEW_TOKENS, Packing, is_dense, pack, packed_lse, unpack
 
 # For a packed call, the operator sizes its scratch space as if all sequences were as long as the longest.
 _MOST_PADDING = 8
@@ -75,7 +75,7 @@ class Efficient:
         lse = rearrange(lse, "head sequence q -> sequence head q").contiguous()
         dq, dk, dv = self._backward(request, tensors, lse, self._layout(packing))
         dq.masked_fill_(_blind(packing)[:, None, None], 0)
-        padding = past_the_end(packing.k, packing.starts_k)[:, None, None]
+        padding = padding_of(packing.k, packing.starts_k)[:, None, None]
         return self.operands.gradients(request, dq, dk.masked_fill_(padding, 0), dv.masked_fill_(padding, 0))
 
     def _forward(
@@ -132,7 +132,7 @@ def _key_counts(packing: Packing) -> Tensor:
 
 def _blind(packing: Packing) -> Tensor:
     """(total_q,): true for a query that sees no key."""
-    padding = past_the_end(packing.q, packing.cu_seqlens_q)
+    padding = padding_of(packing.q, packing.cu_seqlens_q)
     if _square(packing):
         return padding
     sequence, _ = locate_tokens(packing.cu_seqlens_q, len(packing.q))

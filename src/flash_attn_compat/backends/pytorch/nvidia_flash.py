@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...core.request import Facts, Gradients, Request, Result
+from ...core.sequences import padding_of
 from .operands import Operands
 from .operators import aten
-from .packing import can_gather, is_dense, is_packed, pack, packed_lse, past_the_end, unpack
+from .packing import can_gather, is_dense, is_packed, pack, packed_lse, unpack
 
 _FORWARD, _BACKWARD = aten._flash_attention_forward.default, aten._flash_attention_backward.default
 _ARGUMENTS = {argument.name for operator in (_FORWARD, _BACKWARD) for argument in operator._schema.arguments}
@@ -77,7 +78,7 @@ class Flash:
         if request.cu_seqlens_q is None:
             return *unpack(request, out, lse if operands.keeps_lse else None), state
         if operands.keeps_lse or not self.brings_out:
-            padding = past_the_end(out, cu_seqlens_q)
+            padding = padding_of(out, cu_seqlens_q)
             if not self.brings_out:
                 out.masked_fill_(padding.view(-1, 1, 1), 0)
             if operands.keeps_lse:
@@ -99,7 +100,7 @@ class Flash:
         )  # fmt: skip
         for grad, cu_seqlens in (dq, request.cu_seqlens_q), (dk, request.cu_seqlens_k), (dv, request.cu_seqlens_k):
             if cu_seqlens is not None:
-                grad.masked_fill_(past_the_end(grad, cu_seqlens)[:, None, None], 0)
+                grad.masked_fill_(padding_of(grad, cu_seqlens)[:, None, None], 0)
         return self.operands.gradients(request, dq, dk, dv)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import locate_tokens
+from ...core.sequences import padding_of
 from ...core.sinks import fold_sinks
 
 
@@ -69,7 +69,8 @@ def with_sinks(request: Request, out: Tensor, lse: Tensor | None) -> tuple[Tenso
     assert lse is not None and request.s_aux is not None
     out, lse = fold_sinks(out, lse, request.s_aux)
     if request.cu_seqlens_q is not None or request.seqused_q is not None:
-        lse = lse.masked_fill(_padding(request).unsqueeze(-2), -torch.inf)
+        padding = padding_of(request.q, request.cu_seqlens_q, request.seqused_q)  # it has no sink either
+        lse = lse.masked_fill(padding.unsqueeze(-2), -torch.inf)
     return out, lse
 
 
@@ -81,15 +82,6 @@ def sum_heads(grad: Tensor, heads_k: int) -> Tensor:
 @lru_cache(maxsize=256)
 def _aligned(alignment: int, *tensors: tuple[int, ...]) -> bool:
     return all(last == 1 and 0 not in strides and not gcd(*strides) % alignment for *strides, last in tensors)
-
-
-def _padding(request: Request) -> Tensor:
-    """True for the tokens of q that belong to no sequence, and so have no sink either."""
-    if request.cu_seqlens_q is None:
-        assert request.seqused_q is not None
-        return torch.arange(request.q.shape[1], device=request.q.device) >= request.seqused_q[:, None]
-    sequence, place = locate_tokens(request.cu_seqlens_q, len(request.q))
-    return place >= (request.cu_seqlens_q.diff() if request.seqused_q is None else request.seqused_q)[sequence]
 
 
 def _trim(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:

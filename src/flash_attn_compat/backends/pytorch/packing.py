@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...core.request import Facts, Request
+from ...core.sequences import INDEX_TENSORS
 
 MAX_BATCH = 2**15 - 1  # CUDA's grid takes twice as many, and the efficient operator may split each sequence in two
 FEW_TOKENS = 2**16  # padding up to this many costs too little memory to matter
@@ -23,11 +24,7 @@ class Packing(NamedTuple):
 
 
 def is_dense(facts: Facts) -> bool:
-    indices = (
-        facts.cu_seqlens_q, facts.cu_seqlens_k, facts.seqused_q, facts.seqused_k,
-        facts.cache_leftpad, facts.cache_batch_idx, facts.block_table,
-    )  # fmt: skip
-    return all(x is None for x in indices)
+    return all(x is None for x in (*INDEX_TENSORS(facts), facts.block_table))
 
 
 def is_packed(facts: Facts) -> bool:
@@ -72,11 +69,6 @@ def pack(request: Request, keep_pages: bool = False) -> Packing:
     if request.cache_leftpad is not None:
         starts, lengths = starts + pad(request.cache_leftpad, (0, 1)), lengths - request.cache_leftpad  # type: ignore[operator]
     return Packing(q, k, v, cu_seqlens_q, _int32(starts), lengths if lengths is None else _int32(lengths))
-
-
-def past_the_end(x: Tensor, cu_seqlens: Tensor) -> Tensor:
-    """(tokens,): true for the padding of a packed tensor, which the operators leave unwritten."""
-    return torch.arange(x.shape[0], device=x.device) >= cu_seqlens[-1]
 
 
 def packed_lse(lse: Tensor) -> Tensor:

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from flash_attn_compat.backends import cpu
+
+
+@pytest.fixture(params=cpu.instruction_sets() or ["the extension is missing"])
+def instruction_set(request):
+    """Each one that this processor has."""
+    with cpu.use_instruction_set(request.param):
+        yield
+
+
+@pytest.fixture
+def threads():
+    """Sets the number of threads, for this test only."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
