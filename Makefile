@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 KERNEL_SOURCES := CMakeLists.txt $(wildcard src/flash_attn_compat/backends/cpu/csrc/*)
-VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures
+VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch
 
 .PHONY: demo test test-builds lint bench $(VENDOR_TESTS)
 
