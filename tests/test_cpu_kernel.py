@@ -49,10 +49,33 @@ def test_the_output_rounds_to_nearest_even(dtype, instruction_set):
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 @pytest.mark.parametrize("queries", [1, 40])
-def test_nan_in_a_real_token_reaches_the_output(name, queries, instruction_set):
-    inputs = {"q": torch.ones(1, queries, 1, 16), "k": torch.ones(1, 700, 1, 16), "v": torch.ones(1, 700, 1, 16)}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_nan_in_a_real_token_reaches_the_output(name, queries, dtype, instruction_set):
+    inputs = {name: torch.ones(1, queries if name == "q" else 700, 1, 32, dtype=dtype) for name in "qkv"}
     inputs[name][0, 0, 0, 0] = math.nan
     assert fa.flash_attn_func(**inputs, backend="cpu")[0, 0, 0, 0].isnan()
+
+
+@pytest.mark.parametrize("outlier", [0, 10, 30, 60, 1000])
+@pytest.mark.parametrize(("q_size", "k_size"), [(1, 1), (4, 4), (30, 30), (1e-25, 1e25), (1e-15, 1e15), (0, 1)])
+def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_size, instruction_set):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 300, 1, 72).unbind()
+    q[..., 0] += outlier
+    k[..., 1] += outlier
+    q, k, v = (q * q_size).bfloat16(), (k * k_size).bfloat16(), v.bfloat16()
+    want = fa.flash_attn_func(q.double(), k.double(), v.double(), backend="vanilla")
+    error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
+    assert error <= 1.1 * (want.bfloat16() - want).norm() + 1e-5 * want.norm()
+
+
+@pytest.mark.parametrize("later", [1e4, math.inf, math.nan])
+def test_a_later_key_changes_no_bit_of_a_causal_output(later, instruction_set):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 200, 2, 64).bfloat16().unbind()
+    want = fa.flash_attn_func(q, k, v, causal=True, backend="cpu")
+    k[:, 150] = later
+    assert torch.equal(fa.flash_attn_func(q, k, v, causal=True, backend="cpu")[:, :150], want[:, :150])
 
 
 @pytest.mark.parametrize("storage", ["int8", "int4"])

@@ -6,6 +6,7 @@
 #include "direct.h"
 #include "packed.h"
 #include "results.h"
+#include "rounded.h"
 #include "tiles.h"
 
 namespace fac::FAC_ISA {
@@ -166,6 +167,9 @@ inline void forward(const Problem& problem, int threads) {
   auto run_packed = ForwardPass<PackedProducts<float>>::run, run_direct = ForwardPass<DirectProducts<float>>::run;
 #if FAC_BITS > 128
   if (DirectProducts<int32_t>::can_run(problem)) run_direct = ForwardPass<DirectProducts<int32_t>>::run;
+#endif
+#if FAC_BITS == 256
+  if (RoundedProducts::can_run(problem)) run_packed = ForwardPass<RoundedProducts>::run;
 #endif
 #ifdef FAC_BF16_DOT
   if (problem.k.dtype == Dtype::bfloat16 && problem.v.dtype == Dtype::bfloat16)

@@ -25,19 +25,26 @@ FAC_INLINE void add_outer_product(Sum (&sums)[Rows][Columns], Left left, Right r
   FAC_UNROLL
   for (int s = 0; s < kStreamed; ++s) {
     const auto streamed = kHoldsLeft ? right(s) : left(s);
-    FAC_UNROLL
-    for (int h = 0; h < kHeld; ++h) {
-      Sum& sum = kHoldsLeft ? sums[h][s] : sums[s][h];
-      sum = multiply_add(streamed, held[h], sum);
+    const auto sum = [&](int h) FAC_LAMBDA -> Sum& { return kHoldsLeft ? sums[h][s] : sums[s][h]; };
+    if constexpr (kFuses<Sum>) {
+      FAC_UNROLL
+      for (int h = 0; h < kHeld; ++h) sum(h) = multiply_add(streamed, held[h], sum(h));
+    } else {
+      // The products go first, or the additions would take the ports that multiply.
+      Sum products[kHeld];
+      FAC_UNROLL
+      for (int h = 0; h < kHeld; ++h) keep_in_order(products[h] = multiply_pairs(streamed, held[h]));
+      FAC_UNROLL
+      for (int h = 0; h < kHeld; ++h) keep_in_order(sum(h) += products[h]);
     }
   }
 }
 
-// a(i, k) is a float or a word of two bf16, and b(k, j) the vector of them at column j.
+// a(i, k) is a float or a word of two 16-bit values, and b(k, j) the vector of them at column j.
 // start(i, j) gives the first value of a sum, and finish(i, j, sum) takes the last.
 template <int Rows, int Vectors, class A, class B, class Start, class Finish>
 FAC_INLINE void accumulate(Index row, Index column, Index depth, A a, B b, Start start, Finish finish) {
-  Floats sums[Rows][Vectors];
+  decltype(start(0, 0)) sums[Rows][Vectors];
   FAC_UNROLL
   for (int i = 0; i < Rows; ++i) {
     FAC_UNROLL

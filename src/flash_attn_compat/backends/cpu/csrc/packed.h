@@ -45,21 +45,17 @@ class PackedProducts {
   }
 
   void start_tile(Range keys) {
-    count_ = keys.size();
-    problem_.locate(sequence_, keys, slots_);
-    pack_keys(head_);
-    pack_values(head_);
+    locate(keys);
+    pack_keys();
+    pack_values();
   }
 
   void multiply_keys(Block& block) const {
     const Word* queries[kBlockRows];
     for (Index i = 0; i < block.count; ++i) queries[i] = static_cast<const Word*>(block.rows[i]->q);
-    const Range columns = widened(block.columns, kLanes);
-    multiply(
-        block.count, columns.first, columns.end, depth_,
-        [&queries](Index i, Index k) FAC_LAMBDA { return queries[i][k]; }, keys_.from(0), kFromZero,
-        [lines = block.lines](Index i, Index j, Floats sum) FAC_LAMBDA { store(lines + i * kLineStride + j, sum); },
-        [&block]() FAC_LAMBDA { block.ahead.step(); });
+    multiply_rows(block, queries, keys_, depth_, [lines = block.lines](Index i, Index j, Floats sum) FAC_LAMBDA {
+      store(lines + i * kLineStride + j, sum);
+    });
   }
 
   void multiply_values(Block& block) const {
@@ -78,7 +74,22 @@ class PackedProducts {
 
   void finish_row(const ForwardRow&) const {}
 
- private:
+ protected:
+  template <class Element, class Finish>
+  static FAC_INLINE void multiply_rows(Block& block, const Element* const* queries, const Panels<Element>& keys,
+                                       Index depth, Finish finish) {
+    const Range columns = widened(block.columns, kLanes);
+    multiply(
+        block.count, columns.first, columns.end, depth,
+        [queries](Index i, Index k) FAC_LAMBDA { return queries[i][k]; }, keys.from(0),
+        [](Index, Index) FAC_LAMBDA { return Sums<Element>{}; }, finish, [&block]() FAC_LAMBDA { block.ahead.step(); });
+  }
+
+  void locate(Range keys) {
+    count_ = keys.size();
+    problem_.locate(sequence_, keys, slots_);
+  }
+
   void load_floats(const Tensor& x, const Tensor& scale, Slot slot, Index head, Index channels, float* out) const {
     load_row(x, x.at(slot.row, slot.token, head), channels, out);
     if (!scale) return;
@@ -92,21 +103,11 @@ class PackedProducts {
     if constexpr (kPerWord<Word> == 1) {
       load_floats(x, scale, slot, head, channels, out);
     } else {
-      const char* row = x.at(slot.row, slot.token, head);
-      Index c = 0;
-      for (; x.stride[3] == 2 && c + 2 * kLanes <= channels; c += 2 * kLanes)
-        store(out + c / 2, read<Words>(row + 2 * c));
-      if (x.stride[3] == 2 && c < channels) {
-        store(out + c / 2, Words{});
-        return void(std::memcpy(out + c / 2, row + 2 * c, 2 * (channels - c)));
-      }
-      uint16_t* halves = reinterpret_cast<uint16_t*>(out);
-      for (; c < round_up(channels, 2 * kLanes); ++c)
-        halves[c] = c < channels ? read<uint16_t>(row + c * x.stride[3]) : 0;
+      load_pairs(x, x.at(slot.row, slot.token, head), channels, out);
     }
   }
 
-  void pack_keys(Index head) {
+  void pack_keys() {
     const Index words = keys_.depth;
     for (Index first = 0; first < count_; first += kLanes) {
       for (Index n = first; n < first + kLanes; ++n) {
@@ -115,22 +116,22 @@ class PackedProducts {
           std::fill_n(row, words, Word{});
           continue;
         }
-        if (n + kRowsAhead < count_) prefetch_row(problem_.k, slots_[n + kRowsAhead], head);
-        load_words(problem_.k, problem_.k_scale, slots_[n], head, head_dim_, row);
-        if (problem_.qv) load_words(problem_.v, problem_.v_scale, slots_[n], head, head_dim_v_, row + k_words_);
+        if (n + kRowsAhead < count_) prefetch_row(problem_.k, slots_[n + kRowsAhead], head_);
+        load_words(problem_.k, problem_.k_scale, slots_[n], head_, head_dim_, row);
+        if (problem_.qv) load_words(problem_.v, problem_.v_scale, slots_[n], head_, head_dim_v_, row + k_words_);
       }
       keys_.set_columns(first, staged_, words);
     }
   }
 
-  void pack_values(Index head) {
+  void pack_values() {
     float* rows = reinterpret_cast<float*>(staged_);
     for (Index first = 0; first < count_; first += kPerWord<Word>) {
       for (Index n = first; n < first + kPerWord<Word>; ++n) {
         float* row = rows + (n - first) * v_columns_;
-        if (n + kRowsAhead < count_) prefetch_row(problem_.v, slots_[n + kRowsAhead], head);
+        if (n + kRowsAhead < count_) prefetch_row(problem_.v, slots_[n + kRowsAhead], head_);
         if (n < count_) {
-          load_floats(problem_.v, problem_.v_scale, slots_[n], head, head_dim_v_, row);
+          load_floats(problem_.v, problem_.v_scale, slots_[n], head_, head_dim_v_, row);
         } else {
           std::fill_n(row, v_columns_, 0.0f);
         }

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "formats.h"
+#include "vec_math.h"
 
 namespace fac::FAC_ISA {
 
@@ -36,7 +37,6 @@ constexpr int even_lane(int lane) { return 2 * lane; }
 template <class Word>
 FAC_INLINE auto to_pairs(Floats first, Floats second) {
   if constexpr (std::is_same_v<Word, int32_t>) {
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     return bits_as<Ints>(shuffle<even_lane>(bits_as<Shorts>(first + kRounder), bits_as<Shorts>(second + kRounder)));
   } else {
 #ifdef FAC_BF16_DOT
@@ -59,6 +59,19 @@ FAC_INLINE float quantize(const float* values, Index count, int32_t* out) {
     store(out + c / 2, to_pairs<int32_t>(load(values + c) * (1 / step), load(values + c + kLanes) * (1 / step)));
   }
   return step;
+}
+
+// Copies `channels` bf16 values along x's last axis, whatever its stride. Zeros fill the last vector.
+FAC_INLINE void load_pairs(const Tensor& x, const char* row, Index channels, void* words) {
+  uint16_t* out = static_cast<uint16_t*>(words);
+  Index c = 0;
+  if (x.stride[3] == 2) {
+    for (; c + 2 * kLanes <= channels; c += 2 * kLanes) store(out + c, read<Words>(row + 2 * c));
+    if (c == channels) return;
+    store(out + c, Words{});
+    return void(std::memcpy(out + c, row + 2 * c, 2 * (channels - c)));
+  }
+  for (; c < round_up(channels, 2 * kLanes); ++c) out[c] = c < channels ? read<uint16_t>(row + c * x.stride[3]) : 0;
 }
 
 // These formats' `load` reads the 2 * kLanes channels from c on. Its lane i holds channel c + channel(i).

@@ -87,9 +87,9 @@ FAC_INLINE Floats minimum(Floats a, Floats b) {
 
 // Makes the compiler compute x here. It would rather finish one chain of steps before it begins the next.
 template <class Vector>
-FAC_INLINE void keep_in_order([[maybe_unused]] Vector& x) {
+FAC_INLINE void keep_in_order([[maybe_unused]] Vector x) {
 #if FAC_BITS == 256 || defined(__AVX512F__)
-  asm volatile("" : "+v"(x));
+  asm volatile("" : : "v"(x));
 #endif
 }
 
@@ -100,23 +100,27 @@ FAC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + 
 FAC_INLINE Floats multiply_add(Words a, Words b, Floats sum) {
   return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
+
+// Each word holds two int16 values.
+FAC_INLINE Ints multiply_add(Ints a, Ints b, Ints sum) {
+  return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sum), bits_as<__m512i>(a), bits_as<__m512i>(b)));
+}
+
+// Whether multiply_add can give this sum. If not, there is multiply_pairs.
+template <class Sum>
+constexpr bool kFuses = true;
+#else
+template <class Sum>
+constexpr bool kFuses = !std::is_same_v<Sum, Ints>;
 #endif
 
 #if FAC_BITS > 128
-// Each word holds two int16 values.
-FAC_INLINE Ints multiply_add(Ints a, Ints b, Ints sum) {
-#ifdef FAC_BF16_DOT
-  return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sum), bits_as<__m512i>(a), bits_as<__m512i>(b)));
-#else
+// Each word holds two int16 values, whose products are added.
+FAC_INLINE Ints multiply_pairs(Ints a, Ints b) {
 #if FAC_BITS == 512
-  sum += bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+  return bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
 #else
-  sum += bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
-#endif
-#if FAC_BITS == 256 || defined(__AVX512F__)
-  asm("" : "+v"(sum));  // or the compiler regroups a chain of these sums, and runs out of registers
-#endif
-  return sum;
+  return bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
 #endif
 }
 #endif

@@ -6,6 +6,7 @@
 namespace fac::FAC_ISA {
 
 constexpr float kLog2E = 1.44269504088896341f;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr double kLn2 = 0.693147180559945309;
 
 // Sets each x[i] to value(i), in that order. Several vectors go through a long formula a step at a time, because one
@@ -24,10 +25,10 @@ FAC_INLINE void set_each(Floats (&x)[Count], Value value) {
 template <bool Coarse = false, int Count>
 FAC_INLINE void split_exp2(Floats (&x)[Count], Floats (&power)[Count], Floats (&slope)[Count]) {
   // Adding this rounds x to an integer, and leaves its biased exponent in the low bits. At -127 those are zero.
-  constexpr float kRounder = 0x1.8p23f + 127;
+  constexpr float kBiased = kRounder + 127;
   set_each(x, [&](int i) FAC_LAMBDA { return maximum(splat(-127.0f), x[i]); });
-  set_each(power, [&](int i) FAC_LAMBDA { return x[i] + kRounder; });
-  set_each(x, [&](int i) FAC_LAMBDA { return x[i] - (power[i] - kRounder); });
+  set_each(power, [&](int i) FAC_LAMBDA { return x[i] + kBiased; });
+  set_each(x, [&](int i) FAC_LAMBDA { return x[i] - (power[i] - kBiased); });
   // Minimax fits on [-1/2, 1/2].
   if constexpr (Coarse) {
     set_each(slope, [&](int i) FAC_LAMBDA { return x[i] * 0.05500896f + 0.24221103f; });
