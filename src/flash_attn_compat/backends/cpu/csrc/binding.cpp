@@ -5,6 +5,10 @@
 
 #include "threads.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace nb = nanobind;
 
 namespace fac {
@@ -24,6 +28,19 @@ Dtype dtype_from(nb::dlpack::dtype dtype) {
   throw nb::type_error("the CPU kernel cannot read this dtype");
 }
 
+// For a contiguous result. A large one is freshly mapped, and faulting it in by 4 KiB can add a fifth to the call.
+Tensor result_from(nb::handle object) {
+  const Tensor x = tensor_from(object);
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 2 << 20;
+  Index bytes = 0;
+  for (int axis = 0; axis < 4; ++axis) bytes = std::max(bytes, x.shape[axis] * x.stride[axis]);
+  const Index address = reinterpret_cast<Index>(x.data), skipped = round_up(address, kHugePage) - address;
+  if (bytes >= 2 * kHugePage) madvise(x.data + skipped, round_down(bytes - skipped, kHugePage), MADV_HUGEPAGE);
+#endif
+  return x;
+}
+
 // The name is interned once: making it anew for each field would cost a small call more than its arithmetic.
 #define FAC_FIELD(name)                                                   \
   nb::getattr(request, [] {                                               \
@@ -33,7 +50,7 @@ Dtype dtype_from(nb::dlpack::dtype dtype) {
 #define FAC_TENSOR(name) problem.name = tensor_from(FAC_FIELD(name))
 #define FAC_OPTION(name) problem.name = nb::cast<decltype(problem.name)>(FAC_FIELD(name))
 
-Problem problem_from(nb::handle request, nb::sequence sequences, nb::handle out, nb::handle lse) {
+Problem problem_from(nb::handle request, nb::sequence sequences, const Tensor& out, nb::handle lse) {
   Problem problem;
   FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(qv), FAC_TENSOR(block_table);
   FAC_TENSOR(k_scale), FAC_TENSOR(v_scale), FAC_TENSOR(qk_descale), FAC_TENSOR(v_descale);
@@ -41,7 +58,7 @@ Problem problem_from(nb::handle request, nb::sequence sequences, nb::handle out,
   FAC_OPTION(softmax_scale), FAC_OPTION(softcap), FAC_OPTION(dropout_p), FAC_OPTION(num_splits);
   FAC_OPTION(window_left), FAC_OPTION(window_right), FAC_OPTION(attention_chunk), FAC_OPTION(block_q),
       FAC_OPTION(block_k);
-  problem.out = tensor_from(out);
+  problem.out = out;
   problem.lse = tensor_from(lse);
   problem.sequences.reserve(nb::len(sequences));
   for (nb::handle item : sequences) {
@@ -53,14 +70,14 @@ Problem problem_from(nb::handle request, nb::sequence sequences, nb::handle out,
 
 void forward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
              nb::handle lse) {
-  const Problem problem = problem_from(request, sequences, out, lse);
+  const Problem problem = problem_from(request, sequences, result_from(out), lse);
   const nb::gil_scoped_release release;
   kernels_named(instruction_set).forward(problem, threads);
 }
 
 void backward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
               nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv) {
-  Problem problem = problem_from(request, sequences, out, lse);
+  Problem problem = problem_from(request, sequences, tensor_from(out), lse);
   problem.dout = tensor_from(dout);
   problem.dq = tensor_from(dq);
   problem.dk = tensor_from(dk);
@@ -74,7 +91,7 @@ void delta_rule(std::string_view instruction_set, int threads, nb::handle reques
   DeltaProblem problem;
   FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(g), FAC_TENSOR(beta), FAC_TENSOR(initial_state);
   FAC_OPTION(scale), FAC_OPTION(l2norm);
-  problem.out = tensor_from(out);
+  problem.out = result_from(out);
   problem.final_state = tensor_from(state);
   for (nb::handle offset : offsets) problem.offsets.push_back(nb::cast<Index>(offset));
   const nb::gil_scoped_release release;
