@@ -1,8 +1,8 @@
 """Putting tensors into the form that PyTorch's operators take, and their results back into ours."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
-from typing import NamedTuple
 
 import torch
 from einops import reduce
@@ -14,7 +14,8 @@ from ...core.sequences import padding_of
 from ...core.sinks import fold_sinks
 
 
-class Operands(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Operands:
     dtype: torch.dtype
     width: int  # the one head size of q, k and v. Zero channels change no score
     alignment: int  # of pointers and strides, in elements
