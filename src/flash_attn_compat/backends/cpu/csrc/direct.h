@@ -10,7 +10,7 @@
 
 namespace fac::FAC_ISA {
 
-constexpr Index kDirectRows = 12;  // with more rows to a key, packing pays
+constexpr Index kDirectRows = 16;  // with more rows to a key, packing pays
 
 // Word is float, or one of the pairs in pairs.h. With integers, each query, and each row's weights within a tile, are
 // rounded to 16 bits of their largest.

@@ -1,4 +1,4 @@
-// exp2 and tanh on vectors, to a few units in the last place.
+// exp2 and tanh on vectors, to a few units in the last place unless they are asked to be coarse.
 #pragma once
 
 #include "vec.h"
