@@ -133,7 +133,7 @@ def padding_of(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None = No
         return step >= seqused[sequence]
     tokens = torch.arange(x.shape[-3], device=x.device)
     if cu_seqlens is not None:
-        return tokens >= cu_seqlens[-1]
+        return tokens >= cu_seqlens.select(0, -1)  # indexing a fake CUDA tensor needs a CUDA build
     assert seqused is not None
     return tokens >= seqused.unsqueeze(1)
 
