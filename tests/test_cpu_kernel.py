@@ -10,21 +10,7 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat import vllm
-from flash_attn_compat.backends import cpu
 from tests.conformance import CASES, Case, prepare, run
-
-
-@pytest.fixture(params=cpu.instruction_sets())
-def instruction_set(request):
-    with cpu.use_instruction_set(request.param):
-        yield
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)

@@ -89,7 +89,7 @@ def _memory(records: list[Record]) -> Iterator[list[str]]:
 
 
 def _overhead(records: list[Record]) -> Iterator[list[str]]:
-    yield ["routing to a flash-attn that does nothing", "us", "target"]
+    yield ["routing to a kernel that does nothing", "us", "target"]
     for record in records:
         for form, extra in record["extra_us"].items():
             yield [form, f"{extra:+.1f}", _verdict(f"+{record['target_extra_us']} us", record["met"][form])]

@@ -14,7 +14,7 @@ from .workloads import Workload
 
 _LEAST_LEAD = 1.1
 _NO_TARGET = 0.0
-OVERHEAD_MICROSECONDS = 15  # that routing may add to a call of flash-attn
+OVERHEAD_MICROSECONDS = 15  # that routing may add to a call of a vendor's kernel
 
 
 class Row(NamedTuple):
