@@ -108,12 +108,11 @@ def flash_attn_varlen_func(
     `seqused_q` and `seqused_k`, (batch,), count the tokens in use at the start of each sequence.
     """
     request = make_request(
-        q, k, v, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
-        max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-        max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-        attention_chunk=integer("attention_chunk", attention_chunk), softcap=softcap, num_splits=splits(num_splits),
-        deterministic=deterministic, needs_lse=bool(return_attn_probs), s_aux=s_aux, backend=backend,
+        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic,
+        s_aux, None, None, None, None, None, backend, cu_seqlens_q, cu_seqlens_k,
+        None if cu_seqlens_q is None else max_seqlen_q, None if cu_seqlens_k is None else max_seqlen_k,
+        None, False, seqused_k, None, None, splits(num_splits), bool(return_attn_probs), qv,
+        integer("attention_chunk", attention_chunk), seqused_q,
     )  # fmt: skip
     out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES)
     return (out, lse) if return_attn_probs else out
@@ -188,12 +187,11 @@ def flash_attn_with_kvcache(
     Returns the output, or (out, softmax_lse, None, None) with `return_softmax_lse`: there are no split accumulators.
     """
     request = make_request(
-        q, k_cache, v_cache, qv=qv, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q, cu_seqlens_q),
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=page_table,
-        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-        attention_chunk=integer("attention_chunk", attention_chunk), softcap=softcap, num_splits=splits(num_splits),
-        needs_lse=bool(return_softmax_lse), s_aux=s_aux, backend=backend,
+        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, None, False,
+        s_aux, None, None, None, None, None, backend,
+        cu_seqlens_q, None, None if cu_seqlens_q is None else max_seqlen_q, None,
+        page_table, True, cache_lengths(cache_seqlens, q, cu_seqlens_q), cache_batch_idx, cache_leftpad,
+        splits(num_splits), bool(return_softmax_lse), qv, integer("attention_chunk", attention_chunk),
     )  # fmt: skip
     new = _new_tokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)
     out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES, new)

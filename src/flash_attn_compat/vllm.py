@@ -98,13 +98,12 @@ def flash_attn_varlen_func(
         check_tensor("q_v", q_v)
         softmax_scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     request = make_request(
-        q, k, v, qv=q_v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic, num_splits=splits(num_splits),
-        needs_lse=bool(return_softmax_lse), s_aux=s_aux, backend=backend,
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        s_aux, None, None, None, None, None, backend,
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, False, seqused_k, None, None,
+        splits(num_splits), bool(return_softmax_lse), q_v,
     )  # fmt: skip
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES, out=out)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES, None, out)
     return (out, fa2_lse(lse) if fa_version == 2 else lse) if return_softmax_lse else out
 
 

@@ -60,7 +60,8 @@ def make_request(
 ) -> Request:
     """Up to `backend`, the arguments are in `flash_attn_func`'s order, so that its kin can pass them by position.
 
-    Keyword-only arguments, or **fields, would each double this function's time.
+    Keyword-only arguments, or **fields, would each double this function's time. So would a call with keywords
+    and more than 30 arguments, counting a keyword as two, for which CPython builds a dictionary.
     """
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         for name, value in ("q", q), ("k", k), ("v", v):

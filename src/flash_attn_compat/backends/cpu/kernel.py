@@ -70,7 +70,7 @@ class CpuKernel:
         if self.has_fp8:
             request = request._replace(k=_exportable(request.k), v=_exportable(request.v))
         extension.kernels.forward(extension.instruction_set(), torch.get_num_threads(), request, found, out, lse)
-        return Result(out, lse)
+        return tuple.__new__(Result, (out, lse, None))
 
 
 def _exportable(stored: Tensor) -> Tensor:

@@ -9,10 +9,10 @@
 
 namespace fac::FAC_ISA {
 
-// The shortest of several runs of `task` on every thread at once, in seconds.
-inline double best_time(int threads, const std::function<float(Index)>& task) {
+// The shortest of `runs` runs of `task` on every thread at once, in seconds.
+inline double best_time(int runs, int threads, const std::function<float(Index)>& task) {
   double best = 1e30;
-  for (int run = 0; run < 7; ++run) {
+  for (int run = 0; run < runs; ++run) {
     const auto start = std::chrono::steady_clock::now();
     parallel_for(threads, threads, [&](Index i) { [[maybe_unused]] volatile float kept = task(i); });
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -24,7 +24,8 @@ template <class Word>
 double multiply_add_gflops(int threads, int per_word) {
   constexpr int kChains = kRegisters == 32 ? 16 : 12;
   constexpr Index kSteps = 1 << 22;
-  const double seconds = best_time(threads, [](Index) {
+  // The runs are short, and in the first few the threads may still share a core.
+  const double seconds = best_time(35, threads, [](Index) {
     volatile Word unknown = 0;
     Floats sums[kChains];
     for (Floats& sum : sums) sum = splat(float(unknown));
@@ -55,7 +56,7 @@ inline double read_bandwidth(int threads) {
   constexpr Index kStreams = 4;
   const Index stream = round_down((Index(1) << 27) / threads / kStreams, kLanes);
   const std::vector<float> memory(threads * kStreams * stream, 1.0f);
-  const double seconds = best_time(threads, [&](Index thread) {
+  const double seconds = best_time(7, threads, [&](Index thread) {
     const float* share = memory.data() + thread * kStreams * stream;
     Floats sums[kStreams] = {};
     for (Index i = 0; i < stream; i += kLanes) {
