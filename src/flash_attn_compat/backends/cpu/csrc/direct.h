@@ -44,6 +44,7 @@ class DirectProducts {
         head_dim_(problem.head_dim()),
         head_dim_v_(problem.head_dim_v()),
         end_(task.keys.end),
+        prefetches_(sequence_.seqlen_k > kTileKeys || problem.sequences.size() > 1),
         keys_(problem.k, problem.k_scale, task.heads_k, head_dim_, scratch),
         values_(problem.v, problem.v_scale, task.heads_k, head_dim_v_, scratch),
         staged_(scratch.take<float>(round_up(head_dim_, kStep))),
@@ -73,10 +74,9 @@ class DirectProducts {
     const Index following = problem_.sparse() ? 0 : std::min(std::max(keys_.lead(), values_.lead()), end_ - keys.end);
     Slot slots[2 * kDirectKeys];
     problem_.locate(sequence_, {keys.first, keys.end + following}, slots);
-    const bool tiny = keys.size() == sequence_.seqlen_k && problem_.sequences.size() == 1;
     for (Stored* stored : {&keys_, &values_}) {
       stored->locate(slots, keys.size(), following);
-      if (!lead_fetched_ && !tiny) stored->prefetch_lead();
+      if (prefetches_ && !lead_fetched_) stored->prefetch_lead();
     }
     lead_fetched_ = following > 0;
   }
@@ -130,7 +130,7 @@ class DirectProducts {
     const Index head_rows = block.count / heads_;
     with_format_of<Word>(stored.dtype, [&](auto format) {
       for (Index first = round_down(block.columns.first, kRun); first < block.columns.end; first += kRun) {
-        Run run = stored.start_run(first);
+        Run run = stored.start_run(first, prefetches_);
         for (Index h = 0; h < heads_; ++h, stored.next_head(run)) {
           for (Index row = 0, count; row < head_rows; row += count) {
             count = next_rows<4>(head_rows - row);
@@ -144,6 +144,7 @@ class DirectProducts {
   const Problem& problem_;
   const Sequence& sequence_;
   const Index heads_, head_dim_, head_dim_v_, end_;
+  const bool prefetches_;  // a tiny call is over before it would pay
   Stored keys_, values_;
   float *staged_, *scales_;
   bool lead_fetched_ = false;

@@ -19,13 +19,14 @@ constexpr Index kGroup = kPerWord<Word> * kLanes;
 struct Run {
   const char* const* tokens;
   Index offset, channels;    // the offset leads from a token to its head
-  const char* const* ahead;  // cache lines to prefetch, at the pace of the reading: at most one a token and group
+  const char* const* ahead;  // null, or lines to prefetch at the pace of the reading: at most one a token and group
 };
 
 // Prefetches as many lines as are begun by step `step` of a loop that reads Bytes at each.
 template <Index Bytes>
 FAC_INLINE void keep_pace(const char* const*& ahead, Index step = 0) {
   const Index lines = ceil_div((step + 1) * Bytes, 64) - ceil_div(step * Bytes, 64);
+  if (!ahead) return;
   FAC_UNROLL
   for (Index i = 0; i < lines; ++i) __builtin_prefetch(*ahead++, 0, 2);
 }

@@ -55,14 +55,14 @@ class Stored {
   }
 
   // The run from token `first`, at the first head.
-  Run start_run(Index first) {
-    list_lines(first + lead_);
-    return {tokens_ + first, 0, channels_, ahead_};
+  Run start_run(Index first, bool prefetches) {
+    if (prefetches) list_lines(first + lead_);
+    return {tokens_ + first, 0, channels_, prefetches ? ahead_ : nullptr};
   }
 
   void next_head(Run& run) const {
     run.offset += stored_.stride[2];
-    run.ahead += kRun * stored_.shape[3] * stored_.stride[3] / 64;
+    if (run.ahead) run.ahead += kRun * stored_.shape[3] * stored_.stride[3] / 64;
   }
 
   // Multiplies each line by its tokens' scales, or by what is left once they have been applied by channel.
