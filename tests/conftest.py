@@ -4,6 +4,12 @@ import torch
 from flash_attn_compat.backends import cpu
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's random values depend on which tests ran before it."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(params=cpu.instruction_sets() or ["the extension is missing"])
 def instruction_set(request):
     """Each one that this processor has."""

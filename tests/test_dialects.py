@@ -17,11 +17,6 @@ CU = torch.tensor([0, 5, 6, 15], dtype=torch.int32)
 LENGTHS = torch.tensor([11, 0, 9], dtype=torch.int32)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(params=["cpu", "vanilla"])
 def backend(request):
     with fa.use_backend(request.param):

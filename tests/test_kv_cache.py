@@ -11,11 +11,6 @@ from tests.conformance import oracle
 KINDS = ["int8", "int4", "fp8"]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
 @pytest.mark.parametrize("page_size", [0, 7])
 def test_prefill_then_decode_equals_one_causal_call(backend, page_size):

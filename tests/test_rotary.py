@@ -11,11 +11,6 @@ ANGLES = torch.rand(20, 3, dtype=torch.float64, generator=torch.Generator().manu
 COS, SIN = ANGLES.cos(), ANGLES.sin()
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def turned(x, angles, interleaved=False):
     """One sequence (seqlen, heads, head_dim), by complex multiplication."""
     n = angles.shape[-1]

@@ -74,7 +74,7 @@ def test_func_grad_compiles():
 
 def test_gradients_through_vmap_repeat_dropout():
     q, k, v = dense(5)
-    v.requires_grad_()
+    v.abs_().requires_grad_()  # so that the sums below do not cancel, which would leave only their rounding
     out = torch.vmap(lambda v: fa.flash_attn_func(q, k, v, 0.5), randomness="different")(v.expand(2, *v.shape))
     assert not torch.equal(out[0], out[1])
     assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum())  # the output is linear in v
