@@ -19,8 +19,8 @@ class Cpu(Backend):
     features = frozenset(FEATURES)
     reads_on_host = True
     verified = (
-        "The AVX2 and baseline builds ran natively against a float64 oracle. "
-        "The AVX-512 and Arm builds ran under emulation."
+        "The baseline, AVX2 and AVX-512 builds ran natively against a float64 oracle. The AVX512-BF16 and Arm builds "
+        "did so under emulation, and AVX512-BF16 also matched the benchmarks' peers natively."
     )
 
     def unavailable(self) -> str | None:
