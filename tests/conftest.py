@@ -14,7 +14,7 @@ def seeded():
 def instruction_set(request):
     """Each one that this processor has."""
     with cpu.use_instruction_set(request.param):
-        yield
+        yield request.param
 
 
 @pytest.fixture

@@ -42,6 +42,15 @@ def test_nan_in_a_real_token_reaches_the_output(name, queries, dtype, instructio
     assert fa.flash_attn_func(**inputs, backend="cpu")[0, 0, 0, 0].isnan()
 
 
+def attention_with_bf16_weights(q, k, v, tile=256):
+    """In float64, but each weight is rounded as flash-attn does it: relative to the largest score up to its tile."""
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) * q.shape[-1] ** -0.5
+    so_far = torch.stack([part.amax(-1) for part in scores.split(tile, -1)], -1).cummax(-1).values
+    so_far = so_far[..., torch.arange(k.shape[1]) // tile]
+    weights = (scores - so_far).exp().bfloat16() * (so_far - scores.logsumexp(-1, keepdim=True)).exp()
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v.double())
+
+
 @pytest.mark.parametrize("outlier", [0, 10, 30, 60, 1000])
 @pytest.mark.parametrize(("q_size", "k_size"), [(1, 1), (4, 4), (30, 30), (1e-25, 1e25), (1e-15, 1e15), (0, 1)])
 def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_size, instruction_set):
@@ -50,7 +59,10 @@ def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_s
     q[..., 0] += outlier
     k[..., 1] += outlier
     q, k, v = (q * q_size).bfloat16(), (k * k_size).bfloat16(), v.bfloat16()
-    want = fa.flash_attn_func(q.double(), k.double(), v.double(), backend="vanilla")
+    if instruction_set == "avx512_bf16":  # its dot product takes only bf16
+        want = attention_with_bf16_weights(q, k, v)
+    else:
+        want = fa.flash_attn_func(q.double(), k.double(), v.double(), backend="vanilla")
     error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
     assert error <= 1.1 * (want.bfloat16() - want).norm() + 1e-5 * want.norm()
 
