@@ -18,10 +18,7 @@ class Cpu(Backend):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
     reads_on_host = True
-    verified = (
-        "The baseline, AVX2 and AVX-512 builds ran natively against a float64 oracle. The AVX512-BF16 and Arm builds "
-        "did so under emulation, and AVX512-BF16 also matched the benchmarks' peers natively."
-    )
+    verified = "The four x86 builds ran natively against a float64 oracle, and the Arm build under emulation."
 
     def unavailable(self) -> str | None:
         return extension.load_error

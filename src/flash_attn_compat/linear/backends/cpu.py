@@ -15,8 +15,8 @@ class Cpu(Backend):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
     verified = (
-        "The baseline, AVX2 and AVX-512 builds ran natively against the float64 recurrence, and the AVX512-BF16 and "
-        "Arm builds under emulation. Its backward is vanilla's."
+        "The four x86 builds ran natively against the float64 recurrence, and the Arm build under emulation. "
+        "Its backward is vanilla's."
     )
     backward = staticmethod(vanilla.backward)
 
