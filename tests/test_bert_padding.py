@@ -31,7 +31,6 @@ def test_the_legacy_form_has_four_values():
 
 @pytest.mark.parametrize("shape", [(3, 5), (2, 7, 3), (4, 1, 2, 3), (0, 4, 2), (2, 0, 2)])
 def test_a_round_trip_zeroes_the_padding_and_its_gradient(shape):
-    torch.manual_seed(0)
     mask = torch.rand(shape[:2]) < 0.6
     kept = mask.view(*shape[:2], *[1] * (len(shape) - 2)).expand(shape)
     x = torch.randn(shape).where(kept, torch.nan).requires_grad_()

@@ -27,7 +27,6 @@ def test_every_finite_value_is_read_exactly(dtype, queries, instruction_set):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_the_output_rounds_to_nearest_even(dtype, instruction_set):
-    torch.manual_seed(0)
     scale = torch.cat([torch.randn(4096) * 10 ** torch.linspace(-9, 6, 4096), 1 + torch.arange(4096) / 4096])
     q, v = torch.zeros(1, 1, 1, 16, dtype=dtype), torch.ones(1, 1, 1, len(scale), dtype=torch.int8)
     assert torch.equal(fa.flash_attn_func(q, q, v, v_scale=scale, backend="cpu").flatten(), scale.to(dtype))
@@ -54,7 +53,6 @@ def attention_with_bf16_weights(q, k, v, tile=256):
 @pytest.mark.parametrize("outlier", [0, 10, 30, 60, 1000])
 @pytest.mark.parametrize(("q_size", "k_size"), [(1, 1), (4, 4), (30, 30), (1e-25, 1e25), (1e-15, 1e15), (0, 1)])
 def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_size, instruction_set):
-    torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 300, 1, 72).unbind()
     q[..., 0] += outlier
     k[..., 1] += outlier
@@ -69,7 +67,6 @@ def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_s
 
 @pytest.mark.parametrize("later", [1e4, math.inf, math.nan])
 def test_a_later_key_changes_no_bit_of_a_causal_output(later, instruction_set):
-    torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 200, 2, 64).bfloat16().unbind()
     want = fa.flash_attn_func(q, k, v, causal=True, backend="cpu")
     k[:, 150] = later
@@ -101,7 +98,6 @@ def test_decode_with_a_window_that_ends_anywhere_in_a_run_of_tokens(instruction_
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
 @pytest.mark.parametrize("form", ["block_indices", "block_mask"])
 def test_blocks_that_nothing_selects_are_never_read(backend, form):
-    torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 64, 2, 16).unbind()
     kept = {"block_indices": torch.tensor([3, 0]).expand(1, 64, 1, 2), "block_mask": torch.eye(4)[[0, 3]].sum(0) > 0}
     selection = kept[form] if form == "block_indices" else kept[form].expand(1, 1, 4, 4)

@@ -122,7 +122,6 @@ def test_a_pinned_backend_that_declines_raises(qkv):
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
 @pytest.mark.parametrize("dropout_p", [0.05, 0.5, 0.9])
 def test_dropout_keeps_its_share_of_weights_independently(backend, dropout_p):
-    torch.manual_seed(0)
     q, v = torch.zeros(4, 256, 4, 8), torch.eye(256)[None, :, None].expand(4, -1, 4, -1)
     weights = fa.flash_attn_func(q, q, v, dropout_p, backend=backend)  # (sequence, query, head, key)
     kept = (weights > 0).double()

@@ -105,7 +105,6 @@ def test_nvidia_reads_nothing_on_the_host(machine, name):
 
 @pytest.mark.parametrize("machine", ["a100", "t4"], indirect=True)
 def test_backward_meets_the_dropout_mask_of_the_forward_pass(machine):
-    torch.manual_seed(0)
     q, k = torch.randn(2, 1, 32, 1, 32).half()
     v = torch.eye(32).half()[None, :, None].requires_grad_()
     weights = fa.flash_attn_func(q, k, v, dropout_p=0.5, backend="torch")

@@ -14,7 +14,6 @@ from flash_attn_compat import explain
 
 @pytest.mark.parametrize("backend", ["flash", "flash_varlen"])
 def test_flux_and_its_gradients(backend):
-    torch.manual_seed(0)
     model = FluxTransformer2DModel(
         in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
         joint_attention_dim=8, pooled_projection_dim=8, axes_dims_rope=(4, 4, 8),
@@ -33,7 +32,6 @@ def test_flux_and_its_gradients(backend):
 
 
 def test_flash_varlen_honours_a_key_mask():
-    torch.manual_seed(0)
     q, k, v = torch.randn(2, 5, 3, 16), *torch.randn(2, 2, 9, 3, 16)
     mask = (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
     native = dispatch_attention_fn(q, k, v, mask)

@@ -113,7 +113,6 @@ def test_a_long_prefill_does_not_pad_the_decodes_beside_it():
 
 @pytest.mark.parametrize("sharing", ["block_table", "cache_batch_idx"])
 def test_sequences_that_share_their_keys(sharing):
-    torch.manual_seed(0)
     q, (k, v) = torch.randn(3, 1, 2, 16).half(), torch.randn(2, 2, 128, 1, 16).half()
     index = torch.tensor([[1, 0]] * 3 if sharing == "block_table" else [1, 0, 1])
     lengths = torch.tensor([100, 128, 7])
@@ -150,7 +149,6 @@ def test_block_indices_read_only_their_blocks():
 
 @pytest.mark.parametrize("block_size", [(128, 128), (48, 128), (32, 32)])
 def test_no_future_key_leaks_through_a_diagonal_tile(block_size):
-    torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 300, 2, 128).bfloat16()
     mask = torch.ones(1, 1, *(-(-300 // size) for size in block_size), dtype=torch.bool).to("npu")
     outs = [
@@ -170,7 +168,6 @@ def test_block_mask_on_an_older_stack(boot, stack):
 
 @pytest.mark.parametrize("sparse", ["", "mask"])
 def test_attention_chunk_and_used_lengths(sparse):
-    torch.manual_seed(0)
     tensors = dict(zip("qkv", torch.randn(3, 3, 400, 2, 64).half(), strict=True))
     tensors |= {"seqused_q": torch.tensor([400, 0, 90]), "seqused_k": torch.tensor([330, 9, 400])}
     tensors |= {"s_aux": torch.randn(2)} | ({"block_mask": torch.rand(1, 2, 4, 4) < 0.7} if sparse else {})
@@ -182,7 +179,6 @@ def test_attention_chunk_and_used_lengths(sparse):
 
 @pytest.mark.parametrize(("topk", "block_size"), [(0, 4), (1, 2**30), (9, 1)])
 def test_extreme_block_indices(topk, block_size):
-    torch.manual_seed(0)
     qkv, indices = torch.randn(3, 2, 12, 2, 8), torch.randint(-1, 3, (2, 12, 1, topk))
     indices[:, ::5] = 2**40
     got, want = (
