@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from flash_attn_compat import backends
+from flash_attn_compat.backends import delta_rule_order as linear_backends
+from flash_attn_compat.core.attention.features import FEATURES
 from flash_attn_compat.core.checks import FLOATS
-from flash_attn_compat.core.features import FEATURES
-from flash_attn_compat.linear import backend as linear
-from flash_attn_compat.linear import backends as linear_backends
+from flash_attn_compat.core.delta_rule import backend as linear
 
 PAGE = Path(__file__).parents[1] / "docs" / "backends.md"
 FAMILIES = {"attention": (backends, FEATURES), "delta rule": (linear_backends, linear.FEATURES)}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3, vllm
-from tests.conformance import oracle
+from tests.support.attention import oracle
 
 FP8 = torch.float8_e4m3fn
 CU = torch.tensor([0, 5, 6, 15], dtype=torch.int32)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.arguments import make_request
-from flash_attn_compat.core.request import Request
+from flash_attn_compat.core.attention.arguments import make_request
+from flash_attn_compat.core.attention.request import Request
 
 OFFSETS = torch.tensor([0, 9, 24], dtype=torch.int32)
 

@@ -1,6 +1,6 @@
 """flash-attn's API on every device."""
 
-from .core.router import explain, use_backend
+from .core.dispatch.router import explain, use_backend
 from .diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (
     flash_attn_func,

@@ -5,8 +5,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .core.checks import INDICES, check_dtype, check_shape
-from .core.plans import check_tensor
+from .core.checks import INDICES, check_dtype, check_shape, check_tensor
 
 __all__ = [
     "IndexFirstAxis",

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .core import dialects
-from .core.arguments import Window, integer, make_request, unpack
-from .core.checks import FLOATS, check_device, check_dtype, check_shape
-from .core.combine import combine
-from .core.dialects import attend_dialect, splits
-from .core.kv_cache import cache_lengths
-from .core.new_tokens import NewTokens
-from .core.outputs import check_buffer
-from .core.passes import backward_pass
-from .core.plans import check_tensor
+from .core.attention import dialects
+from .core.attention.arguments import Window, make_request, unpack
+from .core.attention.combine import combine
+from .core.attention.dialects import attend_dialect, splits
+from .core.attention.kv_cache import cache_lengths
+from .core.attention.new_tokens import NewTokens
+from .core.attention.outputs import check_buffer
+from .core.attention.passes import backward_pass
+from .core.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor, integer
 
 __all__ = [
     "flash_attn_combine",

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .core.arguments import BlockSize, Window, integer, make_request, unpack
-from .core.attention import attend, dropout_mask
-from .core.kv_cache import attend_with_cache, cache_lengths
-from .core.new_tokens import NewTokens
-from .core.outputs import fa2_lse
-from .core.passes import backward_pass, forward_pass
-from .core.plans import check_tensor
-from .core.request import Request, named, replaced
+from .core.attention.arguments import BlockSize, Window, make_request, unpack
+from .core.attention.attend import attend, dropout_mask
+from .core.attention.kv_cache import attend_with_cache, cache_lengths
+from .core.attention.new_tokens import NewTokens
+from .core.attention.outputs import fa2_lse
+from .core.attention.passes import backward_pass, forward_pass
+from .core.attention.request import Request, named, replaced
+from .core.checks import check_tensor, integer
 
 __all__ = [
     "flash_attn_func",

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .core.attention.quantization import QUANTIZED, decode, encode, fit_scale, unpacked_shape
 from .core.checks import FLOATS, check_dtype, check_scale
-from .core.quantization import QUANTIZED, decode, encode, fit_scale, unpacked_shape
 
 __all__ = ["dequantize_kv", "quantize_kv"]
 

@@ -5,11 +5,9 @@ from einops import einsum, rearrange, reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .core.arguments import integer
-from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape
-from .core.library import autocast_off
-from .core.plans import check_tensor
-from .core.sequences import read_offsets
+from .core.attention.sequences import read_offsets
+from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, check_tensor, integer
+from .core.dispatch.library import autocast_off
 
 __all__ = ["local_global_mask", "topk_block_indices"]
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .core import dialects
-from .core.arguments import Window, make_request
-from .core.dialects import attend_dialect, splits
-from .core.kv_cache import cache_lengths
-from .core.new_tokens import NewTokens
-from .core.outputs import fa2_lse
-from .core.plans import check_tensor
+from .core.attention import dialects
+from .core.attention.arguments import Window, make_request
+from .core.attention.dialects import attend_dialect, splits
+from .core.attention.kv_cache import cache_lengths
+from .core.attention.new_tokens import NewTokens
+from .core.attention.outputs import fa2_lse
+from .core.checks import check_tensor
 
 __all__ = [
     "fa_version_unsupported_reason",

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from flash_attn_compat import fa3
-from tests import conformance, linear
+from tests.support import attention as conformance
+from tests.support import delta_rule as linear
 
 INTEGERS = [-(2**31), -2, -1, 0, 1, 2, 7, 64, 300, 2**30 - 1, 2**30, 2**31 - 1]
 WIDE_INTEGERS = [*INTEGERS, -(2**63), 2**31, 2**32 + 1, 2**63 - 1]

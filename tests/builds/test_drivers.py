@@ -5,8 +5,9 @@ from itertools import cycle
 import pytest
 import torch
 
-from flash_attn_compat.core.request import Request
-from tests import conformance, linear
+from flash_attn_compat.core.attention.request import Request
+from tests.support import attention as conformance
+from tests.support import delta_rule as linear
 
 from . import mutants
 

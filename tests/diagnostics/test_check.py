@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from flash_attn_compat import backends
-from flash_attn_compat.backends import cpu, vanilla
-from flash_attn_compat.core.features import FEATURES
-from flash_attn_compat.core.request import Request
+from flash_attn_compat.backends import cpu
+from flash_attn_compat.backends import delta_rule_order as linear_backends
+from flash_attn_compat.backends.vanilla import attention as vanilla
+from flash_attn_compat.core.attention.features import FEATURES
+from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat.core.delta_rule import backend as linear
 from flash_attn_compat.diagnostics import attention_trials, delta_rule_trials
-from flash_attn_compat.linear import backend as linear
-from flash_attn_compat.linear import backends as linear_backends
 
 VANILLA = ("check", "--device", "cpu", "--backend", "vanilla", "--dtype", "float32")
 

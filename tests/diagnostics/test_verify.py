@@ -6,8 +6,8 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat import backends
-from flash_attn_compat.core import ops
-from tests.conformance import CASES, prepare, random_case
+from flash_attn_compat.core.attention import ops
+from tests.support.attention import CASES, prepare, random_case
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

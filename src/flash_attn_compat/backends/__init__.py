@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import import_module
 
-from ..core.backend import Backend
+from ..core.attention.backend import Backend
 from . import cpu  # noqa: F401  Loaded now, so that it learns of a fork that comes before the first call.
 
 _MODULES = {
@@ -12,7 +12,7 @@ _MODULES = {
     "npu": "npu",
     "cpu": "cpu",
     "torch": "pytorch",
-    "vanilla": "vanilla",
+    "vanilla": "vanilla.attention",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.router import explain, use_backend
+from ..core.dispatch.router import explain, use_backend
 from .overhead import overhead_microseconds
 from .rows import MEMORY_LIMIT_MB, MEMORY_SHAPE, MEMORY_WORKLOAD, OVERHEAD_MICROSECONDS, Row
 from .shapes import Shape

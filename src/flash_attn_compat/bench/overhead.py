@@ -22,9 +22,9 @@ from ..backends.cpu import BACKEND as CPU
 from ..backends.flash import packages
 from ..backends.flash.generation import Generation
 from ..backends.pytorch import nvidia_efficient, nvidia_flash, operators
-from ..core import kv_cache
-from ..core.plans import forget_plans
-from ..core.router import ENVIRONMENT_VARIABLE
+from ..core.attention import kv_cache
+from ..core.attention.plans import forget_plans
+from ..core.dispatch.router import ENVIRONMENT_VARIABLE
 
 Form = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 Patches = list[AbstractContextManager[Any]]

@@ -4,7 +4,7 @@ import argparse
 from importlib import import_module
 
 from ..backends import cpu
-from ..core.router import current_pin
+from ..core.dispatch.router import current_pin
 from ..diagnostics.verification import from_environment
 
 _PROGRAM = "python -m flash_attn_compat"

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from ..core.router import BACKEND_NAMES
+from ..core.dispatch.router import BACKEND_NAMES
 from ..diagnostics.machine import devices
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from .. import backends
-from ..core.plans import plan, route
-from ..core.request import Request, Result
+from ..core.attention.plans import plan, route
+from ..core.attention.request import Request, Result
 from ..diagnostics import saved_call
 from ..diagnostics.comparison import first_mismatch, moved, reference
 from . import options

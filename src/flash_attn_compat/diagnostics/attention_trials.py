@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..backends import load_all
-from ..core import ops
-from ..core.attention import attend
-from ..core.features import FEATURES
-from ..core.kv_cache import attend_with_cache
-from ..core.new_tokens import NewTokens
-from ..core.plans import route
-from ..core.request import Request
+from ..core.attention import ops
+from ..core.attention.attend import attend
+from ..core.attention.features import FEATURES
+from ..core.attention.kv_cache import attend_with_cache
+from ..core.attention.new_tokens import NewTokens
+from ..core.attention.plans import route
+from ..core.attention.request import Request
 from ..quantization import quantize_kv
 from . import definitions
 from .comparison import TOLERANCE

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import vanilla
-from ..core.quantization import unpacked_shape
-from ..core.request import Request, Result
-from ..core.sequences import sequences
+from ..backends.vanilla import attention as vanilla
+from ..core.attention.quantization import unpacked_shape
+from ..core.attention.request import Request, Result
+from ..core.attention.sequences import sequences
 
 # The error allowed, as a share of the size of the values. For the 16-bit types it is eight roundings.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-8, torch.bfloat16: 2**-5}

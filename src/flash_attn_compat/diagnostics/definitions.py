@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.request import Request
-from ..linear import request as linear
+from ..core.attention.request import Request
+from ..core.delta_rule import request as linear
 
 
 def attention(call: Request, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:

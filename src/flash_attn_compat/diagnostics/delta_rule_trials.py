@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
-from ..linear import ops
-from ..linear.backend import FEATURES
-from ..linear.backends import load_all
-from ..linear.plans import route
-from ..linear.request import Request
+from ..backends.delta_rule_order import load_all
+from ..core.delta_rule import ops
+from ..core.delta_rule.backend import FEATURES
+from ..core.delta_rule.plans import route
+from ..core.delta_rule.request import Request
 from . import definitions
 from .comparison import TOLERANCE
 from .trials import Declined, Measurement, compare, gradients, leaves

@@ -10,8 +10,8 @@ import torch
 
 from .. import backends
 from ..backends import cpu
-from ..core.backend import Routable
-from ..linear import backends as linear_backends
+from ..backends import delta_rule_order as linear_backends
+from ..core.dispatch.backend import Routable
 
 _ACCELERATORS = ("cuda", "xpu", "mps", "npu")
 _PACKAGES = (

@@ -9,9 +9,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..core.checks import check, check_dtype
-from ..core.request import TENSOR_FIELDS, Request, Result
-from ..core.sequences import sequences
+from ..core.attention.checks import check
+from ..core.attention.request import TENSOR_FIELDS, Request, Result
+from ..core.attention.sequences import sequences
+from ..core.checks import check_dtype
 
 FORMAT = "flash_attn_compat.call"
 VERSION = 1

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from ..core import ops
-from ..core.plans import plan
-from ..core.request import Request, Result
-from ..core.sequences import sequences
+from ..core.attention import ops
+from ..core.attention.plans import plan
+from ..core.attention.request import Request, Result
+from ..core.attention.sequences import sequences
 from .comparison import first_mismatch, moved, reference, without_spare_pages
 
 SWITCH, SAVE = "FLASH_ATTN_COMPAT_VERIFY", "FLASH_ATTN_COMPAT_VERIFY_SAVE"

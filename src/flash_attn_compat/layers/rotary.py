@@ -4,9 +4,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..core.checks import check_shape
-from ..core.plans import check_tensor
-from ..core.rotary import rotate
+from ..core.attention.rotary import rotate
+from ..core.checks import check_shape, check_tensor
 from ..ops.triton.rotary import apply_rotary, overwrite
 
 __all__ = [

@@ -7,10 +7,10 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from flash_attn_compat import explain, linear
-from flash_attn_compat.linear import plans
-from flash_attn_compat.linear.backends.fla import Fla
-from tests.linear import Case, prepare, run
-from tests.linear.cases import INPUTS, assert_close
+from flash_attn_compat.backends.fla.delta_rule import Fla
+from flash_attn_compat.core.delta_rule import plans
+from tests.support.delta_rule import Case, prepare, run
+from tests.support.delta_rule.cases import INPUTS, assert_close
 
 SMALL = {"batch": 1, "heads_k": 1, "heads": 2, "head_dim": 32, "head_dim_v": 16}
 

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 
 from flash_attn_compat.backends import flash
 from flash_attn_compat.backends.flash.generation import Generation
-from flash_attn_compat.core.plans import forget_plans
+from flash_attn_compat.core.attention.plans import forget_plans
 
 from . import arithmetic
 

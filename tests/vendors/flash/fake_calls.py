@@ -15,8 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from flash_attn_compat import install
-from flash_attn_compat.core.arguments import make_request
-from flash_attn_compat.core.plans import plan, route
+from flash_attn_compat.core.attention.arguments import make_request
+from flash_attn_compat.core.attention.plans import plan, route
 
 
 class WithoutDeviceGuards(TorchFunctionMode):

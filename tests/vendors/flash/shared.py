@@ -8,8 +8,8 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3, vllm
-from tests.conformance import CASES, prepare, random_case, run
-from tests.conformance.runner import TOLERANCE, assert_close
+from tests.support.attention import CASES, prepare, random_case, run
+from tests.support.attention.runner import TOLERANCE, assert_close
 
 from . import arithmetic
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.conformance import Case, prepare, run
-from tests.conformance.oracle import visible
+from tests.support.attention import Case, prepare, run
+from tests.support.attention.oracle import visible
 
 from . import arithmetic, fa2_extension, shared
 from .shared import *  # noqa: F403

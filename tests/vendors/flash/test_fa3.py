@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from flash_attn_compat import explain, fa3
-from tests.conformance import CASES, run
+from tests.support.attention import CASES, run
 
 from . import arithmetic, fa3_extension, shared
 from .shared import *  # noqa: F403

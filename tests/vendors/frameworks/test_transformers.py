@@ -10,8 +10,8 @@ import transformers
 from torch.testing import assert_close
 
 import flash_attn_compat
-from tests.test_transformers import *  # noqa: F403 (the tests run again here, with the fixture below)
-from tests.test_transformers import MASKS, VERSION_4, assert_same_tokens, batch, pair
+from tests.integrations.test_transformers import *  # noqa: F403 (the tests run again here, with the fixture below)
+from tests.integrations.test_transformers import MASKS, VERSION_4, assert_same_tokens, batch, pair
 
 
 @pytest.fixture(params=["flash_attention_2", "flash_attn_compat"])

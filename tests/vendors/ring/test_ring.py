@@ -1,4 +1,4 @@
-from tests.training.ranks import torchrun
+from tests.support.ranks import torchrun
 
 
 def test_every_variant_matches_one_process():

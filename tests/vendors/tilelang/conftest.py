@@ -2,7 +2,7 @@ import pytest
 
 from flash_attn_compat import backends
 from flash_attn_compat.backends import tilelang
-from flash_attn_compat.core.plans import forget_plans
+from flash_attn_compat.core.attention.plans import forget_plans
 from tests.vendors.tilelang.on_cpu import OnCpu
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.conformance import CASES, prepare, random_case, run
-from tests.conformance.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense
+from tests.support.attention import CASES, prepare, random_case, run
+from tests.support.attention.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense
 from tests.vendors.tilelang.on_cpu import build
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

@@ -2,9 +2,9 @@
 
 import torch
 
-from ...core.backend import Backend, Kernel
-from ...core.features import FEATURES
-from ...core.request import Facts
+from ...core.attention.backend import Backend, Kernel
+from ...core.attention.features import FEATURES
+from ...core.attention.request import Facts
 from . import extension
 from .extension import instruction_set, instruction_sets, peak_gflops, read_bandwidth, use_instruction_set
 from .kernel import CpuKernel

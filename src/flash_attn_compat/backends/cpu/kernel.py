@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.new_tokens import NewTokens
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import INDEX_TENSORS, Sequences, sequences
+from ...core.attention.new_tokens import NewTokens
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sequences import INDEX_TENSORS, Sequences, sequences
 from . import extension
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...core.backend import Backend, Kernel
-from ...core.features import features_of
-from ...core.request import Facts
+from ...core.attention.backend import Backend, Kernel
+from ...core.attention.features import features_of
+from ...core.attention.request import Facts
 from . import packages
 from .fa2 import FA2
 from .fa3 import FA3

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.new_tokens import NewTokens
-from ...core.request import Request
+from ...core.attention.new_tokens import NewTokens
+from ...core.attention.request import Request
 
 NO_TOKENS = NewTokens(None, None)  # type: ignore[arg-type]
 _SUPPLIED = {name: index for index, name in enumerate((*Request._fields, *NewTokens._fields, "out"))}

@@ -8,8 +8,8 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ...core.new_tokens import NewTokens
-from ...core.request import Facts, Request
+from ...core.attention.new_tokens import NewTokens
+from ...core.attention.request import Facts, Request
 from .generation import COMMON_FEATURES, Generation
 from .packages import Gpu, Package, Unusable, import_module, package
 

@@ -9,9 +9,9 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ...core import vendor
-from ...core.new_tokens import NewTokens
-from ...core.request import Facts, Request
+from ...core.attention.new_tokens import NewTokens
+from ...core.attention.request import Facts, Request
+from .. import real_flash_attn as vendor
 from .generation import COMMON_FEATURES, Generation, round_up
 from .packages import Gpu, Package, Unusable, import_module, package
 

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...core.features import FEATURES
-from ...core.new_tokens import NewTokens
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import INDEX_FIELDS, padding_of
-from ...core.sinks import fold_sinks
+from ...core.attention.features import FEATURES
+from ...core.attention.new_tokens import NewTokens
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sequences import INDEX_FIELDS, padding_of
+from ...core.attention.sinks import fold_sinks
 from .calls import NO_TOKENS, prepare
 from .packages import Gpu, Package
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
-from ...core import vendor
+from .. import real_flash_attn as vendor
 
 
 class Gpu(NamedTuple):

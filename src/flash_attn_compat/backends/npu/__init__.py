@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...core.backend import Backend
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sinks import fold_sinks
+from ...core.attention.backend import Backend
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sinks import fold_sinks
 from . import block_sparse, fusion, infer, tiles
 from .tokens import Batch, Rows, Saved, flat, padding, read_batch, trimmed
 from .vendor import has_operator, stack

@@ -10,7 +10,7 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
-from ...core.request import Facts, Gradients, Request
+from ...core.attention.request import Facts, Gradients, Request
 from . import tiles
 from .tokens import (
     Batch,

@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...core.request import Gradients
+from ...core.attention.request import Gradients
 from . import operators
 from .tokens import (
     Batch,

@@ -6,9 +6,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...core.quantization import QUANTIZED
-from ...core.request import Request
-from ...core.sequences import Sequence
+from ...core.attention.quantization import QUANTIZED
+from ...core.attention.request import Request
+from ...core.attention.sequences import Sequence
 from . import operators
 from .tokens import Batch, Index, Live, Rows, flat, grouped, joined, query_index, spread, wants_lse
 from .vendor import has_operator, stack

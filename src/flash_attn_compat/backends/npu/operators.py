@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.request import Request
+from ...core.attention.request import Request
 from .tokens import Live, longest, widened
 
 FULL_MASK, CAUSAL, BAND = 1, 3, 4  # sparse_mode. Both of the last two align to the bottom right, as we do

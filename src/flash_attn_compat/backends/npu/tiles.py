@@ -11,9 +11,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...core.masking import visible_keys
-from ...core.request import Gradients, Request
-from ...core.sequences import key_slots
+from ...core.attention.masking import visible_keys
+from ...core.attention.request import Gradients, Request
+from ...core.attention.sequences import key_slots
 from . import operators
 from .tokens import Batch, Rows, Saved, flat, longest, read_keys, spread
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.quantization import decode, unpacked_shape
-from ...core.request import Request
-from ...core.sequences import Sequence, key_slots, sequences
+from ...core.attention.quantization import decode, unpacked_shape
+from ...core.attention.request import Request
+from ...core.attention.sequences import Sequence, key_slots, sequences
 
 _INDEX_FIELDS = (
     "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx", "block_table",

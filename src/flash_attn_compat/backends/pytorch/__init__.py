@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...core.backend import Backend, Kernel
-from ...core.features import FEATURES, features_of
-from ...core.request import Facts
+from ...core.attention.backend import Backend, Kernel
+from ...core.attention.features import FEATURES, features_of
+from ...core.attention.request import Facts
 from . import decode, nvidia_efficient, nvidia_flash
 from .operands import Operands
 from .operators import CpuOperator, EfficientOperator, PublicOperator

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.backend import Kernel
-from ...core.request import Facts, Gradients, Request, Result
+from ...core.attention.backend import Kernel
+from ...core.attention.request import Facts, Gradients, Request, Result
 from .operands import reads_lse, with_sinks
 
 

@@ -6,8 +6,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import locate_tokens, padding_of
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sequences import locate_tokens, padding_of
 from .operands import Operands, sum_heads
 from .operators import BOTTOM_RIGHT, LSE_ALIGNMENT, NO_MASK, aten, padded_lse, without_groups
 from .packing import FEW_TOKENS, Packing, is_dense, pack, packed_lse, unpack

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import padding_of
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sequences import padding_of
 from .operands import Operands
 from .operators import aten
 from .packing import can_gather, is_dense, is_packed, pack, packed_lse, unpack

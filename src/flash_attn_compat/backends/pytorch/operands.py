@@ -9,9 +9,9 @@ from einops import reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import padding_of
-from ...core.sinks import fold_sinks
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sequences import padding_of
+from ...core.attention.sinks import fold_sinks
 
 
 @dataclass(frozen=True, slots=True)

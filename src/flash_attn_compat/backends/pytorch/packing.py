@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core.request import Facts, Request
-from ...core.sequences import INDEX_TENSORS
+from ...core.attention.request import Facts, Request
+from ...core.attention.sequences import INDEX_TENSORS
 
 MAX_BATCH = 2**15 - 1  # CUDA's grid takes twice as many, and the efficient operator may split each sequence in two
 FEW_TOKENS = 2**16  # padding up to this many costs too little memory to matter

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.masking import visible_keys
-from ...core.request import Facts, Gradients, Request, Result
-from ...core.sequences import Sequence, key_slots, sequences
+from ...core.attention.masking import visible_keys
+from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.sequences import Sequence, key_slots, sequences
 from .operands import Operands, sum_heads
 from .operators import Inputs, Operator
 from .packing import MAX_BATCH, is_dense

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from ...core.backend import Backend, Kernel
-from ...core.request import Facts
+from ...core.attention.backend import Backend, Kernel
+from ...core.attention.request import Facts
 from . import toolchain
 from .launch import Launcher, block_rows
 from .schedule import grain_of

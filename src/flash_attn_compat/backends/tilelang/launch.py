@@ -8,8 +8,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...core.attention.request import Facts, Gradients, Request, Result
 from ...core.checks import MAX_SEQLEN
-from ...core.request import Facts, Gradients, Request, Result
 from .schedule import Schedule, grain_of
 from .tiles import Tile
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.masking import visible_keys
-from ...core.request import Facts, Request
-from ...core.sequences import locate_tokens
+from ...core.attention.masking import visible_keys
+from ...core.attention.request import Facts, Request
+from ...core.attention.sequences import locate_tokens
 
 
 class Grain(NamedTuple):

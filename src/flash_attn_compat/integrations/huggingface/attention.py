@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.arguments import make_request
-from ...core.attention import attend
-from ...core.request import Request
-from ...core.router import thread_state
+from ...core.attention.arguments import make_request
+from ...core.attention.attend import attend
+from ...core.attention.request import Request
+from ...core.dispatch.router import thread_state
 from .masks import Padding, packed_offsets
 
 # Arguments that some models add, which change the result and which we have no way to honour.

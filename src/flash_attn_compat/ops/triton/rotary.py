@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...core.arguments import integer
-from ...core.checks import FLOATS, INDICES, check_dtype, check_shape
-from ...core.plans import check_tensor
-from ...core.rotary import rotate
-from ...core.sequences import locate_tokens, read_offsets
+from ...core.attention.rotary import rotate
+from ...core.attention.sequences import locate_tokens, read_offsets
+from ...core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor, integer
 
 __all__ = ["apply_rotary"]
 

@@ -7,8 +7,8 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.npu.vendor import has_kernel, stack
-from tests.conformance import CASES, prepare, run
-from tests.linear import cases as linear
+from tests.support.attention import CASES, prepare, run
+from tests.support.delta_rule import cases as linear
 from tests.vendors.npu.simulation.machine import MACHINE, bind
 
 A5 = MACHINE.chip == "950"

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from flash_attn_compat.backends.npu import delta_rule_chain as npu_chain
 from flash_attn_compat.backends.npu import vendor
-from flash_attn_compat.core import plans
-from flash_attn_compat.linear import plans as linear_plans
-from flash_attn_compat.linear.backends import npu_chain
+from flash_attn_compat.core.attention import plans
+from flash_attn_compat.core.delta_rule import plans as linear_plans
 from tests.vendors.npu.simulation import device, fla_npu, releases
 from tests.vendors.npu.simulation.machine import MACHINE
 

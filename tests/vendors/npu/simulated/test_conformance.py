@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.conformance import CASES, random_case, run
+from tests.support.attention import CASES, random_case, run
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 BLOCKS = {

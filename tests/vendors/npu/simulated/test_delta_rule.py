@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from flash_attn_compat import explain
-from flash_attn_compat.linear.backends import npu
-from tests.linear.cases import CASES, TOLERANCE, Case, prepare, random_case, run
+from flash_attn_compat.backends.npu import delta_rule as npu
+from tests.support.delta_rule.cases import CASES, TOLERANCE, Case, prepare, random_case, run
 from tests.vendors.npu.simulation import fla_npu
 from tests.vendors.npu.simulation.machine import MACHINE
 

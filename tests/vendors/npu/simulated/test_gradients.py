@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.conformance import CASES, oracle, prepare
+from tests.support.attention import CASES, oracle, prepare
 from tests.vendors.npu.simulation.machine import MACHINE
 
 

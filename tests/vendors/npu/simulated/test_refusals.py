@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core import router
-from tests.conformance import CASES, Case, prepare, run
+from flash_attn_compat.core.dispatch import router
+from tests.support.attention import CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 
 DROPOUT = {"dropout_p": 0.1}

@@ -7,9 +7,9 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.npu import operators, tiles
-from flash_attn_compat.core.arguments import make_request
-from flash_attn_compat.core.attention import attend
-from tests.conformance import CASES, Case, prepare, run
+from flash_attn_compat.core.attention.arguments import make_request
+from flash_attn_compat.core.attention.attend import attend
+from tests.support.attention import CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 
 FUSION, V2, INFER = "npu_fusion_attention", "npu_fusion_attention_v2", "npu_fused_infer_attention_score"

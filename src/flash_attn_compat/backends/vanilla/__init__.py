@@ -1,0 +1,1 @@
+"""Plain PyTorch and einops: the readable definition of each operator."""

@@ -1,0 +1,1 @@
+"""Softmax attention: its request, checks, masking, gradients and cache writes."""

@@ -1,0 +1,86 @@
+"""What FlashAttention-3's and vLLM's calls have in common: fp8 tensors, descales and `out=`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks import FLOATS, check_device, check_scale, check_tensor, integer
+from .attend import attend
+from .kv_cache import attend_with_cache
+from .new_tokens import NewTokens
+from .outputs import check_buffer
+from .request import Request, batch_size, out_shape, replaced
+
+_FP8 = torch.float8_e4m3fn
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
+
+
+def attend_dialect(
+    request: Request, descales: Descales, names: dict[str, str], new: NewTokens | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Returns (out, lse). `names` gives the dialect's own word for a field, for use in errors."""
+    try:
+        if request.k.dtype is _FP8 or request.v.dtype is _FP8:
+            request, new = _from_fp8(request, new)
+        if descales[0] is not None or descales[1] is not None or descales[2] is not None:
+            request = _descale(request, descales)
+        if out is not None:
+            check_buffer("out", out, out_shape(request.q, request.v), request.q.dtype, request.q.device)
+        result, lse, _ = attend(request, out) if new is None else attend_with_cache(request, new, out)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        message = str(error)
+        for ours, theirs in names.items():
+            message = message.replace(ours, theirs)
+        error.args = (message,)
+        raise
+    return result if out is None or result is out else out.copy_(result), lse
+
+
+def splits(num_splits: int) -> int:
+    """Anything below 1 asks for the heuristic."""
+    return max(integer("num_splits", num_splits), 0) if num_splits else 0
+
+
+def scheduler_metadata(cache_seqlens: Tensor) -> Tensor:
+    """Every backend plans its own work, so this holds no plan. Callers copy it into an int32 buffer."""
+    check_tensor("cache_seqlens", cache_seqlens)
+    return torch.zeros(1, dtype=torch.int32, device=cache_seqlens.device)
+
+
+def _from_fp8(request: Request, new: NewTokens | None) -> tuple[Request, NewTokens | None]:
+    """k and v are read where they lie, as quantised tensors with a scale of 1. bf16 holds every fp8 value."""
+    dtype = torch.bfloat16 if request.q.dtype is _FP8 else request.q.dtype
+    if new is not None:
+        for name, tokens, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
+            # Wider values would leave it open whether the descale is already divided out of them.
+            if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
+                raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
+        new = NewTokens(*[_widen(x, dtype) for x in new])
+    q, qv = request.q.to(dtype), _widen(request.qv, dtype)
+    return replaced(request, q=q, qv=qv, k_scale=_unit_scale(request.k), v_scale=_unit_scale(request.v)), new
+
+
+def _widen(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if isinstance(x, Tensor) and x.dtype is _FP8 else x
+
+
+def _unit_scale(stored: Tensor) -> Tensor | None:
+    return torch.ones((), dtype=torch.float32, device=stored.device) if stored.dtype is _FP8 else None
+
+
+def _descale(request: Request, descales: Descales) -> Request:
+    if request.k.dim() < 3 or request.q.dim() < 3:
+        return request  # the core's checks reject these, and say why
+    shape = (batch_size(request.q, request.cu_seqlens_q), request.k.shape[-2])
+    full = []
+    for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
+        if descale is not None:
+            check_tensor(name, descale)
+            check_device(name, descale, request.q.device)
+            if descale.shape != shape or descale.dtype not in FLOATS:
+                check_scale(name, descale, shape)
+                descale = descale.expand(shape)
+        full.append(descale)
+    q, k, v = full
+    return replaced(request, qk_descale=k if q is None else q if k is None else q * k, v_descale=v)

@@ -1,0 +1,1 @@
+"""What every operator shares: routing, the plan cache, and registration with PyTorch."""

@@ -1,0 +1,235 @@
+"""Tiny random models against transformers' eager attention. tests/vendors/frameworks reruns these more widely."""
+
+import inspect
+import random
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import flash_attn_compat
+from flash_attn_compat.core.attention import ops
+
+VERSION_4 = transformers.__version__.startswith("4.")
+SIZES = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "max_position_embeddings": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "tie_word_embeddings": False,  # tied, a random model repeats one token whatever attention does
+    "initializer_range": 0.3,  # large enough that attention is far from uniform
+}  # fmt: skip
+GQA = {"num_key_value_heads": 2, "head_dim": 8}
+DECODERS = {
+    "llama": GQA,
+    "mistral": {**GQA, "sliding_window": 5},
+    "gemma2": {**GQA, "sliding_window": 5, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
+    "gpt_oss": {**GQA, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+MASKS = {
+    "none": ["1111111111111"] * 3,
+    "left": ["1111111111111", "0000111111111", "0000000000001"],
+    "right": ["1111111111111", "1111111110000", "1000000000000"],
+    "both": ["0111111111110", "0001111111000", "0000000000000"],
+}
+
+
+@pytest.fixture
+def implementation():
+    flash_attn_compat.register_transformers()
+    return "flash_attn_compat"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The requests that reach a backend."""
+    seen = []
+    monkeypatch.setattr(ops, "interceptors", [lambda call: seen.append(call) or ops.plan(call).kernel.forward(call)])
+    return seen
+
+
+def pair(implementation, kind, auto=transformers.AutoModelForCausalLM, **settings):
+    """The same weights on our attention and on eager attention."""
+    models = []
+    for name in implementation, "eager":
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **{**SIZES, **DECODERS.get(kind, {}), **settings})
+        models.append(auto.from_config(config, attn_implementation=name).eval())
+    assert models[0].config._attn_implementation == implementation
+    return models
+
+
+def batch(rows):
+    mask = torch.tensor([[int(bit) for bit in row] for row in rows])
+    tokens = torch.randint(3, 64, mask.shape, generator=torch.Generator().manual_seed(1))
+    return {"input_ids": tokens * mask, "attention_mask": mask}
+
+
+def assert_same_tokens(ours, eager, inputs):
+    real = inputs["attention_mask"].bool()
+    with torch.no_grad():
+        assert_close(ours(**inputs)[0][real], eager(**inputs)[0][real], atol=1e-4, rtol=1e-4)
+
+
+def generated_logits(model, inputs, **options):
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(**inputs, min_new_tokens=6, max_new_tokens=6, do_sample=False, **options).logits)
+
+
+@pytest.mark.parametrize("padding", MASKS)
+@pytest.mark.parametrize("kind", DECODERS)
+def test_forward(implementation, calls, kind, padding):
+    assert_same_tokens(*pair(implementation, kind), batch(MASKS[padding]))
+    assert len(calls) == 2
+    assert (calls[0].window_left == 4) == (kind != "llama")
+    assert (calls[0].softcap == 1.5) == (kind == "gemma2")
+    assert (calls[0].s_aux is not None) == (kind == "gpt_oss")
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("rows", [MASKS["none"], MASKS["left"], ["111", "011"], ["11"]], ids=lambda rows: rows[-1])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generate(implementation, calls, kind, rows, cache):
+    ours, eager = pair(implementation, kind)
+    got = generated_logits(ours, batch(rows), cache_implementation=cache)
+    assert_close(got, generated_logits(eager, batch(rows)), atol=1e-4, rtol=1e-4)
+    assert len(calls) == 12
+
+
+@pytest.mark.parametrize("padding", MASKS)
+def test_modernbert_has_a_two_sided_window(implementation, calls, padding):
+    settings = {"local_attention": 6, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2}
+    if VERSION_4 and implementation == "flash_attn_compat":
+        with pytest.raises(ValueError, match=r"ModernBertModel takes no registered attention function.*install\(\)"):
+            pair(implementation, "modernbert", transformers.AutoModel, **settings)
+        return
+    models = pair(implementation, "modernbert", transformers.AutoModel, reference_compile=False, **settings)
+    inputs = batch(MASKS[padding])
+    if VERSION_4:  # its flash attention casts to bf16
+        real = inputs["attention_mask"].bool()
+        with torch.no_grad():
+            assert_close(*(model(**inputs)[0][real] for model in models), atol=0.1, rtol=0)
+    else:
+        assert_same_tokens(*models, inputs)
+    assert [(call.window_left, call.window_right) for call in calls] == [(-1, -1), (3, 3)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("described_by", ["position_ids", "cu_seq_lens"])
+def test_packed_sequences_do_not_see_each_other(implementation, kind, described_by):
+    ours, eager = pair(implementation, kind)
+    tokens, lengths = batch(["1" * 13])["input_ids"], [8, 1, 4]
+    packing = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+    if described_by == "cu_seq_lens":
+        offsets = torch.tensor([0, 8, 9, 13], dtype=torch.int32)
+        packing |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 8, "max_length_k": 8}
+    with torch.no_grad():
+        apart = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
+        assert_close(ours(tokens, **packing).logits, apart, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", MASKS)
+def test_gradients(implementation, padding):
+    inputs, gradients = batch(MASKS[padding]), []
+    for model in pair(implementation, "gpt_oss"):
+        model(**inputs).logits[inputs["attention_mask"].bool()].square().mean().backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters() if "self_attn" in name})
+    assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_a_cache_grows_by_several_tokens_under_any_mask(implementation):
+    models, rng = pair(implementation, "llama"), random.Random(0)
+    keyword = "cache" if "cache" in inspect.signature(models[0].forward).parameters else "past_key_values"
+    for _ in range(12):
+        inputs = batch([[rng.random() < 0.7 for _ in range(9)] for _ in range(2)])
+        mask, cut, logits = inputs["attention_mask"], rng.randint(1, 7), []
+        for model in models:
+            cache = {keyword: transformers.DynamicCache()}
+            with torch.no_grad():
+                model(inputs["input_ids"][:, :cut], mask[:, :cut], **cache)
+                logits.append(model(inputs["input_ids"][:, cut:], mask, **cache).logits[mask[:, cut:].bool()])
+        assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_loaded_model_can_switch(implementation, calls):
+    _, model = pair(implementation, "llama")
+    before = generated_logits(model, batch(MASKS["left"]))
+    assert not calls
+    model.set_attn_implementation(implementation)
+    assert_close(generated_logits(model, batch(MASKS["left"])), before, atol=1e-4, rtol=1e-4)
+    assert calls
+
+
+def test_a_model_without_flash_attention_is_refused(implementation):
+    with pytest.raises(ValueError, match="MptForCausalLM does not support flash attention"):
+        pair(implementation, "mpt", d_model=32, n_heads=4, n_layers=1)
+
+
+class TestOurName:
+    """What only attn_implementation="flash_attn_compat" promises."""
+
+    @pytest.fixture
+    def implementation(self):
+        flash_attn_compat.register_transformers()
+        return "flash_attn_compat"
+
+    def test_padded_decoding_reads_the_cache_in_place(self, implementation, calls):
+        generated_logits(pair(implementation, "llama")[0], batch(MASKS["left"]))
+        assert calls[-1].cache_leftpad.tolist() == [0, 4, 12]
+        assert calls[-1].cache_leftpad is calls[-2].cache_leftpad, "the mask is read once for all layers"
+        assert calls[-1].k.transpose(1, 2).is_contiguous()
+
+    def test_layers_that_share_a_mask_keep_their_own_sinks_scales_and_pins(self, implementation, calls):
+        models = pair(implementation, "gpt_oss", num_hidden_layers=4, layer_types=["full_attention"] * 4)
+        for model in models:
+            model.model.layers[2].self_attn.scaling = 0.1
+        last = models[0].model.layers[3].self_attn
+        last.forward = flash_attn_compat.use_backend("vanilla")(last.forward)
+        assert_same_tokens(*models, batch(MASKS["left"]))
+        assert [call.backend for call in calls[2:]] == ["", "vanilla"]
+
+    def test_each_row_of_a_batch_may_be_packed(self, implementation):
+        ours, eager = pair(implementation, "llama")
+        inputs = {"input_ids": batch(["1" * 6] * 2)["input_ids"], "use_cache": False}
+        inputs["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 2], [4, 5, 0, 0, 1, 2]])
+        assert_close(ours(**inputs).logits, eager(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+    def test_a_window_that_only_the_mask_is_told_of(self, implementation):
+        experts = {"num_local_experts": 2, "num_key_value_heads": 2, "sliding_window": 5}
+        if VERSION_4:
+            pytest.skip("Phi-MoE has attention classes of its own in transformers 4")
+        for rows in MASKS.values():
+            assert_same_tokens(*pair(implementation, "phimoe", **experts), batch(rows))
+
+    def test_cross_attention_keeps_the_queries_that_the_source_mask_would_hide(self, implementation):
+        layers = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+        models = pair(implementation, "bart", transformers.AutoModel, decoder_attention_heads=4, init_std=0.3, **layers)
+        inputs = {**batch(MASKS["right"]), "decoder_input_ids": batch(MASKS["none"])["input_ids"]}
+        assert_close(*(model(**inputs).last_hidden_state for model in models), atol=1e-4, rtol=1e-4)
+
+    def test_a_dense_mask_is_honoured_or_refused(self, implementation):
+        tokens = batch(["1" * 7])["input_ids"]
+        mask = torch.randn(1, 1, 7, 7, generator=torch.Generator().manual_seed(0))
+        ours, eager = pair(implementation, "llama")
+        with pytest.warns(UserWarning, match="runs on PyTorch's SDPA"):
+            assert_close(ours(tokens, mask).logits, eager(tokens, mask).logits, atol=1e-4, rtol=1e-4)
+        with pytest.raises(NotImplementedError, match="softcap"):
+            pair(implementation, "gemma2")[0](tokens, mask)
+
+    def test_what_cannot_be_honoured_raises(self, implementation):
+        attention, x = transformers.AttentionInterface()[implementation], torch.ones(2, 1, 3, 4)
+        with pytest.raises(NotImplementedError, match="head_mask"):
+            attention(None, x, x, x, None, head_mask=torch.ones(1))
+        with pytest.raises(ValueError, match=r"attention_mask has shape \(1, 3\); it must have 2 rows"):
+            attention(None, x, x, x, torch.tensor([[0, 1, 1]]))
+
+    @pytest.mark.parametrize("version", ["4.56.2", "6.0.0"])
+    def test_an_unknown_version_is_refused(self, monkeypatch, version):
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+        with pytest.raises(RuntimeError, match=f"knows transformers 4.57 and 5.x, not {version}"):
+            flash_attn_compat.register_transformers()
+
+    def test_a_missing_private_name_is_reported(self, monkeypatch):
+        monkeypatch.delattr(transformers.PreTrainedModel, "_check_and_adjust_attn_implementation")
+        with pytest.raises(RuntimeError, match="which has no _check_and_adjust_attn_implementation"):
+            flash_attn_compat.register_transformers()
