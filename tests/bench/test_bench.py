@@ -38,7 +38,7 @@ def test_every_cpu_row_runs_on_our_kernel_and_agrees_with_its_peers(bench, tmp_p
         peer = record["peers"][0]
         assert peer["difference"] < 0.02 and peer["speedup"] == pytest.approx(peer["ms"] / record["ms"])
         assert peer["met"] is None
-    assert set(results["overhead"][0]["extra_us"]) >= {"dense", "varlen", "decode"}
+    assert set(results["overhead"][0]["us"]) == {"dense", "varlen", "decode", "append"}
     assert "decode vs gather + SDPA" in (tmp_path / "speed.svg").read_text()
 
 

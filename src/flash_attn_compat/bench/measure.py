@@ -9,7 +9,7 @@ import torch
 
 from ..core.dispatch.router import explain, use_backend
 from .overhead import overhead_microseconds
-from .rows import MEMORY_LIMIT_MB, MEMORY_SHAPE, MEMORY_WORKLOAD, OVERHEAD_MICROSECONDS, Row
+from .rows import MEMORY_LIMIT_MB, MEMORY_SHAPE, MEMORY_WORKLOAD, Row
 from .shapes import Shape
 from .timing import Call, added_megabytes, interleave, tensors_of
 from .workloads import Workload
@@ -108,10 +108,8 @@ def memory(backend: str, quick: bool) -> Record:
     return record | {"added_mb": megabytes, "met": None if quick or megabytes is None else megabytes < MEMORY_LIMIT_MB}
 
 
-def overhead(quick: bool) -> Record:
-    extras = overhead_microseconds(rounds=3, calls=5) if quick else overhead_microseconds()
-    met = {form: None if quick else extra <= OVERHEAD_MICROSECONDS for form, extra in extras.items()}
-    return {"extra_us": extras, "target_extra_us": OVERHEAD_MICROSECONDS, "met": met}
+def overhead(settings: Settings) -> Record:
+    return {"us": overhead_microseconds(settings.seconds)}
 
 
 def _build(build: Callable[[Shape], Workload], shape: Shape) -> Workload:

@@ -89,10 +89,9 @@ def _memory(records: list[Record]) -> Iterator[list[str]]:
 
 
 def _overhead(records: list[Record]) -> Iterator[list[str]]:
-    yield ["routing to a kernel that does nothing", "us", "target"]
+    yield ["the smallest call", "us"]
     for record in records:
-        for form, extra in record["extra_us"].items():
-            yield [form, f"{extra:+.1f}", _verdict(f"+{record['target_extra_us']} us", record["met"][form])]
+        yield from ([kind, f"{us:.1f}"] for kind, us in record["us"].items())
 
 
 def _verdict(target: str, met: bool | None) -> str:

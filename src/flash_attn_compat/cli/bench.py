@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
         settings = measure.Settings(args.seconds or (0.002 if args.quick else 2), facts)
         steps = list(_steps(rows, args, settings))
         if _OVERHEAD in names:
-            steps.append((_OVERHEAD, _OVERHEAD, partial(measure.overhead, args.quick)))
+            steps.append((_OVERHEAD, _OVERHEAD, partial(measure.overhead, settings)))
         with tqdm(steps, file=sys.stderr, leave=False, disable=None) as progress:
             for section, label, step in progress:
                 progress.set_description(label)

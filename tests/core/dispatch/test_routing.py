@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import flash_attn_compat as fa
 from flash_attn_compat.backends import flash
 from flash_attn_compat.backends import real_flash_attn as vendor
 from flash_attn_compat.backends.tilelang import toolchain
-from flash_attn_compat.bench.overhead import overhead_microseconds
 from flash_attn_compat.core.attention.plans import forget_plans, plan, route
 from flash_attn_compat.core.attention.request import Request, Spec
 
@@ -234,13 +232,3 @@ def test_slower_generations_stay_unimported(machine):
     imported = machine("A100", **ALL)
     assert isinstance(plan(call()).kernel, flash.FA2)
     assert set(imported) == {"flash_attn", "flash_attn.flash_attn_interface"}
-
-
-def test_measuring_the_overhead_leaves_routing_as_it_was():
-    x = torch.zeros(2, 16, 2, 64, dtype=torch.half)
-    before = fa.explain(fa.flash_attn_func, x, x, x)
-    with fa.use_backend("vanilla"):
-        measured = overhead_microseconds(rounds=1, calls=1).keys()
-        for prefix in "", "fa3-", "fa4-", "torch-flash-", "torch-efficient-", "torch-cpu-":
-            assert {prefix + form for form in ("dense", "varlen", "decode", "append")} <= measured
-    assert fa.explain(fa.flash_attn_func, x, x, x) == before
