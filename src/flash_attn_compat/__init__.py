@@ -11,8 +11,8 @@ from .flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from .integrations.alias import install
 from .integrations.huggingface import register_transformers
+from .integrations.installation import install
 from .quantization import dequantize_kv, quantize_kv
 
 __all__ = [

@@ -1,7 +1,6 @@
 """The import alias. `sandbox` undoes it in this process, and children import torch only where a test needs it."""
 
 import os
-import subprocess
 import sys
 import textwrap
 import types
@@ -14,22 +13,10 @@ import pytest
 import flash_attn_compat
 from flash_attn_compat import bert_padding, install
 from flash_attn_compat.backends.real_flash_attn import import_real, real_version
-from flash_attn_compat.cli import run
-from flash_attn_compat.integrations import alias
+from flash_attn_compat.integrations import alias, installation
+from tests.support.programs import TOP_LEVEL, python, write
 
-TOP_LEVEL = ("flash_attn", "flash_attn_interface", "flash_attn_3")
 pytestmark = pytest.mark.skipif(find_spec("flash_attn") is not None, reason="these assume that flash-attn is missing")
-
-
-@pytest.fixture
-def sandbox(monkeypatch):
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(alias, "_PATCHES", {})  # other tests need transformers as it is
-    for name in "PYTHONPATH", alias.ENVIRONMENT_VARIABLE:
-        monkeypatch.setenv(name, os.environ.get(name, ""))
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] in TOP_LEVEL]:
-        del sys.modules[name]
 
 
 @pytest.fixture
@@ -43,16 +30,6 @@ def real(sandbox, tmp_path, monkeypatch):
     write(tmp_path, "flash_attn-2.7.4.dist-info/METADATA", "Name: flash_attn\nVersion: 2.7.4")
     monkeypatch.syspath_prepend(tmp_path)
     invalidate_caches()
-
-
-def write(folder, name, text):
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_text(textwrap.dedent(text))
-    return str(folder / name)
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
 
 
 def test_importing_us_changes_nothing_and_imports_no_framework():
@@ -114,7 +91,7 @@ def test_a_second_call_does_nothing_but_add_options(sandbox):
     for name in "flash_attn_interface", "flash_attn_3.flash_attn_interface":
         assert import_module(name).flash_attn_func is import_module("flash_attn_compat.fa3").flash_attn_func
     assert metadata.version("flash_attn_3") == import_module("flash_attn_3").__version__
-    assert os.environ[alias.ENVIRONMENT_VARIABLE] == "fa2,fa3,legacy_unpad"
+    assert os.environ[installation.ENVIRONMENT_VARIABLE] == "fa2,fa3,legacy_unpad"
 
 
 def test_the_alias_is_never_taken_for_the_real_package(sandbox):
@@ -172,40 +149,3 @@ def test_an_unknown_transformers_gets_a_warning_and_the_alias(sandbox, monkeypat
     with pytest.warns(RuntimeWarning, match=r"knows transformers 4\.57 and 5\.x, not 4\.44\.2"):
         install()
     assert find_spec("flash_attn")
-
-
-def test_children_inherit_the_alias_cheaply_and_keep_their_own_sitecustomize(sandbox, tmp_path):
-    write(tmp_path, "sitecustomize.py", "MARK = 'theirs'")
-    os.environ["PYTHONPATH"] += os.pathsep + str(tmp_path)
-    install(fa3=True)
-    program = """
-        import multiprocessing, sitecustomize, sys
-        from importlib.metadata import version
-        if __name__ == "__main__":
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(*pool.map(version, ["flash_attn", "flash_attn_3"]), sitecustomize.MARK, "torch" in sys.modules)
-    """
-    result = python(write(tmp_path, "main.py", program))
-    assert result.stdout == "2.8.3 3.0.0 theirs False\n", result.stderr
-
-
-def test_run_passes_arguments_and_the_exit_code(tmp_path):
-    program = """
-        import sys, torch
-        from flash_attn.bert_padding import unpad_input
-        print(__name__, sys.argv[1:], len(unpad_input(torch.ones(1, 1), torch.ones(1, 1))))
-        sys.exit(7)
-    """
-    script = write(tmp_path, "main.py", program)
-    result = python("-m", "flash_attn_compat", "run", "--legacy-unpad", script, "--fa3", "-h", "--", "a b")
-    assert (result.returncode, result.stdout) == (7, "__main__ ['--fa3', '-h', '--', 'a b'] 4\n"), result.stderr
-
-
-@pytest.mark.parametrize(
-    ("argv", "message"),
-    [([], "nothing to run"), (["--fa3"], "nothing to run"), (["--fa4", "x.py"], "--fa4"), (["-I", "x.py"], "-I stops")],
-)
-def test_run_refuses_a_bad_command_line(sandbox, capsys, argv, message):
-    with pytest.raises(SystemExit, match="2"):
-        run.main(argv)
-    assert message in capsys.readouterr().err

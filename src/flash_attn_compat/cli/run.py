@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from ..integrations.alias import pass_to_children
+from ..integrations.installation import pass_to_children
 
 
 def main(argv: list[str]) -> int:

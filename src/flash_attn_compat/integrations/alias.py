@@ -1,9 +1,5 @@
-"""Serving `import flash_attn` from this package.
+"""Serving `import flash_attn` from this package."""
 
-A child process loads this file by its path as it starts, so it imports only the standard library at the top.
-"""
-
-import os
 import sys
 import threading
 import warnings
@@ -15,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_INSTALL"
+from .after_import import after_import
+
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -63,13 +60,8 @@ _PATCHES = {
 }
 
 
-def install(*, fa3: bool = False, legacy_unpad: bool = False) -> None:
-    """Make `import flash_attn` give this package, in this process and in the Python processes that it starts.
-
-    Call it before importing the code that uses flash-attn. `fa3` serves FlashAttention-3's `flash_attn_interface`
-    and `flash_attn_3` too. `legacy_unpad` makes `flash_attn.bert_padding.unpad_input` return four values, as it did
-    before 2.7. Calling it again changes nothing, except to turn on one of these options.
-    """
+def serve(*, fa3: bool, legacy_unpad: bool) -> "_Finder":
+    """Put the alias in place, or turn on one of its options."""
     finder = next((finder for finder in sys.meta_path if isinstance(finder, _Finder)), None)
     first = finder is None
     if finder is None:
@@ -82,26 +74,11 @@ def install(*, fa3: bool = False, legacy_unpad: bool = False) -> None:
         finder.legacy_unpad = True
         if padding := sys.modules.get("flash_attn.bert_padding"):
             finder.exec_module(padding)
-    pass_to_children(fa3=_FA3 in finder.releases, legacy_unpad=finder.legacy_unpad)
     if first:
         for name in _PATCHES:
-            if name in sys.modules:
-                _patch(sys.modules[name])
+            after_import(name, _patch)
         _warn_if_late(finder)
-
-
-def pass_to_children(*, fa3: bool, legacy_unpad: bool) -> None:
-    """Have every Python process that inherits this environment install the alias as it starts."""
-    os.environ[ENVIRONMENT_VARIABLE] = ",".join(["fa2", *["fa3"] * fa3, *["legacy_unpad"] * legacy_unpad])
-    startup, paths = str(_PACKAGE / "integrations" / "startup"), os.environ.get("PYTHONPATH")
-    others = [path for path in paths.split(os.pathsep) if path != startup] if paths else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
-
-
-def install_from_parent() -> None:
-    options = os.environ.get(ENVIRONMENT_VARIABLE, "").split(",")
-    if "fa2" in options:
-        install(fa3="fa3" in options, legacy_unpad="legacy_unpad" in options)
+    return finder
 
 
 class _Distribution(metadata.Distribution):
@@ -134,6 +111,10 @@ class _Finder:
         self.active = True
         self.lock = threading.RLock()
 
+    @property
+    def fa3(self) -> bool:
+        return _FA3 in self.releases
+
     def serve(self, release: _Release) -> None:
         self.releases.append(release)
         self.files |= release.modules
@@ -155,8 +136,6 @@ class _Finder:
                 sys.modules.update(ours)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in _PATCHES:
-            return self._with_patch(name, path, target)
         if not self.active or name not in self.files:
             return None
         file = _PACKAGE / self.files[name]
@@ -190,20 +169,6 @@ class _Finder:
             return (_Distribution(release) for release in self.releases if wanted in (None, release.distribution))
         return iter(())
 
-    def _with_patch(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:
-                    _patch(module)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
-
 
 def _take(names: dict[str, str]) -> dict[str, ModuleType]:
     taken = {name: sys.modules.pop(name) for name in names if name in sys.modules}
@@ -236,5 +201,5 @@ def _warn_if_late(finder: _Finder) -> None:
             f"flash_attn_compat.install() came too late: {'; '.join(problems)}. Call it before your other imports, "
             "or start the program with `python -m flash_attn_compat run`.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -9,13 +9,12 @@ def _install() -> None:
     package = util.find_spec("flash_attn_compat")
     if package is None or package.origin is None:  # another environment's Python
         return
-    # By its path, because importing the package would make every child wait for torch.
-    path = os.path.join(os.path.dirname(package.origin), "integrations", "alias.py")
-    spec = util.spec_from_file_location("flash_attn_compat.integrations.alias", path)
-    assert spec is not None and spec.loader is not None
-    alias = sys.modules[spec.name] = util.module_from_spec(spec)
-    spec.loader.exec_module(alias)
-    alias.install_from_parent()
+    # By its path, because importing the package above it would make every child wait for torch.
+    path = os.path.join(os.path.dirname(package.origin), "integrations", "__init__.py")
+    spec = util.spec_from_file_location("flash_attn_compat.integrations", path)
+    assert spec is not None
+    sys.modules[spec.name] = util.module_from_spec(spec)
+    import_module(".installation", spec.name).install_from_parent()
 
 
 def _run_the_one_we_hide() -> None:
