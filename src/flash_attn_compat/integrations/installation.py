@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from . import alias
+from .alias import serve
 from .hints import hint_on_crash
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_INSTALL"
@@ -16,7 +16,7 @@ def install(*, fa3: bool = False, legacy_unpad: bool = False) -> None:
     and `flash_attn_3` too. `legacy_unpad` makes `flash_attn.bert_padding.unpad_input` return four values, as it did
     before 2.7. Calling it again changes nothing, except to turn on one of these options.
     """
-    served = alias.serve(fa3=fa3, legacy_unpad=legacy_unpad)
+    served = serve(fa3=fa3, legacy_unpad=legacy_unpad)
     pass_to_children(fa3=served.fa3, legacy_unpad=served.legacy_unpad)
 
 
