@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.21)
 project(flash_attn_compat LANGUAGES CXX)
-include(src/flash_attn_compat/backends/cpu/csrc/kernels.cmake)
+include(csrc/kernels.cmake)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)

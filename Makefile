@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
-KERNEL_SOURCES := CMakeLists.txt $(wildcard src/flash_attn_compat/backends/cpu/csrc/*)
+KERNEL_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch
 
 .PHONY: demo test test-builds lint bench $(VENDOR_TESTS)

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "kernels.h"
+#include "runtime/kernels.h"
 
 namespace fac {
 namespace {

@@ -1,0 +1,150 @@
+#include "binding.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
+
+#include "runtime/threads.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace nb = nanobind;
+
+namespace fac {
+namespace {
+
+nb::handle to_dlpack;
+
+Dtype dtype_from(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = Code(dtype.code);
+  if (code == Code::Bfloat) return Dtype::bfloat16;
+  if (code == Code::Float)
+    return dtype.bits == 16 ? Dtype::float16 : dtype.bits == 32 ? Dtype::float32 : Dtype::float64;
+  if (code == Code::Int && dtype.bits != 16)
+    return dtype.bits == 8 ? Dtype::int8 : dtype.bits == 32 ? Dtype::int32 : Dtype::int64;
+  if (dtype.bits == 8) return Dtype::uint8;
+  throw nb::type_error("the CPU kernel cannot read this dtype");
+}
+
+// For a contiguous result. A large one is freshly mapped, and faulting it in by 4 KiB can add a fifth to the call.
+Tensor result_from(nb::handle object) {
+  const Tensor x = tensor_from(object);
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 2 << 20;
+  Index bytes = 0;
+  for (int axis = 0; axis < 4; ++axis) bytes = std::max(bytes, x.shape[axis] * x.stride[axis]);
+  const Index address = reinterpret_cast<Index>(x.data), skipped = round_up(address, kHugePage) - address;
+  if (bytes >= 2 * kHugePage) madvise(x.data + skipped, round_down(bytes - skipped, kHugePage), MADV_HUGEPAGE);
+#endif
+  return x;
+}
+
+// The name is interned once: making it anew for each field would cost a small call more than its arithmetic.
+#define FAC_FIELD(name)                                                   \
+  nb::getattr(request, [] {                                               \
+    static const nb::handle interned = PyUnicode_InternFromString(#name); \
+    return interned;                                                      \
+  }())
+#define FAC_TENSOR(name) problem.name = tensor_from(FAC_FIELD(name))
+#define FAC_OPTION(name) problem.name = nb::cast<decltype(problem.name)>(FAC_FIELD(name))
+
+Problem problem_from(nb::handle request, nb::sequence sequences, const Tensor& out, nb::handle lse) {
+  Problem problem;
+  FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(qv), FAC_TENSOR(block_table);
+  FAC_TENSOR(k_scale), FAC_TENSOR(v_scale), FAC_TENSOR(qk_descale), FAC_TENSOR(v_descale);
+  FAC_TENSOR(alibi_slopes), FAC_TENSOR(s_aux), FAC_TENSOR(block_indices), FAC_TENSOR(block_mask), FAC_TENSOR(seed);
+  FAC_OPTION(softmax_scale), FAC_OPTION(softcap), FAC_OPTION(dropout_p), FAC_OPTION(num_splits);
+  FAC_OPTION(window_left), FAC_OPTION(window_right), FAC_OPTION(attention_chunk), FAC_OPTION(block_q),
+      FAC_OPTION(block_k);
+  problem.out = out;
+  problem.lse = tensor_from(lse);
+  problem.sequences.reserve(nb::len(sequences));
+  for (nb::handle item : sequences) {
+    const auto field = [fields = nb::cast<nb::tuple>(item)](int i) { return nb::cast<Index>(fields[i]); };
+    problem.sequences.push_back({field(0), field(1), field(2), field(3), field(4), field(5)});
+  }
+  return problem;
+}
+
+void forward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
+             nb::handle lse) {
+  const Problem problem = problem_from(request, sequences, result_from(out), lse);
+  const nb::gil_scoped_release release;
+  kernels_named(instruction_set).forward(problem, threads);
+}
+
+void backward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
+              nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv) {
+  Problem problem = problem_from(request, sequences, tensor_from(out), lse);
+  problem.dout = tensor_from(dout);
+  problem.dq = tensor_from(dq);
+  problem.dk = tensor_from(dk);
+  problem.dv = tensor_from(dv);
+  const nb::gil_scoped_release release;
+  kernels_named(instruction_set).backward(problem, threads);
+}
+
+void delta_rule(std::string_view instruction_set, int threads, nb::handle request, nb::list offsets, nb::handle out,
+                nb::handle state) {
+  DeltaProblem problem;
+  FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(g), FAC_TENSOR(beta), FAC_TENSOR(initial_state);
+  FAC_OPTION(scale), FAC_OPTION(l2norm);
+  problem.out = result_from(out);
+  problem.final_state = tensor_from(state);
+  for (nb::handle offset : offsets) problem.offsets.push_back(nb::cast<Index>(offset));
+  const nb::gil_scoped_release release;
+  kernels_named(instruction_set).delta_rule(problem, threads);
+}
+
+}  // namespace
+
+Tensor tensor_from(nb::handle object) {
+  Tensor tensor;
+  if (object.is_none()) return tensor;
+  const auto array = nb::cast<nb::ndarray<nb::device::cpu>>(to_dlpack(object), false);
+  if (array.ndim() > 4) throw nb::value_error("the CPU kernel reads tensors of at most four axes");
+  tensor.data = static_cast<char*>(array.data());
+  tensor.given = true;
+  tensor.dtype = dtype_from(array.dtype());
+  for (std::size_t from = 0, to = 4 - array.ndim(); to < 4; ++from, ++to) {
+    tensor.shape[to] = array.shape(from);
+    tensor.stride[to] = array.shape(from) == 1 ? 0 : array.stride(from) * array.itemsize();
+  }
+  return tensor;
+}
+
+const Kernels& kernels_named(std::string_view instruction_set) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (instruction_set == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor does not have that instruction set");
+}
+
+}  // namespace fac
+
+NB_MODULE(_kernels, module) {
+  using namespace fac;
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  to_dlpack = nb::getattr(nb::module_::import_("torch.utils.dlpack"), "to_dlpack").release();
+
+  module.def("instruction_sets", [] {
+    nb::list names;
+    for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);
+    return names;
+  });
+  module.def("share_openmp_pool", [](uintptr_t address) { share_openmp_pool(reinterpret_cast<void*>(address)); });
+  module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("backward", backward);
+  module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def(
+      "peak_gflops",
+      [](std::string_view name, int threads, bool bfloat16) {
+        return kernels_named(name).peak_gflops(bfloat16, threads);
+      },
+      Unlocked());
+  module.def(
+      "read_bandwidth", [](std::string_view name, int threads) { return kernels_named(name).read_bandwidth(threads); },
+      Unlocked());
+}

@@ -1,0 +1,21 @@
+// What each instruction set's build of kernels.cpp offers.
+#pragma once
+
+#include "attention/problem.h"
+#include "delta_rule/problem.h"
+
+namespace fac {
+
+struct Kernels {
+  const char* name;
+  void (*forward)(const Problem&, int threads);
+  void (*backward)(const Problem&, int threads);
+  double (*peak_gflops)(bool bfloat16, int threads);
+  double (*read_bandwidth)(int threads);  // GB/s
+  void (*delta_rule)(const DeltaProblem&, int threads);
+};
+
+// The builds that this processor can run, the best first.
+const std::vector<const Kernels*>& supported_kernels();
+
+}  // namespace fac

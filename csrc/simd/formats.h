@@ -1,0 +1,232 @@
+// Reading and writing the stored types as vectors of fp32.
+#pragma once
+
+#include <algorithm>
+
+#include "simd/vec.h"
+
+namespace fac::FAC_ISA {
+
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+FAC_INLINE Words widen(Halves x) {
+#if FAC_BITS == 512
+  return bits_as<Words>(_mm512_cvtepu16_epi32(bits_as<__m256i>(x)));
+#elif FAC_BITS == 256
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+FAC_INLINE Floats from_float16(Halves x) {
+#if FAC_BITS == 512
+  return _mm512_cvtph_ps(bits_as<__m256i>(x));
+#elif FAC_BITS == 256
+  return _mm256_cvtph_ps(bits_as<__m128i>(x));
+#elif defined(__aarch64__)
+  using Native = __fp16 __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(bits_as<Native>(x), Floats);
+#else
+  const Ints wide = bits_as<Ints>(widen(x)), magnitude = wide & 0x7fff;
+  const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  const Ints small = bits_as<Ints>(to_floats(magnitude) * 0x1p-24f);
+  return bits_as<Floats>(bits_as<Words>(magnitude < 0x400 ? small : normal) | bits_as<Words>(wide & 0x8000) << 16);
+#endif
+}
+
+// A format's `load` reads channels c to c + kLanes of a row, for c at the start of a byte.
+
+struct Float32 {
+  using Word = float;
+  static constexpr int kBits = 32;
+  static FAC_INLINE Floats load(const char* row, Index c) { return read<Floats>(row + 4 * c); }
+  static FAC_INLINE Floats narrow(Floats x) { return x; }
+};
+
+struct Float64 {
+  static constexpr int kBits = 64;
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  static FAC_INLINE Floats load(const char* row, Index c) {
+    Doubles x;
+    std::memcpy(&x, row + 8 * c, sizeof x);
+    return __builtin_convertvector(x, Floats);
+  }
+};
+
+struct BFloat16 {
+  using Word = float;
+  static constexpr int kBits = 16;
+  static FAC_INLINE Floats load(const char* row, Index c) {
+#if FAC_BITS == 256
+    // The load duplicates for free, which leaves one shuffle in place of a widening and a shift.
+    const __m256i both = _mm256_broadcastsi128_si256(read<__m128i>(row + 2 * c));
+    const Ints order = ints_from([](int lane) { return 0x01008080 + lane * 0x02020000; });
+    return bits_as<Floats>(_mm256_shuffle_epi8(both, bits_as<__m256i>(order)));
+#else
+    return bits_as<Floats>(widen(read<Halves>(row + 2 * c)) << 16);
+#endif
+  }
+  static FAC_INLINE Halves narrow(Floats x) {
+    const Words bits = bits_as<Words>(x), nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(x == x ? nearest_even : 0x7fc0, Halves);
+  }
+};
+
+struct Float16 {
+  using Word = float;
+  static constexpr int kBits = 16;
+  static FAC_INLINE Floats load(const char* row, Index c) { return from_float16(read<Halves>(row + 2 * c)); }
+  static FAC_INLINE Halves narrow(Floats x) {
+#if FAC_BITS == 512
+    return bits_as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif FAC_BITS == 256
+    return bits_as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+    const Words bits = bits_as<Words>(x), magnitude = bits & 0x7fffffff;
+    // Adding 1/2 makes the hardware round a subnormal to a multiple of 2^-24.
+    const Words small = bits_as<Words>(bits_as<Floats>(magnitude) + 0.5f) - (126u << 23);
+    const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    const Words finite = magnitude < 113u << 23 ? small : magnitude < 143u << 23 ? normal : 0x7c00;
+    return __builtin_convertvector((x == x ? finite : 0x7e00) | (bits >> 16 & 0x8000), Halves);
+#endif
+  }
+};
+
+struct Int8 {
+  using Word = float;
+  static constexpr int kBits = 8;
+  static FAC_INLINE Floats load(const char* row, Index c) {
+#if FAC_BITS == 512
+    return to_floats(bits_as<Ints>(_mm512_cvtepi8_epi32(read<__m128i>(row + c))));
+#elif FAC_BITS == 256
+    return to_floats(bits_as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(row + c)))));
+#else
+    return to_floats(__builtin_convertvector(read<Bytes>(row + c), Ints));
+#endif
+  }
+};
+
+struct Int4 {
+  using Word = float;
+  static constexpr int kBits = 4;
+  static FAC_INLINE Floats load(const char* row, Index c) {
+    Words words;
+    if constexpr (kLanes == 4) {
+      words = splat(uint32_t{read<uint16_t>(row + (c >> 1))});
+    } else if constexpr (kLanes == 8) {
+      words = splat(read<uint32_t>(row + (c >> 1)));
+    } else {
+      words = lane_numbers() < 8 ? splat(read<uint32_t>(row + (c >> 1))) : splat(read<uint32_t>(row + (c >> 1) + 4));
+    }
+    const Words to_top = bits_as<Words>(ints_from([](int lane) { return 28 - lane % 8 * 4; }));
+    return to_floats(bits_as<Ints>(words << to_top) >> 28);
+  }
+};
+
+// e4m3fn. Moved into fp16's fields, its bits stand for 1/256 of its value, subnormals included.
+struct Float8 {
+  using Word = float;
+  static constexpr int kBits = 8;
+  static FAC_INLINE Floats load(const char* row, Index c) {
+#if FAC_BITS == 512
+    const Halves signed_bytes = bits_as<Halves>(_mm256_cvtepi8_epi16(read<__m128i>(row + c)));
+#elif FAC_BITS == 256
+    const Halves signed_bytes = bits_as<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(row + c))));
+#else
+    const Halves signed_bytes = __builtin_convertvector(read<Bytes>(row + c), Halves);
+#endif
+    // The shift copies the sign into the exponent's top bit. Adding 0x80 carries into that bit only for NaN.
+    const Halves shifted = signed_bytes << 7;
+    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000));
+  }
+};
+
+// What a format's loaded values must still be multiplied by.
+template <class Format>
+constexpr float kUnit = std::is_same_v<Format, Float8> ? 256 : 1;
+
+// Calls body(Format()) for a type in which keys can be stored.
+template <class Body>
+FAC_INLINE void with_format(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::bfloat16:
+      return body(BFloat16());
+    case Dtype::float16:
+      return body(Float16());
+    case Dtype::int8:
+      return body(Int8());
+    case Dtype::int32:
+      return body(Int4());
+    case Dtype::uint8:
+      return body(Float8());
+    default:
+      return body(Float32());
+  }
+}
+
+template <class Format>
+constexpr Index kElementBytes = Format::kBits == 4 ? 4 : Format::kBits / 8;
+
+inline Index element_bytes(Dtype dtype) {
+  Index bytes = 0;
+  with_format(dtype, [&](auto format) { bytes = kElementBytes<decltype(format)>; });
+  return bytes;
+}
+
+template <class Format>
+void load_row_as(const char* row, Index stride, Index channels, float* out) {
+  constexpr Index kBytes = kElementBytes<Format>;
+  Index c = 0;
+  if (stride == kBytes) {
+    for (; c + kLanes <= channels; c += kLanes) store(out + c, Format::load(row, c) * kUnit<Format>);
+  }
+  constexpr Index kPerElement = kBytes * 8 / Format::kBits;
+  for (; c < channels; c += kLanes) {
+    char gathered[8 * kLanes] = {};
+    const Index first = c / kPerElement, end = ceil_div(std::min<Index>(c + kLanes, channels), kPerElement);
+    for (Index i = first; i < end; ++i) std::memcpy(gathered + (i - first) * kBytes, row + i * stride, kBytes);
+    store(out + c, Format::load(gathered, c % kPerElement) * kUnit<Format>);
+  }
+}
+
+// Reads `channels` values along x's last axis, whatever its stride. Zeros fill the last vector.
+inline void load_row(const Tensor& x, const char* row, Index channels, float* out) {
+  if (x.dtype == Dtype::float64) return load_row_as<Float64>(row, x.stride[3], channels, out);
+  with_format(x.dtype, [&](auto format) { load_row_as<decltype(format)>(row, x.stride[3], channels, out); });
+}
+
+FAC_INLINE float load_scalar(const Tensor& x, const char* address) {
+  if (x.dtype == Dtype::float32) return read<float>(address);
+  if (x.dtype == Dtype::float64) return read<double>(address);
+  if (x.dtype == Dtype::bfloat16) return bits_as<float>(uint32_t{read<uint16_t>(address)} << 16);
+  return from_float16(Halves{read<uint16_t>(address)})[0];
+}
+
+template <class Format>
+void store_row_as(char* row, Index channels, const float* values, float factor) {
+  constexpr Index kBytes = kElementBytes<Format>;
+  Index c = 0;
+  for (; c + kLanes <= channels; c += kLanes) store(row + c * kBytes, Format::narrow(load(values + c) * factor));
+  if (c == channels) return;
+  const auto last = Format::narrow(load(values + c) * factor);
+  std::memcpy(row + c * kBytes, &last, (channels - c) * kBytes);
+}
+
+// Writes values * factor to a contiguous row of x. `values` is read in whole vectors.
+inline void store_row(const Tensor& x, char* row, Index channels, const float* values, float factor) {
+  if (x.dtype == Dtype::bfloat16) return store_row_as<BFloat16>(row, channels, values, factor);
+  if (x.dtype == Dtype::float16) return store_row_as<Float16>(row, channels, values, factor);
+  store_row_as<Float32>(row, channels, values, factor);
+}
+
+inline void scale_row(float* values, Index channels, float factor) {
+  for (Index c = 0; c < channels; c += kLanes) store(values + c, load(values + c) * factor);
+}
+
+inline void scale_row(float* values, Index channels, const float* factors) {
+  for (Index c = 0; c < channels; c += kLanes) store(values + c, load(values + c) * load(factors + c));
+}
+
+}  // namespace fac::FAC_ISA

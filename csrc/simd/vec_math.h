@@ -1,0 +1,70 @@
+// exp2 and tanh on vectors, to a few units in the last place unless they are asked to be coarse.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace fac::FAC_ISA {
+
+constexpr float kLog2E = 1.44269504088896341f;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+constexpr double kLn2 = 0.693147180559945309;
+
+// Sets each x[i] to value(i), in that order. Several vectors go through a long formula a step at a time, because one
+// vector's chain of steps would fill the processor's scheduler with waiting instructions.
+template <int Count, class Value>
+FAC_INLINE void set_each(Floats (&x)[Count], Value value) {
+  FAC_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    Floats next = value(i);
+    if (Count > 1) keep_in_order(next);
+    x[i] = next;
+  }
+}
+
+// Turns x into its fraction f, so that 2^x = power * (1 + f * slope).
+template <bool Coarse = false, int Count>
+FAC_INLINE void split_exp2(Floats (&x)[Count], Floats (&power)[Count], Floats (&slope)[Count]) {
+  // Adding this rounds x to an integer, and leaves its biased exponent in the low bits. At -127 those are zero.
+  constexpr float kBiased = kRounder + 127;
+  set_each(x, [&](int i) FAC_LAMBDA { return maximum(splat(-127.0f), x[i]); });
+  set_each(power, [&](int i) FAC_LAMBDA { return x[i] + kBiased; });
+  set_each(x, [&](int i) FAC_LAMBDA { return x[i] - (power[i] - kBiased); });
+  // Minimax fits on [-1/2, 1/2].
+  if constexpr (Coarse) {
+    set_each(slope, [&](int i) FAC_LAMBDA { return x[i] * 0.05500896f + 0.24221103f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.69328293f; });
+  } else {
+    set_each(slope, [&](int i) FAC_LAMBDA { return x[i] * 0.00133335385f + 0.00966624542f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.0555050021f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.240223513f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.693147144f; });
+  }
+  set_each(power, [&](int i) FAC_LAMBDA { return bits_as<Floats>(bits_as<Words>(power[i]) << 23); });
+}
+
+// For x below 127. Exactly 0 from -127 down, -inf included, and exactly 1 at 0. NaN stays NaN.
+// Coarse is within 1.1e-4, which is 1/35 of the rounding of a bf16.
+template <bool Coarse = false, int Count>
+FAC_INLINE void exp2_each(Floats (&x)[Count]) {
+  Floats power[Count], slope[Count];
+  split_exp2<Coarse>(x, power, slope);
+  set_each(x, [&](int i) FAC_LAMBDA { return x[i] * slope[i] + 1.0f; });
+  set_each(x, [&](int i) FAC_LAMBDA { return x[i] * power[i]; });
+}
+
+FAC_INLINE Floats exp2(Floats x) {
+  Floats one[] = {x};
+  exp2_each(one);
+  return one[0];
+}
+
+// Through exp(-2|x|) - 1, which keeps its relative accuracy near zero, where a wide softcap needs it.
+FAC_INLINE Floats tanh(Floats x) {
+  const Words sign = bits_as<Words>(x) & 0x80000000u;
+  Floats fraction[] = {bits_as<Floats>(bits_as<Words>(x) ^ sign) * (-2 * kLog2E)}, power[1], slope[1];
+  split_exp2(fraction, power, slope);
+  const Floats below_one = fraction[0] * slope[0] * power[0] + (power[0] - 1.0f);
+  return bits_as<Floats>(bits_as<Words>(below_one / (-2.0f - below_one)) ^ sign);
+}
+
+}  // namespace fac::FAC_ISA
