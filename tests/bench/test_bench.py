@@ -11,14 +11,14 @@ import torch
 
 from flash_attn_compat import cli, flash_attn_func
 from flash_attn_compat.backends import cpu
-from flash_attn_compat.bench import measure, peers, report, routed, timing, workloads
-from flash_attn_compat.bench.rows import CPU_ROWS, CUDA_ROWS, ROWS
+from flash_attn_compat.bench import measure, peers, routed, timing, workloads
+from flash_attn_compat.bench.rows import CPU_ROWS, MODEL_ROWS, ROWS, SWEEP_ROWS
 from flash_attn_compat.bench.shapes import Shape
 from flash_attn_compat.core.dispatch.router import Route
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 SMALL = Shape(50, 4, 2, 16, batch=2, quick=True)
-LIMITS = {"fp32_gflops": 1.0, "bf16_gflops": 2.0, "read_gb_per_s": 1.0}
+LIMITS = {"fp32_gflops": 1.0, "bf16_gflops": 2.0, "fp16_gflops": 2.0, "read_gb_per_s": 1.0}
 
 
 @pytest.fixture
@@ -31,15 +31,38 @@ def test_every_cpu_row_runs_on_our_kernel_and_agrees_with_its_peers(bench, tmp_p
     status, text = bench("--json", "--plot", str(tmp_path / "speed.svg"))
     results = json.loads(text)
     assert status == 0 and results["machine"]["instruction_set"] == cpu.instruction_set()
-    assert [(r["row"], r["backend"]) for r in results["comparisons"][: len(CPU_ROWS)]] == [
-        (row.name, "cpu") for row in CPU_ROWS
-    ]
-    for record in results["comparisons"][: len(CPU_ROWS)]:
+    records = results["comparisons"][: len(CPU_ROWS)]
+    assert [record["row"] for record in records] == [row.name for row in CPU_ROWS]
+    assert {record["backend"] for record in records} - {None} == {"cpu"}
+    for record in records:
         peer = record["peers"][0]
         assert peer["difference"] < 0.02 and peer["speedup"] == pytest.approx(peer["ms"] / record["ms"])
-        assert peer["met"] is None
+    assert torch.get_float32_matmul_precision() == "highest"
     assert set(results["overhead"][0]["us"]) == {"dense", "varlen", "decode", "append"}
-    assert "decode vs gather + SDPA" in (tmp_path / "speed.svg").read_text()
+    assert "train vs SDPA" in (tmp_path / "speed.svg").read_text()
+
+
+def test_the_sweep_prints_a_line_for_each_shape(bench):
+    assert len({row.shape for row in SWEEP_ROWS}) >= 2 * 40
+    status, text = bench("sweep-llama3-*", "sweep-sdxl-cross-bf16")
+    lines = {line.split()[1]: line for line in text.splitlines() if line.startswith("| sweep-")}
+    assert status == 0 and lines["sweep-llama3-chunk"].count("SDPA: ") == 2
+    assert lines["sweep-sdxl-cross"].count("SDPA: ") == 1 and "of 7 shapes" in text
+
+
+def test_whole_models_agree_with_every_stock_setting(bench):
+    status, text = bench("model-*-fp32", "--json")
+    records = json.loads(text)["comparisons"]
+    assert status == 0 and len(records) == len(MODEL_ROWS) // 2
+    for record in records:
+        assert record["backend"] == "cpu" and all(peer["difference"] < 1e-4 for peer in record["peers"])
+
+
+def test_each_call_of_the_new_length_row_has_a_new_length(monkeypatch):
+    monkeypatch.setattr(workloads, "flash_attn_func", lambda q, k, v, **options: k.shape[1])
+    workload = workloads.new_length(SMALL)
+    repeated = workload.peers["a repeated length"]().call
+    assert len({workload.ours() for _ in range(100)}) == 100 and len({repeated() for _ in range(100)}) == 1
 
 
 def test_selection_and_the_further_tables(bench):
@@ -60,8 +83,10 @@ def test_a_peer_that_disagrees_is_not_timed_and_fails_the_run(bench, monkeypatch
 
 def test_a_missing_peer_is_named(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "zentorch", None)
+    monkeypatch.setitem(sys.modules, "vllm", None)
     status, text = bench("encoder")
-    assert status == 0 and "zentorch was skipped" in text
+    assert status == 0 and "zentorch was skipped" in text and "vLLM was skipped" in text
+    assert "skipped" not in bench("encoder", "--peer", "sdpa")[1]
 
 
 @pytest.mark.parametrize(
@@ -81,31 +106,18 @@ def test_bad_arguments(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("row", "peer", "zen5", "general"),
-    [
-        ("prefill", "SDPA", 4, 1.1),
-        ("prefill", "zentorch", 1.25, 1.1),
-        ("prefill-fp32", "zentorch", None, 1.1),
-        ("window", "flex_attention", 4.7, 2.35),
-        ("tiny", "SDPA", 0.625, 0.625),
-        ("cuda-top-k", "dense", 4, 4),
-    ],
-)
-def test_targets_follow_the_processor(row, peer, zen5, general):
-    assert (ROWS[row].target(peer, "Zen 5"), ROWS[row].target(peer, "general")) == (zen5, general)
+@pytest.mark.parametrize(("row", "share"), [("prefill-fp32", 4), ("prefill-medium", 2)])
+def test_the_limit_is_that_of_the_precision_allowed(row, share, monkeypatch):
+    monkeypatch.setattr(measure, "interleave", lambda *args: {"ours": timing.Timing(1e-3, 5)})
+    shape = Shape(100, 2, 2, 50, causal=False, dtype=torch.float32)  # 4e6 operations
+    assert measure.compare(ROWS[row], shape, "", 1, LIMITS)["limit"]["share"] == pytest.approx(share)
 
 
-def test_verdicts_from_given_times(monkeypatch):
-    times = {"ours": timing.Timing(1e-3, 5), "SDPA": timing.Timing(3e-3, 5)}
+def test_the_speed_up_is_over_the_fastest_peer(bench, monkeypatch):
+    times = {"ours": timing.Timing(1e-3, 5), "our fp32": timing.Timing(3e-3, 5), "SDPA": timing.Timing(2e-3, 5)}
     monkeypatch.setattr(measure, "interleave", lambda *args: times)
-    shape = Shape(100, 2, 2, 50, causal=False)  # 4e6 operations in a millisecond, of a peak of 2e9 a second
-    for targets, met in ("Zen 5", False), ("general", True):
-        record = measure.compare(ROWS["prefill"], shape, "", measure.Settings(1, LIMITS | {"targets": targets}))
-        assert (record["peers"][0]["speedup"], record["peers"][0]["met"]) == (pytest.approx(3), met)
-        assert record["limit"] == {"of": "bf16_gflops", "share": pytest.approx(2), "target": 0.7, "met": True}
-    machine = dict.fromkeys(["processor", "family", "threads", "instruction_set", "torch", "targets", "gpu"])
-    assert "3.00x    1.1x met  200% of peak; 70% met" in report.render({"machine": machine, "comparisons": [record]})
+    cells = [cell.strip() for cell in bench("prefill-medium")[1].splitlines()[-1].split("|")]
+    assert cells[3:7] == ["1", "SDPA: 2", "2.00x", "our fp32 3.00x"]
 
 
 def test_repeats_are_budgeted_by_time_and_interleaved(monkeypatch):
@@ -128,14 +140,15 @@ def test_memory_counts_temporaries_and_not_results():
 def test_work_counts_the_visible_pairs():
     assert workloads.dense(SMALL).flops == 4 * 4 * 16 * 2 * torch.ones(50, 50).tril().sum()
     assert workloads.window(SMALL).flops == 4 * 4 * 16 * 2 * torch.ones(50, 50).tril().triu(-32).sum()
+    assert replace(SMALL, queries=7).pairs() == 2 * torch.ones(50, 50).tril()[-7:].sum()
     assert workloads.top_k(SMALL).flops == workloads.dense(replace(SMALL, batch=1)).flops  # every block is selected
 
 
 def test_the_sparse_cuda_rows_run_on_the_cpu_too():
-    for row in CUDA_ROWS[-2:]:
+    for name in "cuda-top-k", "cuda-block-mask":
         shape = replace(SMALL, heads_k=4)
-        only_dense = row._replace(speedups={"dense": 4})
-        (peer,) = measure.compare(only_dense, shape, "", measure.Settings(1e-3, {}))["peers"]
+        only_dense = ROWS[name]._replace(peers=("dense",))
+        (peer,) = measure.compare(only_dense, shape, "", 1e-3, {})["peers"]
         assert peer["ms"] > 0 and peer["difference"] is None
 
 

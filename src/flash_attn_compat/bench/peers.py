@@ -3,14 +3,16 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from itertools import pairwise
+from importlib import import_module, util
+from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .shapes import Shape
 from .timing import Call
@@ -30,14 +32,55 @@ def zentorch_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
+    queries, keys = q.shape[1], k.shape[1]
+    masking: dict[str, Any] = {"is_causal": causal and queries == keys}
+    if causal and 1 < queries < keys:  # SDPA's own causal mask starts from the first key
+        masking["attn_mask"] = q.new_full((queries, keys), -torch.inf).triu(keys - queries + 1)
     q, k, v = _heads_first(q, k, v)
-    return Peer(partial(F.scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True), _tokens_first)
+    return Peer(partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True, **masking), _tokens_first)
 
 
 def zentorch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
     import_module("zentorch")
     q, k, v = _heads_first(q, k, v)
     return Peer(partial(zentorch_kernel, q, k, v, causal), _tokens_first)
+
+
+def vllm(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, left: int = -1) -> Peer:
+    """vLLM's vector kernel, on sequences that lie end to end in q, k and v. Its cache and plan are made beforehand."""
+    ops, page_size, shape = _vllm_operators(), 128, q.shape
+    q, k, v = (x.flatten(0, -3) for x in (q, k, v))
+    heads, heads_k, head_dim = q.shape[1], *k.shape[1:]
+    layout, window = "vec" if head_dim % 32 == 0 else "vec16", left + 1 if left >= 0 else -1
+    counts = [-(-length // page_size) for length in lengths]
+    pages = torch.arange(sum(counts), dtype=torch.int32).split(counts)
+    slots = torch.cat([torch.arange(n) + row[0] * page_size for row, n in zip(pages, lengths, strict=True)])
+    k_cache, v_cache = k.new_zeros(2, sum(counts), heads_k, page_size, head_dim)
+    ops.cpu_attn_reshape_and_cache(k, v, k_cache, v_cache, slots, layout)
+    queries = lengths if len(q) == len(k) else [len(q) // len(lengths)] * len(lengths)
+    offsets, used = (torch.tensor(x, dtype=torch.int32) for x in ([0, *accumulate(queries)], lengths))
+    plan = ops.get_scheduler_metadata(
+        len(lengths), heads, heads_k, head_dim, used, q.dtype, offsets, causal, window, layout, True, None
+    )
+    table = pad_sequence(list(pages), batch_first=True)
+
+    def call() -> Tensor:
+        out = torch.empty_like(q)
+        ops.cpu_attention_with_kv_cache(
+            q, k_cache, v_cache, out, offsets, used, head_dim**-0.5, causal, None, window, table, 0.0, plan, None, None
+        )
+        return out
+
+    return Peer(call, lambda out: out.view(shape))
+
+
+def _vllm_operators() -> Any:
+    """Only its compiled library is loaded, so that vLLM's dependencies need not be installed."""
+    spec = util.find_spec("vllm")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'vllm'")
+    torch.ops.load_library(Path(spec.origin).with_name(f"_C_{torch.backends.cpu.get_cpu_capability()}.abi3.so"))
+    return torch.ops._C
 
 
 def sdpa_training(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, causal: bool) -> Peer:
@@ -124,10 +167,10 @@ def fla_nsa(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, block_indices: Tensor
     return Peer(with_gradients(partial(import_module("fla.ops.nsa").parallel_nsa, **options), [q, k, v], dout))
 
 
-def transformers_delta_rule(name: str, *inputs: Tensor, **options: Any) -> Peer:
-    """The fallback itself, even after register_transformers()."""
+def transformers_delta_rule(form: str) -> Callable[..., Any]:
+    """Its PyTorch code for the "chunk" or "recurrent" form, even after register_transformers()."""
     module = import_module("transformers.models.qwen3_next.modeling_qwen3_next")
-    return Peer(partial(inspect.unwrap(getattr(module, name)), *inputs, **options))
+    return inspect.unwrap(getattr(module, f"torch_{form}_gated_delta_rule"))
 
 
 def with_gradients(attention: Callable[..., Tensor], inputs: list[Tensor], dout: Tensor) -> Call:

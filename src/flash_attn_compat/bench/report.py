@@ -1,101 +1,125 @@
-"""The measurements as text."""
+"""The measurements as Markdown."""
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any
 
 from .measure import Record
 
+Lines = Iterator[list[str]]
+
 
 def render(results: dict[str, Any]) -> str:
-    tables = (
-        _table(lines(results[section])) for section, lines in _SECTIONS.items() if results.get(section)
-    )  # fmt: skip
-    notes = {
-        f"{peer['name']} was skipped: {peer['skipped']}": None
-        for record in results["comparisons"]
-        for peer in record["peers"]
-        if "skipped" in peer
-    }
-    return "\n\n".join(filter(None, [_machine(results["machine"]), *tables, "\n".join(notes)]))
-
-
-def _machine(machine: dict[str, Any]) -> str:
-    lines = [
-        f"{machine['processor']} (family {machine['family']}), {machine['threads']} threads, "
-        f"instruction set {machine['instruction_set']}, torch {machine['torch']}; {machine['targets']} targets"
-    ]
-    if "fp32_gflops" in machine:
-        lines.append(
-            f"Measured peak: {machine['fp32_gflops']:.0f} GFLOP/s in fp32, {machine['bf16_gflops']:.0f} in bf16. "
-            f"Read bandwidth: {machine['read_gb_per_s']:.1f} GB/s"
-        )
-    return "\n".join([*lines, machine["gpu"]] if machine["gpu"] else lines)
-
-
-def _comparisons(records: list[Record]) -> Iterator[list[str]]:
-    yield ["row", "backend", "ms", "peer", "ms", "speedup", "target", "share of the limit"]
-    for record in records:
-        ours, share = [title(record), record["backend"] or "", _ms(record["ms"])], _limit(record.get("limit"))
-        for cells in [_peer(peer) for peer in record["peers"] if "skipped" not in peer] or [["none", "", "", ""]]:
-            yield [*ours, *cells, share]
-            ours, share = [""] * 3, ""
+    comparisons = results["comparisons"]
+    sections = results | {table: [x for x in comparisons if x["table"] == table] for table in _COMPARISONS}
+    tables = [_table(lines(sections[name])) for name, lines in (_COMPARISONS | _OTHERS).items() if sections.get(name)]
+    notes = dict.fromkeys(note for record in comparisons for note in _notes(record))
+    return "\n\n".join(filter(None, [_machine(results["machine"]), *tables, _summary(sections["sweep"]), *notes]))
 
 
 def title(record: Record) -> str:
     return ", ".join(filter(None, [record["row"], record["variation"]]))
 
 
-def _peer(peer: Record) -> list[str]:
-    if "disagrees" in peer:
-        return [peer["name"], "", "", f"DISAGREES by {peer['difference']:.1e}"]
-    if "extra_us" in peer:
-        lead, target = f"{peer['extra_us']:+.1f} us", f"+{peer['target_extra_us']:g} us"
-    else:
-        lead, target = f"{peer['speedup']:.2f}x", f"{peer['target'] or 0:.3g}x"
-    return [peer["name"], _ms(peer["ms"]), lead, _verdict(target, peer["met"])]
+def fastest_first(record: Record) -> list[Record]:
+    """The peers that were timed."""
+    return sorted((peer for peer in record["peers"] if "ms" in peer), key=lambda peer: peer["ms"])
 
 
-def _limit(limit: Record | None) -> str:
-    if limit is None:
-        return ""
-    share = f"{limit['share']:.0%} of {'bandwidth' if limit['of'] == 'read_gb_per_s' else 'peak'}"
-    return f"{share}; {_verdict(format(limit['target'], '.0%'), limit['met'])}" if limit["target"] else share
+def _machine(machine: dict[str, Any]) -> str:
+    text = (
+        f"{machine['gpu'] or machine['processor']} (family {machine['family']}), {machine['threads']} threads, "
+        f"instruction set {machine['instruction_set']}, torch {machine['torch']}."
+    )
+    if "fp32_gflops" in machine:
+        text += (
+            f"\nMeasured limits: {machine['fp32_gflops']:.0f} GFLOP/s for fp32, {machine['bf16_gflops']:.0f} for bf16, "
+            f"{machine['fp16_gflops']:.0f} for fp16, and reads at {machine['read_gb_per_s']:.1f} GB/s."
+        )
+    return text
 
 
-def _scaling(records: list[Record]) -> Iterator[list[str]]:
-    yield ["threads", *(str(step["threads"]) for step in records[0]["steps"])]
+def _kernels(records: list[Record]) -> Lines:
+    yield ["Row", "Workload", "Ours, ms", "Fastest peer", "Speed-up", "Over the others", "Share of the limit"]
+    for record in records:
+        others = "; ".join(f"{peer['name']} {peer['speedup']:.2f}x" for peer in fastest_first(record)[1:])
+        share = ""
+        if limit := record.get("limit"):
+            share = f"{limit['share']:.0%} of {'bandwidth' if limit['of'] == 'read_gb_per_s' else 'peak'}"
+        yield [title(record), record["about"], *_contest(record), others, share]
+
+
+def _by_dtype(records: list[Record]) -> Lines:
+    """One line for the rows that differ only in dtype."""
+    dtypes = list(dict.fromkeys(record["dtype"] for record in records))
+    yield [
+        "Row",
+        "Workload",
+        *(cell for name in dtypes for cell in (f"Ours in {name}, ms", "Fastest peer", "Speed-up")),
+    ]
+
+    def line_of(record: Record) -> tuple[str, str]:
+        return record["row"].removesuffix(f"-{record['dtype']}"), record["about"]
+
+    for line, group in groupby(records, line_of):
+        contests = {record["dtype"]: _contest(record) for record in group}
+        yield [*line, *(cell for name in dtypes for cell in contests.get(name, [""] * 3))]
+
+
+def _contest(record: Record) -> list[str]:
+    """Our time, the fastest peer with its time, and the ratio."""
+    if not (peers := fastest_first(record)):
+        return [_ms(record["ms"]), "", ""]
+    return [_ms(record["ms"]), f"{peers[0]['name']}: {_ms(peers[0]['ms'])}", f"{peers[0]['speedup']:.2f}x"]
+
+
+def _summary(sweep: list[Record]) -> str:
+    lines = []
+    for dtype in dict.fromkeys(record["dtype"] for record in sweep):
+        speedups = {title(x): peer["speedup"] for x in sweep if x["dtype"] == dtype for peer in fastest_first(x)[:1]}
+        if speedups:
+            worst = min(speedups, key=speedups.__getitem__)
+            lines.append(
+                f"In {dtype} we are faster on {sum(x > 1 for x in speedups.values())} of {len(speedups)} shapes. "
+                f"The geometric mean is {statistics.geometric_mean(speedups.values()):.2f}x, "
+                f"and the lowest is {speedups[worst]:.2f}x ({worst})."
+            )
+    return "\n".join(lines)
+
+
+def _notes(record: Record) -> Iterator[str]:
+    if record["backend"] not in (None, "cpu"):
+        yield f"{record['row']} ran on the {record['backend']} backend."
+    for peer in record["peers"]:
+        if "skipped" in peer:
+            yield f"{peer['name']} was skipped: {peer['skipped']}"
+        elif "disagrees" in peer:
+            yield f"{peer['name']} DISAGREES with us on {title(record)}, by {peer['difference']:.1e}."
+
+
+def _overhead(records: list[Record]) -> Lines:
+    yield ["The smallest call", *records[0]["us"]]
+    yield ["Microseconds", *(f"{us:.1f}" for us in records[0]["us"].values())]
+
+
+def _scaling(records: list[Record]) -> Lines:
+    yield ["Threads", *(str(step["threads"]) for step in records[0]["steps"])]
     for record in records:
         yield [record["row"], *(f"{_ms(step['ms'])} ms, {step['speedup']:.2f}x" for step in record["steps"])]
 
 
-def _growth(records: list[Record]) -> Iterator[list[str]]:
-    yield ["ten times the tokens", "tokens", "ms", "added MB", "time", "work"]
+def _growth(records: list[Record]) -> Lines:
+    yield ["Row", "Tokens", "Time, ms", "Added memory, MB", "Growth in time", "Growth in work"]
     for record in records:
         columns = map(str, record["tokens"]), map(_ms, record["ms"]), map(_mb, record["added_mb"])
-        work = f"{record['work']:.1f}x"
-        yield [
-            record["row"],
-            *map(" to ".join, columns),
-            f"{record['time']:.1f}x",
-            _verdict(work, record["met"]) or work,
-        ]
+        yield [record["row"], *map(" to ".join, columns), f"{record['time']:.1f}x", f"{record['work']:.1f}x"]
 
 
-def _memory(records: list[Record]) -> Iterator[list[str]]:
-    yield [f"windowed training, {records[0]['shape']}", "added MB", "target"]
+def _memory(records: list[Record]) -> Lines:
+    yield [f"Windowed training, {records[0]['shape']}", "Added memory, MB"]
     for record in records:
-        verdict = record.get("skipped") or _verdict(f"under {record['target_mb']}", record["met"])
-        yield [record["backend"], _mb(record.get("added_mb")), verdict]
-
-
-def _overhead(records: list[Record]) -> Iterator[list[str]]:
-    yield ["the smallest call", "us"]
-    for record in records:
-        yield from ([kind, f"{us:.1f}"] for kind, us in record["us"].items())
-
-
-def _verdict(target: str, met: bool | None) -> str:
-    return "" if met is None else f"{target} {'met' if met else 'MISSED'}"
+        yield [record["backend"], record.get("skipped") or _mb(record["added_mb"])]
 
 
 def _ms(ms: float) -> str:
@@ -106,16 +130,18 @@ def _mb(megabytes: float | None) -> str:
     return "-" if megabytes is None else f"{megabytes:.0f}"
 
 
-def _table(lines: Iterator[list[str]]) -> str:
-    cells = list(lines)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+def _table(lines: Lines) -> str:
+    """Padded, so that it reads well in a terminal too. Empty columns are left out."""
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    header, *body = zip(*columns, strict=True)
+    rule = ["-" * width for width in widths]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in (header, rule, *body))
 
 
-_SECTIONS = {
-    "comparisons": _comparisons,
-    "overhead": _overhead,
-    "scaling": _scaling,
-    "growth": _growth,
-    "memory": _memory,
+_COMPARISONS: dict[str, Callable[[list[Record]], Lines]] = {
+    "kernels": _kernels,
+    "models": _by_dtype,
+    "sweep": _by_dtype,
 }
+_OTHERS = {"overhead": _overhead, "scaling": _scaling, "growth": _growth, "memory": _memory}

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .. import explain
 from ..backends.real_flash_attn import import_real
-from ..core.dispatch.router import explain
 from .peers import Peer
 from .shapes import Shape
 from .timing import Call, tensors_of

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -15,19 +17,43 @@ class Shape:
     batch: int = 1
     dtype: torch.dtype = torch.bfloat16
     causal: bool = True
+    queries: int | None = None  # if not one for each token
     device: str = "cpu"
     quick: bool = False  # too small to judge speed by, so peers are not compiled
 
     def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"{self.batch} x {self.tokens} tokens, {self.heads}/{self.heads_k} heads, D {self.head_dim}, {dtype}"
+        return f"{self.sizes}, {self.dtype_name}"
+
+    @property
+    def sizes(self) -> str:
+        batch = f"{self.batch} x " if self.batch > 1 else ""
+        tokens = f"{self.queries} on {self.tokens}" if self.queries else self.tokens
+        return f"{batch}{tokens} tokens, {self.heads}/{self.heads_k} heads, D {self.head_dim}"
+
+    @property
+    def dtype_name(self) -> str:
+        return DTYPE_NAMES[self.dtype]
 
     def random(self, *size: int) -> Tensor:
         return torch.randn(size, device=self.device).to(self.dtype)
 
     def qkv(self, *leading: int) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (self.random(*leading, heads, self.head_dim) for heads in (self.heads, self.heads_k, self.heads_k))
+        """The last of the leading axes counts the keys."""
+        q = self.random(*leading[:-1], self.queries or leading[-1], self.heads, self.head_dim)
+        k, v = (self.random(*leading, self.heads_k, self.head_dim) for _ in "kv")
         return q, k, v
+
+    def ragged_lengths(self) -> list[int]:
+        """Spaced logarithmically, from a 64th of the longest."""
+        return [max(1, round(self.tokens * share)) for share in torch.logspace(-6, 0, self.batch, base=2).tolist()]
+
+    def pairs(self, left: int = -1) -> int:
+        """The query-key pairs that one head sees in the whole batch. A window's `left` side needs `causal`."""
+        queries = self.queries or self.tokens
+        if not self.causal:
+            return self.batch * queries * self.tokens
+        seen = torch.arange(self.tokens - queries, self.tokens) + 1
+        return self.batch * int(seen.clamp(0, None if left < 0 else left + 1).sum())
 
     def flops(self, pairs: float) -> float:
         """Of a forward pass in which each head sees this many query-key pairs."""
@@ -36,8 +62,8 @@ class Shape:
     def shrunk(self) -> "Shape":
         heads_k = min(self.heads_k, 2)
         heads = heads_k * (self.heads // self.heads_k)
-        tokens = min(self.tokens, 160)
-        return replace(self, tokens=tokens, batch=min(self.batch, 2), heads=heads, heads_k=heads_k, quick=True)
+        tokens, queries, batch = min(self.tokens, 160), self.queries and min(self.queries, 40), min(self.batch, 2)
+        return replace(self, tokens=tokens, queries=queries, batch=batch, heads=heads, heads_k=heads_k, quick=True)
 
     def nearby(self) -> dict[str, "Shape"]:
         """What a kernel that was tuned to the table alone would be slow on."""

@@ -29,7 +29,7 @@ def interleave(calls: dict[str, Call], seconds: float, device: str) -> dict[str,
         repeats = 1
         while (elapsed := _time(call, repeats, device)) < min(_SHORTEST_SAMPLE, seconds):
             repeats *= 2
-        if elapsed > seconds / 3:  # too dear to throw away
+        if elapsed > seconds / 3:  # too expensive to throw away
             samples[name].append(elapsed / repeats)
         count = 1 if elapsed > seconds else max(2, min(int(seconds / elapsed), _MOST_SAMPLES))
         turns += [((turn + 0.5) / count, name, repeats) for turn in range(count)]

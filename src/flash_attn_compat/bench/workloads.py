@@ -1,14 +1,16 @@
 """For a shape: our call, its peers and the work that it does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, cycle
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from .. import fa3, vllm
+from .. import vllm
 from ..flash_attn_interface import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ..linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from ..quantization import dequantize_kv, quantize_kv
@@ -23,26 +25,63 @@ _TRAINING = 3.5  # a backward pass has five matrix products to the forward's two
 class Workload(NamedTuple):
     ours: Call
     peers: dict[str, Callable[[], Peer]]  # built only when needed
-    flops: float  # of the visible pairs alone
+    flops: float = 0  # of the visible pairs alone
     bytes_read: float = 0  # where memory is the limit
 
 
-def dense(shape: Shape) -> Workload:
-    q, k, v = shape.qkv(shape.batch, shape.tokens)
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def dense(shape: Shape, function: Callable[..., Any] = flash_attn_func, requires_grad: bool = False) -> Workload:
+    q, k, v = (x.requires_grad_(requires_grad) for x in shape.qkv(shape.batch, shape.tokens))
+    ours = partial(function, causal=shape.causal)
     rivals: dict[str, Callable[[], Peer]] = {
         "SDPA": partial(peers.sdpa, q, k, v, shape.causal),
         "zentorch": partial(peers.zentorch, q, k, v, shape.causal),
-        "our fp32": lambda: Peer(partial(flash_attn_func, q.float(), k.float(), v.float(), causal=shape.causal)),
+        "vLLM": partial(peers.vllm, q, k, v, [shape.tokens] * shape.batch, shape.causal),
+        "our fp32": lambda: Peer(partial(matmul_precision("highest")(ours), q.float(), k.float(), v.float())),
     }
-    flops = shape.flops(shape.batch * _pairs(shape.tokens, shape.causal))
-    return Workload(partial(flash_attn_func, q, k, v, causal=shape.causal), rivals, flops)
+    return Workload(partial(ours, q, k, v), rivals, shape.flops(shape.pairs()))
+
+
+def through_vllm(shape: Shape) -> Workload:
+    """One sequence, through vLLM's signature."""
+    workload = dense(shape)
+    q, k, v = (x[0] for x in cast(partial[Tensor], workload.ours).args)
+    cu_seqlens_q, cu_seqlens_k = (torch.tensor([0, len(x)], dtype=torch.int32) for x in (q, k))
+    packing = len(q), cu_seqlens_q, len(k), cu_seqlens_k
+    return workload._replace(ours=partial(vllm.flash_attn_varlen_func, q, k, v, *packing, causal=shape.causal))
+
+
+def new_length(shape: Shape) -> Workload:
+    """A cache that is longer at every call, as in generation. A window keeps the work and the result the same."""
+    lengths = range(shape.tokens + 1, shape.tokens + (2**8 if shape.quick else 2**16))
+    q, k, v = shape.qkv(1, lengths.stop)
+
+    def over(lengths: Sequence[int]) -> Call:
+        starts = cycle([-length for length in lengths])
+
+        def call() -> Any:
+            start = next(starts)
+            return flash_attn_func(q, k[:, start:], v[:, start:], causal=True, window_size=(shape.tokens - 1, 0))
+
+        return call
+
+    return Workload(over(lengths), {"a repeated length": lambda: Peer(over(lengths[:1]))})
 
 
 def train(shape: Shape, left: int = -1) -> Workload:
     q, k, v = shape.qkv(shape.batch, shape.tokens)
     dout = shape.random(*q.shape)
     ours = with_gradients(partial(flash_attn_func, causal=shape.causal, window_size=(left, -1)), [q, k, v], dout)
-    flops = _TRAINING * shape.flops(shape.batch * _pairs(shape.tokens, shape.causal, left))
+    flops = _TRAINING * shape.flops(shape.pairs(left))
     return Workload(ours, {"SDPA": partial(peers.sdpa_training, q, k, v, dout, shape.causal)}, flops)
 
 
@@ -50,13 +89,15 @@ def window(shape: Shape) -> Workload:
     left = 32 if shape.quick else 512
     q, k, v = shape.qkv(shape.batch, shape.tokens)
     ours = partial(flash_attn_func, q, k, v, causal=True, window_size=(left, 0))
-    flops = shape.flops(shape.batch * _pairs(shape.tokens, True, left))
-    return Workload(ours, {"flex_attention": partial(peers.flex_window, shape, q, k, v, left)}, flops)
+    rivals: dict[str, Callable[[], Peer]] = {
+        "flex_attention": partial(peers.flex_window, shape, q, k, v, left),
+        "vLLM": partial(peers.vllm, q, k, v, [shape.tokens] * shape.batch, True, left),
+    }
+    return Workload(ours, rivals, shape.flops(shape.pairs(left)))
 
 
 def varlen(shape: Shape) -> Workload:
-    """Lengths are spaced logarithmically, from a 64th of the longest."""
-    lengths = [max(1, round(shape.tokens * share)) for share in torch.logspace(-6, 0, shape.batch, base=2).tolist()]
+    lengths = shape.ragged_lengths()
     offsets = [0, *accumulate(lengths)]
     q, k, v = shape.qkv(offsets[-1])
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=shape.device)
@@ -64,8 +105,9 @@ def varlen(shape: Shape) -> Workload:
     rivals: dict[str, Callable[[], Peer]] = {
         "SDPA loop": partial(peers.loop, "torch", q, k, v, offsets, shape.causal),
         "zentorch loop": partial(peers.loop, "zentorch", q, k, v, offsets, shape.causal),
+        "vLLM": partial(peers.vllm, q, k, v, lengths, shape.causal),
     }
-    flops = shape.flops(sum(_pairs(length, shape.causal) for length in lengths))
+    flops = shape.flops(sum(replace(shape, tokens=length, batch=1).pairs() for length in lengths))
     return Workload(partial(flash_attn_varlen_func, q, k, v, *packing, causal=shape.causal), rivals, flops)
 
 
@@ -79,9 +121,14 @@ def decode(shape: Shape, storage: str | None = None, page_size: int = 16) -> Wor
     k, v = (shape.random(sum(counts), page_size, shape.heads_k, shape.head_dim) for _ in "kv")
     attend = partial(flash_attn_with_kvcache, q, cache_seqlens=lengths.to(shape.device), block_table=table)
     flops = shape.flops(int(lengths.sum()))
+
+    def repaged() -> Peer:
+        in_use = torch.arange(table.shape[1] * page_size) < lengths[:, None]
+        return peers.vllm(q, k[table].flatten(1, 2)[in_use], v[table].flatten(1, 2)[in_use], lengths.tolist(), True)
+
     if storage is None:
         gather = partial(peers.gather_sdpa, q, k, v, table, lengths.tolist())
-        return Workload(partial(attend, k, v), {"gather + SDPA": gather}, flops, k.nbytes + v.nbytes)
+        return Workload(partial(attend, k, v), {"gather + SDPA": gather, "vLLM": repaged}, flops, k.nbytes + v.nbytes)
 
     (k, k_scale), (v, v_scale) = quantize_kv(k, storage), quantize_kv(v, storage)
 
@@ -129,37 +176,25 @@ def block_mask(shape: Shape) -> Workload:
     return Workload(partial(flash_attn_func, q, k, v, block_mask=mask, block_size=tile), rivals, flops)
 
 
-def delta_rule(shape: Shape, step: bool = False) -> Workload:
+def delta_rule(shape: Shape, step: bool = False, training: bool = False) -> Workload:
     """As Qwen3-Next calls it. A step goes on from a state."""
-    q, k = (shape.random(shape.batch, shape.tokens, shape.heads_k, shape.head_dim) for _ in "qk")
-    v = shape.random(shape.batch, shape.tokens, shape.heads, shape.head_dim)
+    q, k, v = (shape.random(shape.batch, shape.tokens, shape.heads, shape.head_dim) for _ in "qkv")
+    g, beta = -0.2 * torch.rand(v.shape[:3], device=shape.device), shape.random(*v.shape[:3]).sigmoid()
     state = torch.randn(shape.batch, shape.heads, shape.head_dim, shape.head_dim, device=shape.device)
-    options: dict[str, Any] = {
-        "g": -0.2 * torch.rand(v.shape[:3], device=shape.device),
-        "beta": shape.random(*v.shape[:3]).sigmoid(),
-        "initial_state": state if step else None,
-        "output_final_state": True,
-        "use_qk_l2norm_in_kernel": True,
-    }
-    ours: Any = fused_recurrent_gated_delta_rule if step else chunk_gated_delta_rule
-    fallback = f"torch_{'recurrent' if step else 'chunk'}_gated_delta_rule"
-    peer = partial(peers.transformers_delta_rule, fallback, q, k, v, **options)
+    dout = shape.random(*v.shape) if training else None
+    options = {"initial_state": state if step else None, "output_final_state": not training}
+
+    def call_of(rule: Callable[..., Any]) -> Call:
+        def apply(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
+            return rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True, **options)
+
+        if dout is None:
+            return partial(apply, q, k, v, g, beta)
+        return with_gradients(lambda *inputs: apply(*inputs)[0], [q, k, v, g, beta], dout)
+
+    def peer() -> Peer:
+        return Peer(call_of(peers.transformers_delta_rule("recurrent" if step else "chunk")))
+
+    ours = call_of(fused_recurrent_gated_delta_rule if step else chunk_gated_delta_rule)
     flops = 6 * shape.tokens * state.numel()  # the state is read by k and by q, and written once
-    return Workload(partial(ours, q, k, v, **options), {"transformers": peer}, flops, state.nbytes * step)
-
-
-def tiny(shape: Shape, dialect: str = "fa2") -> Workload:
-    q, k, v = shape.qkv(1, shape.tokens)
-    q = q[:, :1].clone()
-    ours: Callable[[], Tensor] = partial(fa3.flash_attn_func if dialect == "fa3" else flash_attn_func, q, k, v)
-    if dialect == "vllm":
-        cu_seqlens_q, cu_seqlens_k = (torch.tensor([0, n], dtype=torch.int32) for n in (1, shape.tokens))
-        ours = partial(vllm.flash_attn_varlen_func, q[0], k[0], v[0], 1, cu_seqlens_q, shape.tokens, cu_seqlens_k)
-    return Workload(ours, {"SDPA": partial(peers.sdpa, q, k, v, False)}, shape.flops(shape.tokens))
-
-
-def _pairs(tokens: int, causal: bool, left: int = -1) -> int:
-    if not causal:
-        return tokens * tokens
-    width = tokens if left < 0 else min(tokens, left + 1)
-    return width * tokens - width * (width - 1) // 2
+    return Workload(ours, {"transformers": peer}, flops * (3 if training else 1), state.nbytes * step)
