@@ -140,9 +140,7 @@ NB_MODULE(_kernels, module) {
   module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def(
       "peak_gflops",
-      [](std::string_view name, int threads, bool bfloat16) {
-        return kernels_named(name).peak_gflops(bfloat16, threads);
-      },
+      [](std::string_view name, int threads, bool narrow) { return kernels_named(name).peak_gflops(narrow, threads); },
       Unlocked());
   module.def(
       "read_bandwidth", [](std::string_view name, int threads) { return kernels_named(name).read_bandwidth(threads); },

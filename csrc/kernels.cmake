@@ -1,4 +1,6 @@
 # add_kernels(target) adds everything but the Python binding. The extension and the tests' driver both use it.
+set(FAC_INSTRUCTION_SETS "all" CACHE STRING "Those to build, such as avx2;avx512_vnni, besides what they extend")
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -8,10 +10,16 @@ set(CSRC ${CMAKE_CURRENT_LIST_DIR})
 
 # Compiled once, for any processor.
 set(SHARED_SOURCES
+  attention/problem.cpp
   attention/schedule.cpp
   attention/tiles.cpp
   runtime/dispatch.cpp
+  runtime/processor.cpp
   runtime/threads.cpp
+)
+# Compiled once for each width of vector, because they use fp32 alone.
+set(FLOAT_SOURCES
+  delta_rule/forward.cpp
 )
 # Compiled once for each instruction set.
 set(VECTOR_SOURCES
@@ -19,40 +27,77 @@ set(VECTOR_SOURCES
   attention/decode/decode.cpp
   attention/forward.cpp
   attention/prefill/prefill.cpp
-  delta_rule/forward.cpp
   runtime/kernels.cpp
   runtime/probes.cpp
 )
-list(TRANSFORM SHARED_SOURCES PREPEND ${CSRC}/)
-list(TRANSFORM VECTOR_SOURCES PREPEND ${CSRC}/)
+foreach(sources SHARED_SOURCES FLOAT_SOURCES VECTOR_SOURCES)
+  list(TRANSFORM ${sources} PREPEND ${CSRC}/)
+endforeach()
 
 find_package(Threads REQUIRED)
+include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" FAC_X86)
 
-function(add_instruction_set target name bits)
+# An instruction set that extends another inherits its flags and width. Its primitives are in simd/<name>.h.
+macro(instruction_set name)
+  cmake_parse_arguments(${name} "" "BITS;EXTENDS" "FLAGS" ${ARGN})
+  if(${name}_EXTENDS)
+    set(${name}_BITS ${${${name}_EXTENDS}_BITS})
+    set(${name}_ROOT ${${${name}_EXTENDS}_ROOT})
+    list(PREPEND ${name}_FLAGS ${${${name}_EXTENDS}_FLAGS})
+  else()
+    set(${name}_EXTENDS ${name})
+    set(${name}_ROOT ${name})
+  endif()
+  list(APPEND KNOWN_INSTRUCTION_SETS ${name})
+endmacro()
+
+instruction_set(baseline BITS 128)
+if(FAC_X86)
+  instruction_set(avx2 BITS 256 FLAGS -mtune=skylake -mavx2 -mfma -mf16c)
+  instruction_set(avx_vnni EXTENDS avx2 FLAGS -mavxvnni)
+  instruction_set(avx512 BITS 512 FLAGS ${avx2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  instruction_set(avx512_vnni EXTENDS avx512 FLAGS -mavx512vnni)
+  instruction_set(avx512_bf16 EXTENDS avx512_vnni FLAGS -mavx512bf16)
+endif()
+
+function(add_instruction_set target name)
+  if(TARGET ${name})
+    return()
+  endif()
   add_library(${name} OBJECT ${VECTOR_SOURCES})
+  if(name STREQUAL ${name}_ROOT)
+    target_sources(${name} PRIVATE ${FLOAT_SOURCES})
+  endif()
   target_include_directories(${name} PRIVATE ${CSRC})
-  target_compile_definitions(${name} PRIVATE FAC_ISA=${name} FAC_BITS=${bits})
-  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wno-psabi ${ARGN})
-  # Unlike target_sources, this puts the object after the target's own on the linker's command line.
-  target_link_libraries(${target} PRIVATE $<TARGET_OBJECTS:${name}>)
-  add_dependencies(${target} ${name})
+  target_compile_definitions(${name} PRIVATE
+    FAC_ISA=${name} FAC_BASE=${${name}_EXTENDS} FAC_ROOT=${${name}_ROOT} FAC_BITS=${${name}_BITS})
+  target_compile_options(${name} PRIVATE
+    -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wno-psabi ${${name}_FLAGS})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${name}>)
+  add_instruction_set(${target} ${${name}_EXTENDS})
 endfunction()
 
 function(add_kernels target)
   target_sources(${target} PRIVATE ${SHARED_SOURCES})
-  target_include_directories(${target} PRIVATE ${CSRC})
+  target_include_directories(${target} PRIVATE ${CSRC} ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(${target} PRIVATE Threads::Threads)
-  # Add these from the oldest instruction set to the newest. Of a standard library function that several builds
-  # instantiate, the linker keeps the first copy, and every later build's processor can run that one.
-  add_instruction_set(${target} baseline 128)
-  if(FAC_X86)
-    set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
-    set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-    add_instruction_set(${target} avx2 256 ${AVX2})
-    add_instruction_set(${target} avx512 512 ${AVX512})
-    add_instruction_set(${target} avx512_bf16 512 ${AVX512} -mavx512bf16 -mavx512vnni -DFAC_BF16_DOT)
-    target_compile_definitions(${target} PRIVATE FAC_X86)
-  endif()
+  add_instruction_set(${target} baseline)
+  foreach(name ${KNOWN_INSTRUCTION_SETS})
+    if(NOT TARGET ${name} AND (FAC_INSTRUCTION_SETS STREQUAL "all" OR name IN_LIST FAC_INSTRUCTION_SETS))
+      # An older compiler builds the instruction sets that it knows.
+      list(GET ${name}_FLAGS -1 newest_flag)
+      check_cxx_compiler_flag(${newest_flag} FAC_COMPILES_${name})
+      if(FAC_COMPILES_${name})
+        add_instruction_set(${target} ${name})
+      endif()
+    endif()
+  endforeach()
+  foreach(name ${KNOWN_INSTRUCTION_SETS})
+    if(TARGET ${name})
+      string(APPEND builds "FAC_BUILD(${name})\n")
+    endif()
+  endforeach()
+  file(CONFIGURE OUTPUT builds.inc CONTENT "${builds}")
 endfunction()

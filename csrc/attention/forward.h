@@ -16,3 +16,8 @@ RunTask decode_for(const Problem& problem);
 Index direct_rows(const Problem& problem);
 
 }  // namespace fac::FAC_ISA
+
+namespace fac::FAC_BASE {
+FAC_ISA::RunTask prefill_for(const Problem& problem);
+FAC_ISA::RunTask decode_for(const Problem& problem);
+}  // namespace fac::FAC_BASE

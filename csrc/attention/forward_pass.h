@@ -6,7 +6,7 @@
 #include "attention/results.h"
 #include "attention/softmax.h"
 #include "attention/tiles.h"
-#include "matmul/gemm.h"
+#include "matmul/matmul.h"
 #include "runtime/threads.h"
 
 namespace fac::FAC_ISA {

@@ -30,23 +30,6 @@ FAC_INLINE void sum_weighted_rows(Index rows, Index width, const float* weights,
   }
 }
 
-// An ordinary store first reads the line that it overwrites. This needs an aligned address, and a fence afterwards.
-FAC_INLINE void store_past_caches(float* address, Floats value) {
-#if FAC_BITS == 512
-  _mm512_stream_ps(address, value);
-#elif FAC_BITS == 256
-  _mm256_stream_ps(address, value);
-#else
-  store(address, value);
-#endif
-}
-
-FAC_INLINE void fence_stores() {
-#if FAC_BITS > 128
-  _mm_sfence();
-#endif
-}
-
 // While it writes one head's state, it fetches that of the next, if this thread goes on to it.
 inline void delta_rule_by_steps(const DeltaTask& task, bool next_head_follows) {
   constexpr double kMostCachedBytes = 4 << 20;  // of all final states

@@ -1,19 +1,28 @@
-// The functions that each instruction set's build defines. FAC_ISA names its namespace.
+// The functions that the builds for the instruction sets define, each in its own namespace.
 #pragma once
 
 #include "runtime/tensor.h"
 
 namespace fac {
+
 struct DeltaProblem;
 struct Problem;
-}  // namespace fac
 
-namespace fac::FAC_ISA {
-
+namespace FAC_ISA {
 void forward(const Problem& problem, int threads);
 void backward(const Problem& problem, int threads);
-void delta_rule(const DeltaProblem& problem, int threads);
-double peak_gflops(bool bfloat16, int threads);
+double peak_gflops(bool narrow, int threads);
 double read_bandwidth(int threads);
+}  // namespace FAC_ISA
 
-}  // namespace fac::FAC_ISA
+// The build that this one extends, or else itself.
+namespace FAC_BASE {
+void backward(const Problem& problem, int threads);
+}
+
+// The first build of that chain, which alone compiles what uses only fp32.
+namespace FAC_ROOT {
+void delta_rule(const DeltaProblem& problem, int threads);
+}
+
+}  // namespace fac

@@ -1,14 +1,13 @@
-// Compiled once for each instruction set. FAC_ISA names the namespace, and vec.h reads the other settings.
+// Compiled once for each instruction set. FAC_ISA names the namespace.
 #include "runtime/kernels.h"
 
 #include "runtime/entries.h"
 
-#define FAC_QUOTE(name) #name
 #define FAC_NAME(name) FAC_QUOTE(name)
 
 namespace fac::FAC_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels{FAC_NAME(FAC_ISA), forward, backward, peak_gflops, read_bandwidth, delta_rule};
+const Kernels kernels{FAC_NAME(FAC_ISA), forward, backward, peak_gflops, read_bandwidth, FAC_ROOT::delta_rule};
 
 }  // namespace fac::FAC_ISA

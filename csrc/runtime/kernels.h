@@ -10,10 +10,12 @@ struct Kernels {
   const char* name;
   void (*forward)(const Problem&, int threads);
   void (*backward)(const Problem&, int threads);
-  double (*peak_gflops)(bool bfloat16, int threads);
-  double (*read_bandwidth)(int threads);  // GB/s
+  double (*peak_gflops)(bool narrow, int threads);  // of the fastest instruction for fp32, or for 16-bit types
+  double (*read_bandwidth)(int threads);            // GB/s
   void (*delta_rule)(const DeltaProblem&, int threads);
 };
+
+std::vector<const Kernels*> built_kernels();
 
 // The builds that this processor can run, the best first.
 const std::vector<const Kernels*>& supported_kernels();

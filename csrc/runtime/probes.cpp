@@ -2,14 +2,15 @@
 #include <chrono>
 #include <vector>
 
+#include "matmul/matmul.h"
 #include "runtime/entries.h"
 #include "runtime/threads.h"
-#include "simd/vec.h"
 
 namespace fac::FAC_ISA {
 
 // The shortest of `runs` runs of `task` on every thread at once, in seconds.
-inline double best_time(int runs, int threads, const std::function<float(Index)>& task) {
+template <class Task>
+double best_time(int runs, int threads, Task task) {
   double best = 1e30;
   for (int run = 0; run < runs; ++run) {
     const auto start = std::chrono::steady_clock::now();
@@ -19,36 +20,34 @@ inline double best_time(int runs, int threads, const std::function<float(Index)>
   return best;
 }
 
+// The products' own inner loop, on operands that stay in L1.
 template <class Word>
-double multiply_add_gflops(int threads, int per_word) {
-  constexpr int kChains = kRegisters == 32 ? 16 : 12;
-  constexpr Index kSteps = 1 << 22;
+double gflops(int threads) {
+  constexpr Index kSteps = 1 << 21;
   // The runs are short, and in the first few the threads may still share a core.
-  const double seconds = best_time(35, threads, [](Index) {
-    volatile Word unknown = 0;
-    Floats sums[kChains];
-    for (Floats& sum : sums) sum = splat(float(unknown));
-    const auto factor = splat(Word(unknown));
+  const double seconds = best_time(25, threads, [](Index) {
+    static const volatile Word unknown[kTileRows + kTileVectors] = {};
+    Sums<Word> sums[kTileRows][kTileVectors] = {}, total{};
     for (Index step = 0; step < kSteps; ++step) {
-      FAC_UNROLL
-      for (Floats& sum : sums) {
-        // Without a fused instruction, the compiler would hoist a product that did not involve the sum.
-        sum = kLanes == 4 ? sum * bits_as<Floats>(factor) + bits_as<Floats>(factor) : multiply_add(factor, factor, sum);
-      }
+      add_outer_product(
+          sums, [&](int i) FAC_LAMBDA { return splat(Word(unknown[i])); },
+          [&](int j) FAC_LAMBDA { return splat(Word(unknown[kTileRows + j])); });
     }
-    Floats total{};
     FAC_UNROLL
-    for (const Floats& sum : sums) total += sum;
-    return sum_of(total);
+    for (int i = 0; i < kTileRows; ++i) {
+      FAC_UNROLL
+      for (int j = 0; j < kTileVectors; ++j) total += sums[i][j];
+    }
+    return float(fold(total, kAdd));
   });
-  return 2e-9 * per_word * kLanes * kChains * kSteps * threads / seconds;
+  return 2e-9 * kPerWord<Word> * kTileRows * kPanel * kSteps * threads / seconds;
 }
 
-double peak_gflops([[maybe_unused]] bool bfloat16, int threads) {
-#ifdef FAC_BF16_DOT
-  if (bfloat16) return multiply_add_gflops<uint32_t>(threads, 2);
-#endif
-  return multiply_add_gflops<float>(threads, 1);
+double peak_gflops(bool narrow, int threads) {
+  double best = gflops<float>(threads);
+  if constexpr (kFast<Int16Pair>) best = narrow ? std::max(best, gflops<Int16Pair>(threads)) : best;
+  if constexpr (kFast<Bf16Pair>) best = narrow ? std::max(best, gflops<Bf16Pair>(threads)) : best;
+  return best;
 }
 
 double read_bandwidth(int threads) {

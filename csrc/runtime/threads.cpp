@@ -33,7 +33,8 @@ struct FlushDenormals {
 
 struct Job {
   const Index count;
-  const std::function<void(Index)>& task;
+  void (*const run)(const void*, Index);
+  const void* const task;
   std::atomic<Index> next{0};
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
@@ -42,7 +43,7 @@ struct Job {
     Job& job = *static_cast<Job*>(address);
     [[maybe_unused]] const FlushDenormals flush;
     try {
-      for (Index i; !job.failed && (i = job.next++) < job.count;) job.task(i);
+      for (Index i; !job.failed && (i = job.next++) < job.count;) job.run(job.task, i);
     } catch (...) {
       if (!job.failed.exchange(true)) job.error = std::current_exception();
     }
@@ -70,8 +71,8 @@ void share_openmp_pool(void* gomp_parallel) {
 #endif
 }
 
-void parallel_for(Index count, int threads, const std::function<void(Index)>& task) {
-  Job job{count, task};
+void parallel_for(Index count, int threads, void (*run)(const void*, Index), const void* task) {
+  Job job{count, run, task};
   if (threads <= 1 || count <= 1) {
     Job::work(&job);
   } else if (const GompParallel parallel = openmp) {

@@ -7,35 +7,6 @@
 
 namespace fac::FAC_ISA {
 
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
-
-FAC_INLINE Words widen(Halves x) {
-#if FAC_BITS == 512
-  return bits_as<Words>(_mm512_cvtepu16_epi32(bits_as<__m256i>(x)));
-#elif FAC_BITS == 256
-  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(x)));
-#else
-  return __builtin_convertvector(x, Words);
-#endif
-}
-
-FAC_INLINE Floats from_float16(Halves x) {
-#if FAC_BITS == 512
-  return _mm512_cvtph_ps(bits_as<__m256i>(x));
-#elif FAC_BITS == 256
-  return _mm256_cvtph_ps(bits_as<__m128i>(x));
-#elif defined(__aarch64__)
-  using Native = __fp16 __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(bits_as<Native>(x), Floats);
-#else
-  const Ints wide = bits_as<Ints>(widen(x)), magnitude = wide & 0x7fff;
-  const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
-  const Ints small = bits_as<Ints>(to_floats(magnitude) * 0x1p-24f);
-  return bits_as<Floats>(bits_as<Words>(magnitude < 0x400 ? small : normal) | bits_as<Words>(wide & 0x8000) << 16);
-#endif
-}
-
 // A format's `load` reads channels c to c + kLanes of a row, for c at the start of a byte.
 
 struct Float32 {
@@ -58,16 +29,7 @@ struct Float64 {
 struct BFloat16 {
   using Word = float;
   static constexpr int kBits = 16;
-  static FAC_INLINE Floats load(const char* row, Index c) {
-#if FAC_BITS == 256
-    // The load duplicates for free, which leaves one shuffle in place of a widening and a shift.
-    const __m256i both = _mm256_broadcastsi128_si256(read<__m128i>(row + 2 * c));
-    const Ints order = ints_from([](int lane) { return 0x01008080 + lane * 0x02020000; });
-    return bits_as<Floats>(_mm256_shuffle_epi8(both, bits_as<__m256i>(order)));
-#else
-    return bits_as<Floats>(widen(read<Halves>(row + 2 * c)) << 16);
-#endif
-  }
+  static FAC_INLINE Floats load(const char* row, Index c) { return load_bfloat16(row + 2 * c); }
   static FAC_INLINE Halves narrow(Floats x) {
     const Words bits = bits_as<Words>(x), nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(x == x ? nearest_even : 0x7fc0, Halves);
@@ -78,34 +40,13 @@ struct Float16 {
   using Word = float;
   static constexpr int kBits = 16;
   static FAC_INLINE Floats load(const char* row, Index c) { return from_float16(read<Halves>(row + 2 * c)); }
-  static FAC_INLINE Halves narrow(Floats x) {
-#if FAC_BITS == 512
-    return bits_as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#elif FAC_BITS == 256
-    return bits_as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#else
-    const Words bits = bits_as<Words>(x), magnitude = bits & 0x7fffffff;
-    // Adding 1/2 makes the hardware round a subnormal to a multiple of 2^-24.
-    const Words small = bits_as<Words>(bits_as<Floats>(magnitude) + 0.5f) - (126u << 23);
-    const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const Words finite = magnitude < 113u << 23 ? small : magnitude < 143u << 23 ? normal : 0x7c00;
-    return __builtin_convertvector((x == x ? finite : 0x7e00) | (bits >> 16 & 0x8000), Halves);
-#endif
-  }
+  static FAC_INLINE Halves narrow(Floats x) { return to_float16(x); }
 };
 
 struct Int8 {
   using Word = float;
   static constexpr int kBits = 8;
-  static FAC_INLINE Floats load(const char* row, Index c) {
-#if FAC_BITS == 512
-    return to_floats(bits_as<Ints>(_mm512_cvtepi8_epi32(read<__m128i>(row + c))));
-#elif FAC_BITS == 256
-    return to_floats(bits_as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(row + c)))));
-#else
-    return to_floats(__builtin_convertvector(read<Bytes>(row + c), Ints));
-#endif
-  }
+  static FAC_INLINE Floats load(const char* row, Index c) { return to_floats(load_int8_as_ints(row + c)); }
 };
 
 struct Int4 {
@@ -130,15 +71,8 @@ struct Float8 {
   using Word = float;
   static constexpr int kBits = 8;
   static FAC_INLINE Floats load(const char* row, Index c) {
-#if FAC_BITS == 512
-    const Halves signed_bytes = bits_as<Halves>(_mm256_cvtepi8_epi16(read<__m128i>(row + c)));
-#elif FAC_BITS == 256
-    const Halves signed_bytes = bits_as<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(row + c))));
-#else
-    const Halves signed_bytes = __builtin_convertvector(read<Bytes>(row + c), Halves);
-#endif
     // The shift copies the sign into the exponent's top bit. Adding 0x80 carries into that bit only for NaN.
-    const Halves shifted = signed_bytes << 7;
+    const Halves shifted = load_int8_as_halves(row + c) << 7;
     return from_float16(shifted ^ ((shifted + 0x80) & 0x4000));
   }
 };

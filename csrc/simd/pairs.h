@@ -1,5 +1,4 @@
 // Two 16-bit values to a word, for the dot-product instructions, which do twice the work of a multiply-add.
-// A uint32_t holds two bf16, whose products are summed in fp32. An int32_t holds two int16, summed in int32.
 #pragma once
 
 #include <limits>
@@ -8,14 +7,6 @@
 #include "simd/vec_math.h"
 
 namespace fac::FAC_ISA {
-
-using Shorts = int16_t __attribute__((vector_size(FAC_BITS / 8)));
-
-template <class Word>
-constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
-
-template <class Word>
-using Sums = std::conditional_t<std::is_same_v<Word, int32_t>, Ints, Floats>;
 
 // The 16-bit lane that word `word` of interleave<Half> takes from each side. The instruction works within 128 bits.
 constexpr int interleaved_lane(int half, int word) { return word / 4 * 8 + half * 4 + word % 4; }
@@ -33,21 +24,19 @@ FAC_INLINE Vector interleave(Vector a, Vector b) {
 
 constexpr int even_lane(int lane) { return 2 * lane; }
 
+FAC_INLINE Packed<Int16Pair> round_to(Int16Pair, Floats first, Floats second) {
+  return {Words(shuffle<even_lane>(Shorts(first + kRounder), Shorts(second + kRounder)))};
+}
+
 // Rounds 2 * kLanes floats, in order. For integers, they must fit.
 template <class Word>
-FAC_INLINE auto to_pairs(Floats first, Floats second) {
-  if constexpr (std::is_same_v<Word, int32_t>) {
-    return bits_as<Ints>(shuffle<even_lane>(bits_as<Shorts>(first + kRounder), bits_as<Shorts>(second + kRounder)));
-  } else {
-#ifdef FAC_BF16_DOT
-    return bits_as<Words>(_mm512_cvtne2ps_pbh(second, first));
-#endif
-  }
+FAC_INLINE Packed<Word> to_pairs(Floats first, Floats second) {
+  return round_to(Word(), first, second);
 }
 
 // Turns `count` floats into int16, at half the offset, with the largest at the end of the range. Returns the value of
 // one step, which is not finite unless all the floats are.
-FAC_INLINE float quantize(const float* values, Index count, int32_t* out) {
+FAC_INLINE float quantize(const float* values, Index count, Int16Pair* out) {
   Ints largest{};  // as integers, NaN is the largest of all
   for (Index c = 0; c < count; c += kLanes) {
     const Ints magnitude = bits_as<Ints>(load(values + c)) & 0x7fffffff;
@@ -56,7 +45,7 @@ FAC_INLINE float quantize(const float* values, Index count, int32_t* out) {
   const float step = std::max(bits_as<float>(fold(largest, [](Ints a, Ints b) { return a > b ? a : b; })) / 32767,
                               std::numeric_limits<float>::min());
   for (Index c = 0; c < count; c += 2 * kLanes) {
-    store(out + c / 2, to_pairs<int32_t>(load(values + c) * (1 / step), load(values + c + kLanes) * (1 / step)));
+    store(out + c / 2, to_pairs<Int16Pair>(load(values + c) * (1 / step), load(values + c + kLanes) * (1 / step)));
   }
   return step;
 }
@@ -77,54 +66,40 @@ FAC_INLINE void load_pairs(const Tensor& x, const char* row, Index channels, voi
 // These formats' `load` reads the 2 * kLanes channels from c on. Its lane i holds channel c + channel(i).
 
 struct BFloat16Pairs {
-  using Word = uint32_t;
+  using Word = Bf16Pair;
   static constexpr int kBits = 16;
   static constexpr int channel(int lane) { return lane; }
-  static FAC_INLINE Words load(const char* row, Index c) { return read<Words>(row + 2 * c); }
+  static FAC_INLINE Packed<Word> load(const char* row, Index c) { return {read<Words>(row + 2 * c)}; }
 };
 
-#if FAC_BITS > 128
 struct Int8Pairs {
-  using Word = int32_t;
+  using Word = Int16Pair;
   static constexpr int kBits = 8;
   static constexpr int channel(int lane) { return lane; }
-  static FAC_INLINE Ints load(const char* row, Index c) {
-#if FAC_BITS == 512
-    return bits_as<Ints>(_mm512_cvtepi8_epi16(read<__m256i>(row + c)));
-#else
-    return bits_as<Ints>(_mm256_cvtepi8_epi16(read<__m128i>(row + c)));
-#endif
-  }
+  static FAC_INLINE Packed<Word> load(const char* row, Index c) { return {Words(load_int8_as_shorts(row + c))}; }
 };
 
 // Each quarter of the vector gets all the bytes, and keeps one of every four channels.
 struct Int4Pairs {
-  using Word = int32_t;
+  using Word = Int16Pair;
   static constexpr int kBits = 4;
   static constexpr int channel(int lane) { return lane % (kLanes / 2) * 4 + lane / (kLanes / 2); }
-  static FAC_INLINE Ints load(const char* row, Index c) {
-#if FAC_BITS == 512
-    const Words copies = bits_as<Words>(_mm512_broadcast_i32x4(read<__m128i>(row + (c >> 1))));
-#else
-    const Words copies = bits_as<Words>(_mm256_set1_epi64x(read<int64_t>(row + (c >> 1))));
-#endif
+  static FAC_INLINE Packed<Word> load(const char* row, Index c) {
+    const Words copies = load_in_each_quarter(row + (c >> 1));
     const Words to_top = bits_as<Words>(ints_from([](int lane) { return 12 - lane / (kLanes / 4) * 4; }));
-    return bits_as<Ints>(bits_as<Shorts>(copies << to_top) >> 12);
+    return {Words(Shorts(copies << to_top) >> 12)};
   }
 };
-#endif
 
 // Calls body(Format()) for the format that reads this type as vectors of Word.
 template <class Word, class Body>
 FAC_INLINE void with_format_of(Dtype dtype, Body body) {
   if constexpr (std::is_same_v<Word, float>) {
     with_format(dtype, body);
-  } else if constexpr (std::is_same_v<Word, uint32_t>) {
+  } else if constexpr (std::is_same_v<Word, Bf16Pair>) {
     body(BFloat16Pairs());
   } else {
-#if FAC_BITS > 128
     dtype == Dtype::int8 ? body(Int8Pairs()) : body(Int4Pairs());
-#endif
   }
 }
 

@@ -1,43 +1,29 @@
-// Vectors in the compiler's portable types. Intrinsics appear only where those give poor code.
-// FAC_BITS is 512 for AVX-512, 256 for AVX2 and 128 for the baseline. FAC_BF16_DOT adds the bf16 dot product,
-// and VNNI, which every processor with it has.
+// Operations on vectors. Those that need intrinsics come from the file named after this build's instruction set.
 #pragma once
 
-#include <type_traits>
-#include <utility>
+#include "simd/types.h"
 
-#include "runtime/tensor.h"
-
-#if FAC_BITS > 128
-#include <immintrin.h>
-#endif
-
-#define FAC_INLINE inline __attribute__((always_inline))
-#define FAC_LAMBDA __attribute__((always_inline))
-#define FAC_UNROLL _Pragma("GCC unroll 16")
+// clang-format off
+#define FAC_HEADER(name) FAC_QUOTE(simd/name.h)
+// clang-format on
+#include FAC_HEADER(FAC_ISA)
 
 namespace fac::FAC_ISA {
 
-constexpr int kLanes = FAC_BITS / 32;
-#if FAC_BITS == 512 || defined(__aarch64__)
-constexpr int kRegisters = 32;
-#else
-constexpr int kRegisters = 16;
-#endif
-
-using Floats = float __attribute__((vector_size(FAC_BITS / 8)));
-using Ints = int32_t __attribute__((vector_size(FAC_BITS / 8)));
-using Words = uint32_t __attribute__((vector_size(FAC_BITS / 8)));
-
-template <class To, class From>
-FAC_INLINE To bits_as(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  return read<To>(&from);
-}
+#define FAC_JOIN(a, b) a##b
+#define FAC_TRAITS(name) FAC_JOIN(name, _traits)
+template <class Word>
+constexpr bool kBrings = FAC_TRAITS(FAC_ISA)::Brought::kHas<Word>;
+template <class Word>
+constexpr bool kFused = FAC_TRAITS(FAC_ISA)::Fused::kHas<Word>;
+template <class Word>
+constexpr bool kFast = FAC_TRAITS(FAC_ISA)::Fast::kHas<Word>;
 
 FAC_INLINE Floats load(const float* address) { return read<Floats>(address); }
 FAC_INLINE Words load(const uint32_t* address) { return read<Words>(address); }
 FAC_INLINE Ints load(const int32_t* address) { return read<Ints>(address); }
+FAC_INLINE Packed<Bf16Pair> load(const Bf16Pair* address) { return {read<Words>(address)}; }
+FAC_INLINE Packed<Int16Pair> load(const Int16Pair* address) { return {read<Words>(address)}; }
 
 template <class Vector>
 FAC_INLINE void store(void* address, Vector value) {
@@ -47,83 +33,15 @@ FAC_INLINE void store(void* address, Vector value) {
 FAC_INLINE Floats splat(float value) { return value - Floats{}; }
 FAC_INLINE Words splat(uint32_t value) { return value - Words{}; }
 FAC_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+FAC_INLINE Packed<Bf16Pair> splat(Bf16Pair value) { return {splat(uint32_t(value))}; }
+FAC_INLINE Packed<Int16Pair> splat(Int16Pair value) { return {splat(uint32_t(value))}; }
 FAC_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
-
-template <class Pick, std::size_t... Lane>
-FAC_INLINE Ints ints_from(Pick pick, std::index_sequence<Lane...>) {
-  return Ints{pick(Lane)...};
-}
-
-// {pick(0), pick(1), ...}
-template <class Pick>
-FAC_INLINE Ints ints_from(Pick pick) {
-  return ints_from(pick, std::make_index_sequence<kLanes>());
-}
 
 FAC_INLINE Ints lane_numbers() {
   return ints_from([](int lane) { return lane; });
 }
 
-// A NaN in b comes through; one in a does not.
-FAC_INLINE Floats maximum(Floats a, Floats b) {
-#if FAC_BITS == 512
-  return _mm512_max_ps(a, b);
-#elif FAC_BITS == 256
-  return _mm256_max_ps(a, b);
-#else
-  return a > b ? a : b;
-#endif
-}
-
-FAC_INLINE Floats minimum(Floats a, Floats b) {
-#if FAC_BITS == 512
-  return _mm512_min_ps(a, b);
-#elif FAC_BITS == 256
-  return _mm256_min_ps(a, b);
-#else
-  return a < b ? a : b;
-#endif
-}
-
-// Makes the compiler compute x here. It would rather finish one chain of steps before it begins the next.
-template <class Vector>
-FAC_INLINE void keep_in_order([[maybe_unused]] Vector x) {
-#if FAC_BITS == 256 || defined(__AVX512F__)
-  asm volatile("" : : "v"(x));
-#endif
-}
-
 FAC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
-
-#ifdef FAC_BF16_DOT
-// Each word holds two bf16 values.
-FAC_INLINE Floats multiply_add(Words a, Words b, Floats sum) {
-  return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
-}
-
-// Each word holds two int16 values.
-FAC_INLINE Ints multiply_add(Ints a, Ints b, Ints sum) {
-  return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sum), bits_as<__m512i>(a), bits_as<__m512i>(b)));
-}
-
-// Whether multiply_add can give this sum. If not, there is multiply_pairs.
-template <class Sum>
-constexpr bool kFuses = true;
-#else
-template <class Sum>
-constexpr bool kFuses = !std::is_same_v<Sum, Ints>;
-#endif
-
-#if FAC_BITS > 128
-// Each word holds two int16 values, whose products are added.
-FAC_INLINE Ints multiply_pairs(Ints a, Ints b) {
-#if FAC_BITS == 512
-  return bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
-#else
-  return bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
-#endif
-}
-#endif
 
 template <int (*Source)(int), class Vector, std::size_t... Lane>
 FAC_INLINE Vector shuffle(Vector a, Vector b, std::index_sequence<Lane...>) {

@@ -27,7 +27,7 @@ CONFIGURATIONS = {
     ),
 }
 TARGETS = [
-    *(f"address-{name}" for name in ("avx512_bf16", "avx512", "avx2", "baseline")),
+    *(f"address-{name}" for name in ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "baseline")),
     "thread-baseline",
     "aarch64-baseline",
 ]

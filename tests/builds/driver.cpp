@@ -93,7 +93,7 @@ DeltaProblem delta_rule_from(Fields& fields) {
 
 void run(const CallHeader& call, Fields& fields) {
   const std::string entry = call.entry, instruction_set = call.instruction_set;
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels : built_kernels()) {
     if (instruction_set != kernels->name) continue;
     if (entry == "forward") return kernels->forward(attention_from(fields), call.threads);
     if (entry == "backward") return kernels->backward(attention_from(fields), call.threads);
@@ -108,7 +108,7 @@ void run(const CallHeader& call, Fields& fields) {
 int main() {
   using namespace fac;
   std::string names;
-  for (const Kernels* kernels : supported_kernels()) names += kernels->name + std::string(" ");
+  for (const Kernels* kernels : built_kernels()) names += kernels->name + std::string(" ");
   send_text(names);
   for (CallHeader call; std::fread(&call, sizeof call, 1, stdin);) {
     Fields fields(call.fields);

@@ -207,6 +207,7 @@ class BackwardPass {
 };
 
 void backward(const Problem& problem, int threads) {
+  if constexpr (!kBrings<float>) return FAC_BASE::backward(problem, threads);
   const BackwardSchedule schedule = schedule_backward(problem, threads);
   for (Index round = 0; round < schedule.rounds; ++round) {
     parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {

@@ -5,13 +5,14 @@
 namespace fac::FAC_ISA {
 
 RunTask decode_for(const Problem& problem) {
-#ifdef FAC_BF16_DOT
-  if (DirectProducts<uint32_t>::can_run(problem)) return ForwardPass<DirectProducts<uint32_t>>::run;
-#endif
-#if FAC_BITS > 128
-  if (DirectProducts<int32_t>::can_run(problem)) return ForwardPass<DirectProducts<int32_t>>::run;
-#endif
-  return ForwardPass<DirectProducts<float>>::run;
+  if constexpr (kBrings<Bf16Pair>) {
+    if (DirectProducts<Bf16Pair>::can_run(problem)) return ForwardPass<DirectProducts<Bf16Pair>>::run;
+  }
+  if constexpr (kBrings<Int16Pair>) {
+    if (DirectProducts<Int16Pair>::can_run(problem)) return ForwardPass<DirectProducts<Int16Pair>>::run;
+  }
+  if constexpr (kBrings<float>) return ForwardPass<DirectProducts<float>>::run;
+  return FAC_BASE::decode_for(problem);
 }
 
 Index direct_rows(const Problem& problem) { return DirectProducts<float>::can_run(problem) ? kDirectRows : 0; }

@@ -16,7 +16,7 @@ constexpr Index kDirectRows = 16;  // with more rows to a key, packing pays
 // rounded to 16 bits of their largest.
 template <class Word>
 class DirectProducts {
-  static constexpr bool kIntegers = std::is_same_v<Word, int32_t>;
+  static constexpr bool kIntegers = std::is_same_v<Word, Int16Pair>;
   static constexpr Index kStep = kGroup<Word>;
 
  public:

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/softmax.h"
-#include "matmul/gemm.h"
+#include "matmul/matmul.h"
 #include "simd/pairs.h"
 
 namespace fac::FAC_ISA {
@@ -71,7 +71,7 @@ __attribute__((noinline)) void dot_keys(const Run& run, ForwardRow* const* rows,
   for (int i = 0; i < Rows; ++i) {
     for (Index n = 0; n < kRun; n += kLanes) {
       const auto sums = fold_each<kLanes, kKeys>(partial[i] + n / kKeys, kAdd);
-      if constexpr (std::is_same_v<Word, int32_t>) {
+      if constexpr (std::is_same_v<Word, Int16Pair>) {
         const float step = read<float>(queries[i] + ceil_div(channels, kStep) * kLanes);
         store(lines + i * kLineStride + n, to_floats(sums) * step);
       } else {
@@ -86,7 +86,7 @@ __attribute__((noinline)) void dot_keys(const Run& run, ForwardRow* const* rows,
 template <class Format, int Rows, int Vectors, class Word>
 FAC_INLINE void weigh_values(const Run& run, ForwardRow* const* rows, const Word* weights, const float* steps,
                              const char* const* ahead, Index c) {
-  constexpr bool kIntegers = std::is_same_v<Word, int32_t>, kNarrowest = Vectors == kPerWord<Word>;
+  constexpr bool kIntegers = std::is_same_v<Word, Int16Pair>, kNarrowest = Vectors == kPerWord<Word>;
   constexpr Index kSpan = Vectors * kLanes, kStepBytes = kPerWord<Word> * kSpan * Format::kBits / 8;
   constexpr Index kDepth = kRun / kPerWord<Word>, kUnrolled = std::clamp<Index>(64 / kStepBytes, 2, kDepth);
   const Index channels = run.channels;

@@ -139,7 +139,7 @@ class PackedProducts {
       if constexpr (kPerWord<Word> == 2) {
         // A word pairs one channel of two keys. The floats came from bf16, so their low halves are zero.
         for (Index c = 0; c < v_columns_; c += kLanes) {
-          store(staged_ + c, load(staged_ + c) >> 16 | load(staged_ + v_columns_ + c));
+          store(staged_ + c, read<Words>(staged_ + c) >> 16 | read<Words>(staged_ + v_columns_ + c));
         }
       }
       values_.set_row(first / kPerWord<Word>, staged_, v_columns_);

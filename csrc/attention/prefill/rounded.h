@@ -9,7 +9,6 @@
 
 namespace fac::FAC_ISA {
 
-#if FAC_BITS == 256
 class RoundedProducts : public PackedProducts<float> {
  public:
   static bool can_run(const Problem& problem) {
@@ -20,8 +19,8 @@ class RoundedProducts : public PackedProducts<float> {
       : PackedProducts(problem, task, scratch),
         words_(round_up(ceil_div(head_dim_, 2), kLanes)),
         limit_(kMostScoreStep / std::abs(ScoreRules(problem, task.sequence, head_).scale)),
-        rounded_{scratch.take<int32_t>(Panels<int32_t>::words(words_, kTileKeys)), words_},
-        staged_keys_(scratch.take<int32_t>(kLanes * words_)),
+        rounded_{scratch.take<Int16Pair>(Panels<Int16Pair>::words(words_, kTileKeys)), words_},
+        staged_keys_(scratch.take<Int16Pair>(kLanes * words_)),
         floats_(scratch.take<float>(kBlockRows * 2 * words_)) {}
 
   Index query_words() const { return words_ + kLanes; }  // the step follows, and is zero until the query is rounded
@@ -33,7 +32,7 @@ class RoundedProducts : public PackedProducts<float> {
 
   void start_tile(Range keys) {
     locate(keys);
-    int32_t* rows[kLanes];
+    Int16Pair* rows[kLanes];
     for (Index i = 0; i < kLanes; ++i) rows[i] = staged_keys_ + i * words_;
     for (Index first = 0; first < count_; first += kLanes) {
       const Index count = std::min<Index>(kLanes, count_ - first);
@@ -49,11 +48,12 @@ class RoundedProducts : public PackedProducts<float> {
     pack_values();
   }
 
+  template <class Pair = Int16Pair>
   void multiply_keys(Block& block) {
-    int32_t *queries[kBlockRows], *fresh[kBlockRows];
+    Int16Pair *queries[kBlockRows], *fresh[kBlockRows];
     Index count = 0;
     for (Index i = 0; i < block.count; ++i) {
-      fresh[count] = queries[i] = static_cast<int32_t*>(block.rows[i]->q);
+      fresh[count] = queries[i] = static_cast<Int16Pair*>(block.rows[i]->q);
       count += step_of(*block.rows[i]) == 0;
     }
     for (Index first = 0; first < count; first += kLanes) {
@@ -63,7 +63,7 @@ class RoundedProducts : public PackedProducts<float> {
     }
     float steps[kBlockRows], largest = 0;
     for (Index i = 0; i < block.count; ++i) largest = std::max(largest, steps[i] = step_of(*block.rows[i]));
-    multiply_rows(block, queries, rounded_, ceil_div(head_dim_, 2),
+    multiply_rows(block, queries, static_cast<const Panels<Pair>&>(rounded_), ceil_div(head_dim_, 2),
                   [lines = block.lines, &steps, key_steps = steps_](Index i, Index j, Ints sum) FAC_LAMBDA {
                     store(lines + i * kLineStride + j, to_floats(sum) * (load(key_steps + j) * steps[i]));
                   });
@@ -83,9 +83,9 @@ class RoundedProducts : public PackedProducts<float> {
 
   // Turns up to kLanes rows from bf16 into int16. Returns their steps, which are infinite unless the lengths are
   // finite.
-  Floats round_rows(int32_t* const* rows, Index count) const {
-    const auto even = [](const int32_t* pairs) { return bits_as<Floats>(read<Words>(pairs) << 16); };
-    const auto odd = [](const int32_t* pairs) { return bits_as<Floats>(read<Words>(pairs) & 0xffff0000); };
+  Floats round_rows(Int16Pair* const* rows, Index count) const {
+    const auto even = [](const Int16Pair* pairs) { return bits_as<Floats>(read<Words>(pairs) << 16); };
+    const auto odd = [](const Int16Pair* pairs) { return bits_as<Floats>(read<Words>(pairs) & 0xffff0000); };
     const Index words = words_;
     Floats sums[kLanes];
     for (Index i = 0; i < kLanes; ++i) {
@@ -100,7 +100,7 @@ class RoundedProducts : public PackedProducts<float> {
     const Words exponents = ((bits_as<Words>(squares) >> 23 & 0xff) + 1) / 2 + 49;
     const Floats inverses = bits_as<Floats>((254 - exponents) << 23);
     for (Index i = 0; i < count; ++i) {
-      for (int32_t *pairs = rows[i], *end = pairs + words; pairs < end; pairs += kLanes) {
+      for (Int16Pair *pairs = rows[i], *end = pairs + words; pairs < end; pairs += kLanes) {
         const Floats low = even(pairs) * inverses[i] + kRounder, high = odd(pairs) * inverses[i] + kRounder;
         store(pairs, (bits_as<Words>(low) & 0xffff) | bits_as<Words>(high) << 16);
       }
@@ -126,12 +126,11 @@ class RoundedProducts : public PackedProducts<float> {
 
   const Index words_;
   const float limit_;  // on the product of two steps
-  const Panels<int32_t> rounded_;
-  int32_t* const staged_keys_;
+  const Panels<Int16Pair> rounded_;
+  Int16Pair* const staged_keys_;
   float* const floats_;
   float steps_[kTileKeys], largest_step_ = 0;
   bool has_floats_ = false;
 };
-#endif
 
 }  // namespace fac::FAC_ISA

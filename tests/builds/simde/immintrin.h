@@ -5,6 +5,9 @@
 
 #include_next <immintrin.h>
 
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+
 #if FAC_BITS == 512 && !defined(FAC_EMULATED_AVX512)
 #define FAC_EMULATED_AVX512
 

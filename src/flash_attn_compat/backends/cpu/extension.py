@@ -52,8 +52,8 @@ def use_instruction_set(name: str) -> Iterator[None]:
 
 
 def peak_gflops(dtype: torch.dtype) -> float:
-    """Measured now, with independent multiply-adds on every thread."""
-    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), dtype == torch.bfloat16)
+    """The rate of the fastest instruction that could serve `dtype`, measured now on every thread."""
+    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), dtype.itemsize == 2)
 
 
 def read_bandwidth() -> float:

@@ -1,0 +1,30 @@
+// The matrix product. The kernels call `multiply`, and the build and the Word decide which instructions run.
+#pragma once
+
+#include "matmul/registers.h"
+
+namespace fac::FAC_ISA {
+
+// An engine multiplies one panel. It may read the left operand's rows up to a multiple of its kRowStep, and needs a
+// depth that is a multiple of its kDepthStep.
+template <class Word>
+struct Engine : RegisterEngine {};
+
+// Calls finish(i, j, sums) once for each i below `rows` and each vector of `columns`, where lane n of `sums` is the
+// sum over k below `depth` of left[i][k] * right[k][j + n]. For pairs, * is their dot product.
+//
+// `left` is a Matrix, and `right` is Panels or a Matrix by rows. Both ends of `columns` are multiples of kLanes, and
+// `depth` is at least 1. A sum starts at zero and goes in the order of k, so no other row or column changes its bits.
+// before_tile() is called every few hundred cycles, for prefetching.
+template <class Word, class RowStride, class DepthStride, class Right, class Finish, class BeforeTile = void (*)()>
+FAC_INLINE void multiply(
+    Index rows, Range columns, Index depth, Matrix<Word, RowStride, DepthStride> left, Right right, Finish finish,
+    BeforeTile before_tile = [] {}) {
+  for (Index first = columns.first, end; first < columns.end; first = end) {
+    end = std::min(columns.end, round_down(first, kPanel) + kPanel);
+    Engine<Word>::template multiply_panel<Word>(rows, {first, end}, depth, left, right.from(0, first), finish,
+                                                before_tile);
+  }
+}
+
+}  // namespace fac::FAC_ISA

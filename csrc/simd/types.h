@@ -1,0 +1,63 @@
+// The vector types, which are the compiler's portable ones, and what an instruction set says of itself.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "runtime/tensor.h"
+
+#define FAC_LAMBDA __attribute__((always_inline))
+#define FAC_UNROLL _Pragma("GCC unroll 16")
+
+namespace fac::FAC_ISA {
+
+constexpr int kLanes = FAC_BITS / 32;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+// A Word is what one lane of a product's operand holds: a float, or two 16-bit values for a dot-product instruction.
+enum class Bf16Pair : uint32_t {};   // summed in fp32
+enum class Int16Pair : uint32_t {};  // summed in int32
+
+template <class Pair>
+struct Packed {
+  Words bits;
+};
+
+template <class Word>
+constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
+
+template <class Word>
+using Sums = std::conditional_t<std::is_same_v<Word, Int16Pair>, Ints, Floats>;
+
+// A build extends another, FAC_BASE, or else that names the build itself. It compiles kernels only for the Words whose
+// instructions it brings, and hands other calls to its base.
+template <class... Word>
+struct WordList {
+  template <class Other>
+  static constexpr bool kHas = (std::is_same_v<Word, Other> || ...);
+};
+
+template <class To, class From>
+FAC_INLINE To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return read<To>(&from);
+}
+
+template <class Pick, std::size_t... Lane>
+FAC_INLINE Ints ints_from(Pick pick, std::index_sequence<Lane...>) {
+  return Ints{pick(Lane)...};
+}
+
+// {pick(0), pick(1), ...}
+template <class Pick>
+FAC_INLINE Ints ints_from(Pick pick) {
+  return ints_from(pick, std::make_index_sequence<kLanes>());
+}
+
+}  // namespace fac::FAC_ISA
