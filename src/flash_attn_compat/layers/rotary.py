@@ -1,12 +1,13 @@
 """Rotary position embedding, with flash-attn's names and signatures."""
 
 import torch
-from einops import rearrange
+from einops import rearrange, repeat
 from torch import Tensor
 
 from ..core.attention.rotary import rotate
 from ..core.checks import check_shape, check_tensor
 from ..ops.triton.rotary import apply_rotary, overwrite
+from ._derived_buffers import DerivedBuffers
 
 __all__ = [
     "ApplyRotaryEmb",
@@ -19,19 +20,21 @@ __all__ = [
     "apply_rotary_emb_kv_",
     "apply_rotary_emb_qkv_",
     "apply_rotary_emb_torch",
+    "rearrange",  # callers take these two from here, because upstream's module happens to import them
+    "repeat",
     "rotate_half",
 ]
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Give each pair of channels a quarter turn."""
+    """Rotate each pair of channels by 90 degrees."""
     pairs = "(n two)" if interleaved else "(two n)"
     first, second = rearrange(x, f"... {pairs} -> two ... n", two=2).unbind()
     return rearrange([-second, first], f"two ... n -> ... {pairs}")
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn x (batch, seqlen, heads, head_dim) by each token's own angles, ([batch,] seqlen, rotary_dim / 2)."""
+    """Rotate x (batch, seqlen, heads, head_dim) by each token's own angles, ([batch,] seqlen, rotary_dim / 2)."""
     return rotate(x.to(torch.promote_types(x.dtype, cos.dtype)), cos, sin, interleaved)
 
 
@@ -45,7 +48,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turn the first rotary_dim channels of x (batch, seqlen, heads, head_dim), or (total, ...) with `cu_seqlens`.
+    """Rotate the first rotary_dim channels of x (batch, seqlen, heads, head_dim), or (total, ...) with `cu_seqlens`.
 
     Token t of a sequence uses row `seqlen_offsets + t` of cos and sin (positions, rotary_dim / 2), which get no
     gradient. The offset is an int or (batch,). `interleaved` pairs neighbouring channels instead of the two halves.
@@ -67,7 +70,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Turn q and k in place, k by its own tables if they are given.
+    """Rotate q and k in place, k by its own tables if they are given.
 
     qkv is (batch, seqlen, 3, heads, head_dim), or with `num_heads_q` (batch, seqlen, heads_q + 2 * heads_k, head_dim).
     """
@@ -82,15 +85,15 @@ def apply_rotary_emb_qkv_(
         heads_k = (heads - num_heads_q) // 2
         q, k, v = qkv.split([num_heads_q, heads_k, heads_k], dim=2)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    turned_q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
-    turned_k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
-    return _repack(qkv, [(q, turned_q), (k, turned_k)], v)
+    rotated_q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
+    rotated_k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
+    return _repack(qkv, [(q, rotated_q), (k, rotated_k)], v)
 
 
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
-    """Turn the k of kv (batch, seqlen, 2, heads, head_dim) in place."""
+    """Rotate the k of kv (batch, seqlen, 2, heads, head_dim) in place."""
     check_tensor("kv", kv)
     check_shape("kv", kv, batch=None, seqlen=None, two=2, heads=None, head_dim=None)
     k, v = kv.unbind(2)
@@ -98,15 +101,15 @@ def apply_rotary_emb_kv_(
 
 
 def _repack(packed: Tensor, parts: list[tuple[Tensor, Tensor]], v: Tensor) -> Tensor:
-    """Overwrite each part with its turned form. Autograd does not see that, so it gets a copy with the history."""
+    """Overwrite each part with its rotated form. Autograd does not see that, so it gets a copy with the history."""
     result = packed
     if packed.requires_grad and torch.is_grad_enabled():
         join = torch.stack if packed.dim() == 5 else torch.cat
-        result = join([*(turned for _, turned in parts), v], dim=2)
+        result = join([*(rotated for _, rotated in parts), v], dim=2)
         overwrite(packed, result)
     else:
-        for part, turned in parts:
-            overwrite(part, turned)
+        for part, rotated in parts:
+            overwrite(part, rotated)
     return result
 
 
@@ -123,14 +126,17 @@ class ApplyRotaryEmbKV_:
     apply = staticmethod(apply_rotary_emb_kv_)
 
 
-class RotaryEmbedding(torch.nn.Module):
+class RotaryEmbedding(DerivedBuffers):
     """Rotary embedding that keeps its own tables. With `scale_base` it is XPos, which scales q and k inversely.
 
+    `pos_idx_in_fp32=False`, from before flash-attn 2.8, computes the angles in the dtype that the module was cast to.
     The attributes that start with an underscore keep upstream's names, because models subclass this and use them.
     """
 
     inv_freq: Tensor
     scale: Tensor | None
+    pos_idx_in_fp32 = True
+    _derived = ("inv_freq", "scale")
 
     def __init__(
         self,
@@ -139,14 +145,16 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
         super().__init__()
         if dim <= 0 or dim % 2:
             raise ValueError(f"dim is {dim}; it must be positive and even")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
+        self.pos_idx_in_fp32, self._follows_casts = pos_idx_in_fp32, not pos_idx_in_fp32
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
-        scale = None if scale_base is None else (self._even_channels(device) + 0.4 * dim) / (1.4 * dim)
-        self.register_buffer("scale", scale, persistent=False)
+        self.register_buffer("scale", None if scale_base is None else self._derive("scale", device), persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Tensor | None = None
         self._sin_cached: Tensor | None = None
@@ -161,7 +169,7 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Turn qkv in place, or with `kv`, q and kv. `max_seqlen` saves reading a tensor of offsets on the host."""
+        """Rotate qkv in place, or with `kv`, q and kv. `max_seqlen` saves reading a tensor of offsets on the host."""
         if max_seqlen is None:
             max_seqlen = qkv.shape[1] + (
                 int(seqlen_offset.max()) if isinstance(seqlen_offset, Tensor) else seqlen_offset
@@ -172,10 +180,20 @@ class RotaryEmbedding(torch.nn.Module):
         assert cos is not None and sin is not None and cos_k is not None and sin_k is not None
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
-        turned = apply_rotary_emb(qkv, cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
+        rotated = apply_rotary_emb(qkv, cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
         kv = apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
-        overwrite(qkv, turned)  # last, so that a bad kv leaves q as it was
-        return turned if turned.requires_grad else qkv, kv
+        overwrite(qkv, rotated)  # last, so that a bad kv leaves q as it was
+        return rotated if rotated.requires_grad else qkv, kv
+
+    def _derive(self, name: str, device: torch.device | str | None) -> Tensor:
+        if name == "scale":
+            return (self._even_channels(device) + 0.4 * self.dim) / (1.4 * self.dim)
+        return self._compute_inv_freq(device)
+
+    def _precise(self, name: str, device: torch.device | None) -> Tensor:
+        """Mixed-precision wrappers round buffers behind the module's back, and angles need all of fp32."""
+        values = self._values(name, device)
+        return self._derive(name, device) if self.pos_idx_in_fp32 and values.element_size() < 4 else values
 
     def _even_channels(self, device: torch.device | str | None) -> Tensor:
         return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32)
@@ -191,13 +209,13 @@ class RotaryEmbedding(torch.nn.Module):
             return
         # Tables made under inference mode could not serve a later training step.
         with torch.inference_mode(False):
-            # A model cast to half precision takes inv_freq with it, and angles need all of fp32.
-            inv_freq = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
-            positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
-            angles = positions * inv_freq.to(positions.device)
+            positions = torch.arange(seqlen, device=device)[:, None]
+            angles = positions * self._precise("inv_freq", positions.device)
             cos, sin = angles.cos(), angles.sin()
             if self.scale is not None and self.scale_base is not None:
-                scale = self.scale.to(positions) ** ((positions - seqlen // 2) / self.scale_base)
+                scale = self._precise("scale", positions.device) ** (
+                    (positions - seqlen // 2).float() / self.scale_base
+                )
                 self._cos_k_cached, self._sin_k_cached = (cos / scale).to(dtype=dtype), (sin / scale).to(dtype=dtype)
                 cos, sin = cos * scale, sin * scale
             self._seq_len_cached, self._cos_cached, self._sin_cached = seqlen, cos.to(dtype=dtype), sin.to(dtype=dtype)

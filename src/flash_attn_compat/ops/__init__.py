@@ -1,1 +1,1 @@
-"""The part of flash_attn.ops that we implement."""
+"""flash-attn's operators other than attention, in plain PyTorch."""

@@ -21,14 +21,14 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
-    """`layers.rotary.apply_rotary_emb` in upstream's other argument order. `conjugate` turns the other way."""
+    """`layers.rotary.apply_rotary_emb` in upstream's other argument order. `conjugate` negates the angles."""
     _check(x, cos, sin, cu_seqlens)
     cos, sin = _angles(x, cos.detach(), sin.detach(), seqlen_offsets, cu_seqlens)
-    turned = rotate(x, cos, -sin if conjugate else sin, interleaved)
+    rotated = rotate(x, cos, -sin if conjugate else sin, interleaved)
     if not inplace:
-        return turned
-    overwrite(x, turned)
-    return turned if turned.requires_grad else x
+        return rotated
+    overwrite(x, rotated)
+    return rotated if rotated.requires_grad else x
 
 
 def overwrite(x: Tensor, values: Tensor) -> None:

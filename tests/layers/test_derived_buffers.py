@@ -1,0 +1,94 @@
+"""Buffers that no checkpoint holds are right however the model is loaded, moved or cast."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import PretrainedConfig, PreTrainedModel
+
+from flash_attn_compat.layers.rotary import RotaryEmbedding
+from flash_attn_compat.modules.mha import MHA
+
+OPTIONS = {"rotary_emb_dim": 8, "rotary_emb_scale_base": 64, "use_alibi": True, "use_flash_attn": True}
+
+
+class Config(PretrainedConfig):
+    model_type = "derived_buffers"
+
+
+class Model(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.mixer = MHA(96, 12, **OPTIONS)
+        self.placed = RotaryEmbedding(8, device="cpu")
+        self.placed.inv_freq = self.placed.inv_freq / 3
+        self.post_init()
+
+
+@pytest.fixture(autouse=True)
+def uninitialised_memory_is_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def assert_same_module(actual, expected):
+    assert_close(*(dict(module.named_buffers(remove_duplicate=False)) for module in (actual, expected)), rtol=0, atol=0)
+    x = torch.randn(1, 9, 96)
+    assert_close(actual(x), expected(x))
+
+
+def on_meta():
+    with torch.device("meta"):
+        return MHA(96, 12, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "assign"),
+    [
+        pytest.param(lambda _: on_meta().to_empty(device="cpu"), False, id="to_empty"),
+        pytest.param(lambda _: on_meta(), True, id="assign"),
+        pytest.param(lambda _: MHA(96, 12, **OPTIONS, device="meta"), True, id="device=meta"),
+        pytest.param(lambda module: module.to_empty(device="cpu"), False, id="to_empty from the cpu"),
+        pytest.param(lambda module: module.to("meta").to_empty(device="cpu"), False, id="by way of meta"),
+        pytest.param(lambda module: module.bfloat16().float(), False, id="cast and back"),
+    ],
+)
+def test_loading(prepare, assign):
+    expected = MHA(96, 12, **OPTIONS)
+    actual = prepare(copy.deepcopy(expected))
+    actual.load_state_dict(expected.state_dict(), assign=assign)
+    assert_same_module(actual, expected)
+
+
+def test_from_pretrained(tmp_path):
+    expected = Model(Config())
+    expected.save_pretrained(tmp_path)
+    actual = Model.from_pretrained(tmp_path)
+    assert_same_module(actual.mixer, expected.mixer)
+    assert_close(actual.placed.inv_freq, expected.placed.inv_freq)
+
+
+def test_a_buffer_that_stays_on_meta_or_is_rounded_in_place():
+    x, rounded = torch.randn(1, 300, 3, 1, 8), RotaryEmbedding(8)
+    rounded.inv_freq.data = rounded.inv_freq.bfloat16()
+    for module in RotaryEmbedding(8, device="meta"), rounded:
+        assert_close(module(x.clone()), RotaryEmbedding(8)(x.clone()))
+
+
+def test_the_callers_frequencies_are_kept():
+    mine, assigned, loaded = torch.rand(4), RotaryEmbedding(8), RotaryEmbedding(8, device="meta")
+    assigned.inv_freq = mine
+    loaded.register_buffer("inv_freq", loaded.inv_freq)  # which puts it in the checkpoint
+    loaded.load_state_dict({"inv_freq": mine}, assign=True)
+    for module in assigned, loaded:
+        assert_close(module.half().inv_freq, mine)
+
+
+def test_positions_in_half_precision_on_request():
+    module = RotaryEmbedding(8, pos_idx_in_fp32=False).bfloat16()
+    module._update_cos_sin_cache(300, dtype=torch.bfloat16)
+    assert_close(module._cos_cached, torch.outer(torch.arange(300).bfloat16(), module.inv_freq).cos())
