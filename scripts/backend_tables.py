@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 
-from flash_attn_compat import backends
-from flash_attn_compat.backends import delta_rule_order as linear_backends
-from flash_attn_compat.core.attention.features import FEATURES
+from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.checks import FLOATS
-from flash_attn_compat.core.delta_rule import backend as linear
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 
 PAGE = Path(__file__).parents[1] / "docs" / "backends.md"
-FAMILIES = {"attention": (backends, FEATURES), "delta rule": (linear_backends, linear.FEATURES)}
+OPS = {"attention": ATTENTION, "delta rule": DELTA_RULE}
 
 
 def table(header, rows):
@@ -33,8 +31,8 @@ def tables(family, features):
 
 def updated(page):
     def section(match):
-        registry, features = FAMILIES[match[2]]
-        return f"{match[1]}\n{tables(registry.load_all(), features)}\n{match[3]}"
+        op = OPS[match[2]]
+        return f"{match[1]}\n{tables(op.backends, op.reference.all_features)}\n{match[3]}"
 
     return re.sub(r"(<!-- generated: (.+?) -->).*?(<!-- end -->)", section, page, flags=re.DOTALL)
 

@@ -1,6 +1,5 @@
 """The public functions: their packed forms, the spellings they accept, and pinning a backend."""
 
-import inspect
 import threading
 
 import numpy as np
@@ -8,8 +7,6 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.request import Request
 
 OFFSETS = torch.tensor([0, 9, 24], dtype=torch.int32)
 
@@ -129,12 +126,3 @@ def test_dropout_keeps_its_share_of_weights_independently(backend, dropout_p):
     assert kept.mean() == pytest.approx(1 - dropout_p, abs=2e-3)
     for axis in range(4):
         assert torch.corrcoef(torch.stack([kept.flatten(), kept.roll(1, axis).flatten()]))[0, 1].abs() < 5e-3
-
-
-def test_every_field_reaches_its_place_in_the_request():
-    q = torch.zeros(1, 1, 1, 1)
-    plain = {name: object() for name in Request._fields[3:] if name in inspect.signature(make_request).parameters}
-    plain |= {"softmax_scale": 0.1, "softcap": 0.2, "dropout_p": 0.3, "max_seqlen_q": 4, "max_seqlen_k": 5}
-    plain |= {"block_indices": None, "backend": "cpu"}
-    request = make_request(q, q, q, window_size=(6, 7), block_size=(8, 9), draws_seed=False, **plain)
-    assert request == Request(q, q, q, window_left=6, window_right=7, block_q=8, block_k=9, **plain)

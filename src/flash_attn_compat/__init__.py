@@ -1,5 +1,6 @@
 """flash-attn's API on every device."""
 
+from . import backends  # noqa: F401  It hands the operators their backends.
 from .core.dispatch.router import explain, use_backend
 from .diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (
@@ -11,6 +12,7 @@ from .flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from .integrations import after_import, flop_counter
 from .integrations.huggingface import register_transformers
 from .integrations.installation import install
 from .quantization import dequantize_kv, quantize_kv
@@ -32,3 +34,5 @@ __all__ = [
     "use_backend",
     "verify",
 ]
+
+after_import.after_import("torch.utils.flop_counter", flop_counter.register)

@@ -28,13 +28,6 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
-_NAMES = {"block_table": "page_table"}
-_PRIVATE_NAMES = _NAMES | {
-    "cache_batch_idx": "kv_batch_idx",
-    "cache_leftpad": "leftpad_k",
-    "rotary_seqlens": "seqlens_rotary",
-}
-
 
 def flash_attn_func(
     q: Tensor,
@@ -67,10 +60,10 @@ def flash_attn_func(
     """
     request = make_request(
         q, k, v, qv=qv, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-        attention_chunk=integer("attention_chunk", attention_chunk), softcap=softcap, num_splits=splits(num_splits),
-        deterministic=deterministic, needs_lse=bool(return_attn_probs), s_aux=s_aux, backend=backend,
+        attention_chunk=attention_chunk, softcap=softcap, num_splits=splits(num_splits),
+        deterministic=deterministic, needs_lse=return_attn_probs, s_aux=s_aux, backend=backend,
     )  # fmt: skip
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale))
     return (out, lse) if return_attn_probs else out
 
 
@@ -107,13 +100,14 @@ def flash_attn_varlen_func(
     `seqused_q` and `seqused_k`, (batch,), count the tokens in use at the start of each sequence.
     """
     request = make_request(
-        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic,
-        s_aux, None, None, None, None, None, backend, cu_seqlens_q, cu_seqlens_k,
-        None if cu_seqlens_q is None else max_seqlen_q, None if cu_seqlens_k is None else max_seqlen_k,
-        None, False, seqused_k, None, None, splits(num_splits), bool(return_attn_probs), qv,
-        integer("attention_chunk", attention_chunk), seqused_q,
+        q, k, v, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
+        max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
+        max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, attention_chunk=attention_chunk,
+        softcap=softcap, num_splits=splits(num_splits), deterministic=deterministic, needs_lse=return_attn_probs,
+        s_aux=s_aux, backend=backend,
     )  # fmt: skip
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale))
     return (out, lse) if return_attn_probs else out
 
 
@@ -138,7 +132,8 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` on qkv (batch, seqlen, 3, heads, head_dim) or (batch, seqlen, heads + 2 heads_k, head_dim)."""
     q, k, v = _split_heads(qkv, num_heads_q)
     return flash_attn_func(
-        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap,
+        q, k, v, softmax_scale, causal, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        window_size=window_size, attention_chunk=attention_chunk, softcap=softcap,
         deterministic=deterministic, return_attn_probs=return_attn_probs, s_aux=s_aux, backend=backend,
     )  # fmt: skip
 
@@ -186,14 +181,15 @@ def flash_attn_with_kvcache(
     Returns the output, or (out, softmax_lse, None, None) with `return_softmax_lse`: there are no split accumulators.
     """
     request = make_request(
-        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, None, False,
-        s_aux, None, None, None, None, None, backend,
-        cu_seqlens_q, None, None if cu_seqlens_q is None else max_seqlen_q, None,
-        page_table, True, cache_lengths(cache_seqlens, q, cu_seqlens_q), cache_batch_idx, cache_leftpad,
-        splits(num_splits), bool(return_softmax_lse), qv, integer("attention_chunk", attention_chunk),
+        q, k_cache, v_cache, qv=qv, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q, cu_seqlens_q),
+        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
+        block_table=page_table, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, attention_chunk=attention_chunk,
+        softcap=softcap, num_splits=splits(num_splits), needs_lse=return_softmax_lse,
+        s_aux=s_aux, backend=backend, dialect="fa3",
     )  # fmt: skip
     new = _new_tokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES, new)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), new)
     return (out, lse, None, None) if return_softmax_lse else out
 
 
@@ -297,11 +293,11 @@ def _flash_attn_forward(
         max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
         block_table=page_table, cache_batch_idx=kv_batch_idx, cache_leftpad=leftpad_k,
         softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-        attention_chunk=integer("attention_chunk", attention_chunk), softcap=softcap, num_splits=splits(num_splits),
-        needs_lse=True,
+        attention_chunk=attention_chunk, softcap=softcap, num_splits=splits(num_splits),
+        needs_lse=True, dialect="fa3 private",
     )  # fmt: skip
     new = _new_tokens(k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved)
-    return *attend_dialect(request, (q_descale, k_descale, v_descale), _PRIVATE_NAMES, new, out), None, None
+    return *attend_dialect(request, (q_descale, k_descale, v_descale), new, out), None, None
 
 
 def _flash_attn_backward(
@@ -334,7 +330,7 @@ def _flash_attn_backward(
         max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
         max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        deterministic=bool(deterministic),
+        deterministic=deterministic,
     )  # fmt: skip
     gradients, softmax_d = backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))
     return *gradients, softmax_d
@@ -342,7 +338,10 @@ def _flash_attn_backward(
 
 def _new_tokens(k: Any, v: Any, cu_seqlens: Any, cos: Any, sin: Any, positions: Any, interleaved: bool) -> NewTokens:
     # Callers pass positions whether or not there is a table to look them up in.
-    return NewTokens(k, v, cu_seqlens, cos, sin, None if cos is None else positions, bool(interleaved))
+    return NewTokens(
+        k, v, cu_seqlens_k_new=cu_seqlens, rotary_cos=cos, rotary_sin=sin,
+        rotary_seqlens=None if cos is None else positions, rotary_interleaved=bool(interleaved),
+    )  # fmt: skip
 
 
 def _split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:

@@ -5,13 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from .core.attention.arguments import BlockSize, Window, make_request, unpack
-from .core.attention.attend import attend, dropout_mask
+from .core.attention.dropout_mask import dropout_mask
 from .core.attention.kv_cache import attend_with_cache, cache_lengths
 from .core.attention.new_tokens import NewTokens
+from .core.attention.op import ATTENTION
 from .core.attention.outputs import fa2_lse
 from .core.attention.passes import backward_pass, forward_pass
-from .core.attention.request import Request, named, replaced
-from .core.checks import check_tensor, integer
+from .core.attention.request import Request
+from .core.checks import check_tensor
+from .core.dispatch.fields import replaced
 
 __all__ = [
     "flash_attn_func",
@@ -58,10 +60,13 @@ def flash_attn_func(
     Returns the output, or (out, softmax_lse, S_dmask) with `return_attn_probs`.
     """
     request = make_request(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
+        q, k, v,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size,
+        k_scale=k_scale, v_scale=v_scale, backend=backend,
     )  # fmt: skip
-    return _with_probs(request) if return_attn_probs else attend(request).out
+    return _with_probs(request) if return_attn_probs else ATTENTION.run(request).out
 
 
 def flash_attn_varlen_func(
@@ -98,11 +103,14 @@ def flash_attn_varlen_func(
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
-        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table,
+        q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size,
+        k_scale=k_scale, v_scale=v_scale, backend=backend,
     )  # fmt: skip
-    return _with_probs(request) if return_attn_probs else attend(request).out
+    return _with_probs(request) if return_attn_probs else ATTENTION.run(request).out
 
 
 def flash_attn_qkvpacked_func(
@@ -250,21 +258,20 @@ def flash_attn_with_kvcache(
 
     The caches are (batch, capacity, heads_k, head_dim), or with `block_table` (pages, page_size, heads_k, head_dim).
     `cache_seqlens` counts the slots in use, `cache_leftpad` included, and is never advanced. `cache_batch_idx` gives
-    each sequence's row. `rotary_cos` and `rotary_sin` turn q and k by their slots' angles first.
+    each sequence's row. `rotary_cos` and `rotary_sin` rotate q and k by their slots' angles first.
 
     Returns the output, or (out, softmax_lse) with `return_softmax_lse`.
     """
     request = make_request(
-        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False,
-        s_aux, block_indices, block_mask, block_size, k_scale, v_scale, backend,
-        None, None, None, None, block_table, True, cache_lengths(cache_seqlens, q), cache_batch_idx, cache_leftpad,
-        num_splits if type(num_splits) is int else integer("num_splits", num_splits), bool(return_softmax_lse),
+        q, k_cache, v_cache, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
+        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, num_splits=num_splits, needs_lse=return_softmax_lse,
+        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size,
+        k_scale=k_scale, v_scale=v_scale, backend=backend,
     )  # fmt: skip
-    if k is None and v is None and rotary_cos is None and rotary_sin is None:
-        result = attend(request)
-    else:
-        new = named(NewTokens, (k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)))
-        result = attend_with_cache(request, new)
+    new = NewTokens(k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=bool(rotary_interleaved))
+    result = attend_with_cache(request, new)
     return (result.out, fa2_lse(result.lse)) if return_softmax_lse else result.out
 
 
@@ -350,7 +357,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Fills dq, dk and dv from `out` and `softmax_lse`, which may span more keys than k. Returns softmax_d."""
     request = make_request(
-        q, k, v, autocast=False, draws_seed=False, seed=rng_state, deterministic=bool(deterministic),
+        q, k, v, autocast=False, seed=rng_state, deterministic=deterministic,
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
         window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
     )  # fmt: skip
@@ -386,7 +393,7 @@ def _flash_attn_varlen_backward(
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
-        q, k, v, autocast=False, draws_seed=False, seed=rng_state, deterministic=bool(deterministic),
+        q, k, v, autocast=False, seed=rng_state, deterministic=deterministic,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
         window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
@@ -402,5 +409,5 @@ _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     request = replaced(request, needs_lse=True, needs_dropout_mask=request.dropout_p > 0)
-    out, lse, _ = attend(request)
+    out, lse, _ = ATTENTION.run(request)
     return out, fa2_lse(lse), dropout_mask(request) if request.needs_dropout_mask else out.new_empty(0)

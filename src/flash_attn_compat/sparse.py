@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from .core.attention.sequences import read_offsets
 from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, check_tensor, integer
-from .core.dispatch.library import autocast_off
+from .core.dispatch.tensors import without_autocast
 
 __all__ = ["local_global_mask", "topk_block_indices"]
 
@@ -46,10 +46,9 @@ def topk_block_indices(
         q_spans = _spans("cu_seqlens_q", cu_seqlens_q, len(q), None)
         k_spans = _spans("cu_seqlens_k", cu_seqlens_k, len(k), len(q_spans) + 1)
         calls = [(q[None, i], k[None, j], indices[None, i]) for i, j in zip(q_spans, k_spans, strict=True)]
-    with autocast_off():
-        for queries, keys, chosen in calls:
-            if keys.numel():
-                _choose(queries, keys, chosen, block_size, causal, local_blocks, global_blocks)
+    for queries, keys, chosen in calls:
+        if keys.numel():
+            without_autocast(q, _choose, queries, keys, chosen, block_size, causal, local_blocks, global_blocks)
     return indices
 
 

@@ -25,8 +25,6 @@ __all__ = [
     "is_fa_version_supported",
 ]
 
-_NAMES = {"qv": "q_v"}
-
 
 def flash_attn_varlen_func(
     q: Tensor,
@@ -86,24 +84,22 @@ def flash_attn_varlen_func(
             "keys interleaved over ranks are not supported, "
             "so cp_world_size must be 1, cp_rank must be 0 and cp_tot_seqused_k must be None"
         )
-    if not (None is output_scale is mask_mod is block_sparse_tensors is aux_tensors is aux_tensor_leading_dims):
-        _refuse(
-            output_scale=output_scale, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors,
-            aux_tensors=aux_tensors, aux_tensor_leading_dims=aux_tensor_leading_dims,
-        )  # fmt: skip
-    if dynamic_causal is not None:
-        _refuse(dynamic_causal=dynamic_causal)
+    _refuse(
+        output_scale=output_scale, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors,
+        aux_tensors=aux_tensors, aux_tensor_leading_dims=aux_tensor_leading_dims, dynamic_causal=dynamic_causal,
+    )  # fmt: skip
     if q_v is not None:
         check_tensor("q", q)
         check_tensor("q_v", q_v)
         softmax_scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     request = make_request(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        s_aux, None, None, None, None, None, backend,
-        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, False, seqused_k, None, None,
-        splits(num_splits), bool(return_softmax_lse), q_v,
+        q, k, v, qv=q_v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, num_splits=splits(num_splits),
+        needs_lse=return_softmax_lse, s_aux=s_aux, backend=backend, dialect="vllm",
     )  # fmt: skip
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES, None, out)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), out=out)
     return (out, fa2_lse(lse) if fa_version == 2 else lse) if return_softmax_lse else out
 
 
@@ -143,11 +139,11 @@ def flash_attn_with_kvcache(
         q, k_cache, v_cache, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, num_splits=splits(num_splits), needs_lse=bool(return_softmax_lse),
+        alibi_slopes=alibi_slopes, num_splits=splits(num_splits), needs_lse=return_softmax_lse,
         s_aux=s_aux, backend=backend,
     )  # fmt: skip
-    new = NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved))  # type: ignore[arg-type]
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), _NAMES, new, out)
+    new = NewTokens(k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=bool(rotary_interleaved))
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), new, out)
     return (out, fa2_lse(lse) if fa_version == 2 else lse) if return_softmax_lse else out
 
 
@@ -193,5 +189,6 @@ def _check_version(fa_version: int) -> None:
 
 
 def _refuse(**options: Any) -> None:
-    name = next(name for name, value in options.items() if value is not None)
-    raise NotImplementedError(f"{name} is an option of FlashAttention-4's kernel, and is not supported")
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} is an option of FlashAttention-4's kernel, and is not supported")

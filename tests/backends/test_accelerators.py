@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_attn_compat import backends
+from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.diagnostics.machine import devices
 from tests.support.attention import CASES, random_case, run
 
@@ -11,8 +11,8 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 ROUTES = [
     pytest.param(device, backend.name, id=f"{device}-{backend.name}")
     for device in devices()
-    for backend in backends.load_all()
-    if device.type != "cpu" and backend.serves(device) and not backend.unavailable()
+    for backend in ATTENTION.backends
+    if device.type != "cpu" and backend.serves(device.type) and not backend.unavailable()
 ]
 if not ROUTES:
     pytest.skip("no accelerator is present", allow_module_level=True)

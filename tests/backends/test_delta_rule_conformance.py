@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from flash_attn_compat import explain
-from flash_attn_compat.backends import delta_rule_order as backends
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 from flash_attn_compat.linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.support.delta_rule import CASES, Case, prepare, random_case, recurrence, run
 from tests.support.delta_rule.cases import assert_close
 
-BACKENDS = [backend.name for backend in backends.load_all() if backend.serves(torch.device("cpu"))]
+BACKENDS = [backend.name for backend in DELTA_RULE.backends if backend.serves("cpu")]
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 
 

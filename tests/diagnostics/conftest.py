@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pytest
 
 import flash_attn_compat
-from flash_attn_compat import backends, cli
+from flash_attn_compat import cli
+from flash_attn_compat.core.attention.op import ATTENTION
 
 
 class Run(NamedTuple):
@@ -44,7 +45,7 @@ def break_vanilla(monkeypatch):
     """Change the request before the vanilla backend sees it, or its result afterwards."""
 
     def install(before=lambda request: request, after=lambda result: None):
-        backend = backends.load("vanilla")
+        backend = ATTENTION.reference
         forward = backend.forward
 
         def broken(request):

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 
-from flash_attn_compat import backends
 from flash_attn_compat.backends import cpu
-from flash_attn_compat.backends import delta_rule_order as linear_backends
 from flash_attn_compat.backends.vanilla import attention as vanilla
 from flash_attn_compat.core.attention.features import FEATURES
+from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.attention.request import Request
 from flash_attn_compat.core.delta_rule import backend as linear
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 from flash_attn_compat.diagnostics import attention_trials, delta_rule_trials
 
 VANILLA = ("check", "--device", "cpu", "--backend", "vanilla", "--dtype", "float32")
@@ -84,13 +84,13 @@ def test_a_wrong_gradient_is_caught(command, monkeypatch):
         dq, dk, dv = vanilla.backward(*arguments)
         return dq, dk * 1.01, dv
 
-    monkeypatch.setattr(backends.load("vanilla"), "backward", backward)
+    monkeypatch.setattr(ATTENTION.reference, "backward", backward)
     run = command(*VANILLA, "--feature", "sinks")
     assert run.code == 1 and "dk of" in run.out
 
 
 def test_a_broken_delta_rule_is_caught(command, monkeypatch):
-    backend = linear_backends.load("vanilla")
+    backend = DELTA_RULE.reference
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda request: forward(request._replace(g=request.g * 0.99)))
     run = command(*VANILLA, "--feature", "l2norm", "--json")

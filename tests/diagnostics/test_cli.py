@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from flash_attn_compat import backends
 from flash_attn_compat.backends import cpu
 from flash_attn_compat.cli import run as run_command
+from flash_attn_compat.core.attention.op import ATTENTION
 
 
 def test_info_is_the_default(command):
@@ -12,7 +12,7 @@ def test_info_is_the_default(command):
     assert run == command("info") and run.code == 0
     assert "vanilla     ready on cpu" in run.out and "gated delta rule" in run.out
     machine = json.loads(command("--json").out)
-    assert list(machine["backends"]["attention"]) == [backend.name for backend in backends.load_all()]
+    assert list(machine["backends"]["attention"]) == [backend.name for backend in ATTENTION.backends]
 
 
 def test_info_reports_a_missing_extension_and_a_broken_vendor(python, tmp_path):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat import backends
-from flash_attn_compat.core.attention import ops
+from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat.core.dispatch.op import interceptors
 from tests.support.attention import CASES, prepare, random_case
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -34,7 +34,7 @@ def test_random_calls_keep_their_results(seed):
     with fa.verify() as verifier:
         verified = attend(case, dtype, None)
     torch.testing.assert_close(verified, attend(case, dtype, None), rtol=0, atol=0)
-    assert verifier.calls == 1 and not ops.interceptors
+    assert verifier.calls == 1 and not interceptors
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -47,7 +47,7 @@ def test_the_first_wrong_row_is_located(break_vanilla, name, index, place, dtype
     with pytest.raises(fa.VerificationError, match="the output is off by 0") as caught, fa.verify():
         attend(CASES[name], dtype)
     assert (caught.value.sequence, caught.value.head, caught.value.row) == place
-    assert not ops.interceptors
+    assert not interceptors
 
 
 def test_the_tolerance_follows_the_dtype_unless_given(break_vanilla):
@@ -111,7 +111,7 @@ def test_a_backend_that_hides_nan_is_reported(break_vanilla):
 
 
 def test_a_backend_with_its_own_dropout_is_not_held_to_our_mask(monkeypatch):
-    backend = backends.load("vanilla")
+    backend = ATTENTION.reference
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda r: forward(r._replace(seed=r.seed + 1))._replace(seed=r.seed + 1))
     with fa.verify() as verifier:

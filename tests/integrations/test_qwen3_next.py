@@ -6,7 +6,7 @@ from transformers import Qwen3NextConfig, Qwen3NextForCausalLM
 from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 
 from flash_attn_compat import explain, register_transformers
-from flash_attn_compat.core.delta_rule import arguments
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 
 NAMES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 
@@ -37,8 +37,8 @@ def test_same_logits_and_tokens_as_stock(model, monkeypatch):
     stock = model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
 
     register_transformers()
-    calls, run = [], arguments.run
-    monkeypatch.setattr(arguments, "run", lambda request: calls.append(request.recurrent) or run(request))
+    calls, run = [], DELTA_RULE.run
+    monkeypatch.setattr(DELTA_RULE, "run", lambda request: calls.append(request.recurrent) or run(request))
     ours = model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
     assert calls == [False] * 2 + [True] * 10
     assert torch.equal(ours.sequences, stock.sequences)

@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import flash_attn_compat
-from flash_attn_compat.core.attention import ops
+from flash_attn_compat.core.dispatch import op
 
 VERSION_4 = transformers.__version__.startswith("4.")
 SIZES = {
@@ -44,7 +44,7 @@ def implementation():
 def calls(monkeypatch):
     """The requests that reach a backend."""
     seen = []
-    monkeypatch.setattr(ops, "interceptors", [lambda call: seen.append(call) or ops.plan(call).kernel.forward(call)])
+    monkeypatch.setattr(op, "interceptors", [lambda _, plan, call: seen.append(call) or plan.kernel.forward(call)])
     return seen
 
 

@@ -1,26 +1,15 @@
-"""The backends, in the router's order of preference. Each module holds one, as `BACKEND`."""
+"""Hands each operator its backends, in the router's order of preference. No vendor's package is imported yet."""
 
-from functools import cache
 from importlib import import_module
+from typing import Any
 
-from ..core.attention.backend import Backend
-from . import cpu  # noqa: F401  Loaded now, so that it learns of a fork that comes before the first call.
-
-_MODULES = {
-    "flash_attn": "flash",
-    "tilelang": "tilelang",
-    "npu": "npu",
-    "cpu": "cpu",
-    "torch": "pytorch",
-    "vanilla": "vanilla.attention",
-}
+from ..core.attention.op import ATTENTION
+from ..core.delta_rule.op import DELTA_RULE
 
 
-def load(name: str) -> Backend:
-    backend: Backend = import_module(f".{_MODULES[name]}", __name__).BACKEND
-    return backend
+def _backends(module: str, *vendors: str) -> list[Any]:
+    return [import_module(f".{vendor}.{module}", __name__).BACKEND for vendor in vendors]
 
 
-@cache
-def load_all() -> tuple[Backend, ...]:
-    return tuple(map(load, _MODULES))
+ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "vanilla"))
+DELTA_RULE.use(*_backends("delta_rule", "fla", "npu", "cpu", "vanilla"))

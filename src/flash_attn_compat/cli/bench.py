@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from .. import backends
 from ..backends import cpu
 from ..bench import machine, measure, report
 from ..bench.rows import ROWS, Row
+from ..core.attention.op import ATTENTION
 
 _OVERHEAD = "overhead"
 _TABLES = {name: row.table for name, row in ROWS.items()} | {_OVERHEAD: "kernels"}
@@ -88,8 +88,8 @@ def _steps(rows: list[Row], args: argparse.Namespace, facts: dict[str, Any]) -> 
             yield step("scaling", run=partial(measure.thread_scaling, row, shape, seconds))
         if args.growth and row.grows:
             yield step("growth", run=partial(measure.growth, row, shape, seconds))
-    for backend in backends.load_all() if args.growth else ():
-        if backend.serves(torch.device("cpu")):
+    for backend in ATTENTION.backends if args.growth else ():
+        if backend.serves("cpu"):
             yield Step("memory", f"memory on {backend.name}", partial(measure.memory, backend.name, args.quick))
 
 

@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
         print(info.render(description, evidence=False), *_tables(results), "", sep="\n")
         for item, outcome in results.items():
             if outcome.failed:
-                print(f"FAIL {item.family.TITLE}, {_name(item)}: {outcome.detail}")
+                print(f"FAIL {item.family.OP.title}, {_name(item)}: {outcome.detail}")
         print(f"{counts['ok']} passed, {failed} failed, {counts['declined']} declined (-) and left to other backends")
     if idle:
         print(f"error: nothing ran on {' or '.join(idle)}: it is unavailable, or declined every call", file=sys.stderr)
@@ -67,11 +67,11 @@ def _name(item: Item) -> str:
 
 
 def _record(item: Item, outcome: Outcome) -> dict[str, object]:
-    return {**item._asdict(), "family": item.family.TITLE, "device": str(item.device), **outcome._asdict()}
+    return {**item._asdict(), "family": item.family.OP.title, "device": str(item.device), **outcome._asdict()}
 
 
 def _tables(results: dict[Item, Outcome]) -> Iterator[str]:
-    for title, group in groupby(results, lambda item: f"{item.family.TITLE} on {item.device}"):
+    for title, group in groupby(results, lambda item: f"{item.family.OP.title} on {item.device}"):
         cells: dict[str, dict[str, dict[str, Outcome]]] = {}
         for item in group:
             cells.setdefault(item.feature, {}).setdefault(_column(item), {})[item.dtype] = results[item]

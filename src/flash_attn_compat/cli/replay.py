@@ -3,12 +3,10 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from .. import backends
-from ..core.attention.plans import plan, route
-from ..core.attention.request import Request, Result
 from ..diagnostics import saved_call
 from ..diagnostics.comparison import first_mismatch, moved, reference
 from . import options
@@ -23,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     try:
-        request, saved, origin = saved_call.load(args.file)
+        op, request, saved, origin = saved_call.load(args.file)
     except saved_call.UnreadableCall as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -32,31 +30,32 @@ def main(args: argparse.Namespace) -> int:
 
     want = reference(request)
 
-    def judge(name: str, result: Result) -> bool:
+    def judge(name: str, result: Any) -> bool:
         mismatch = first_mismatch(request, moved(result, "cpu"), want, args.tolerance)
-        agrees = "agrees" if result.seed is None else "is finite; its dropout mask is its own, and cannot be compared"
+        own_mask = getattr(result, "seed", None) is not None
+        agrees = "is finite; its dropout mask is its own, and cannot be compared" if own_mask else "agrees"
         print(f"  {name}: {agrees if mismatch is None else f'FAILS at {mismatch}'}", flush=True)
         return mismatch is None
 
-    print("Against float64 attention")
+    print(f"Against float64 {op.title}")
     judge("the saved result", saved)
     verdicts, on_device = [], moved(request, args.device)
-    for name in args.backend or [backend.name for backend in backends.load_all() if backend.serves(args.device)]:
+    for name in args.backend or [backend.name for backend in op.backends if backend.serves(args.device.type)]:
         pinned = on_device._replace(backend=name)
-        if reasons := route(pinned).declined.get(name):
+        if reasons := op.route(pinned).declined.get(name):
             print(f"  {name} declines: {'; '.join(reasons)}")
         else:
-            verdicts.append(judge(f"{name} on {args.device}", plan(pinned).kernel.forward(pinned)))
+            verdicts.append(judge(f"{name} on {args.device}", op.plan(pinned).kernel.forward(pinned)))
     return 2 if not verdicts else 0 if all(verdicts) else 1
 
 
-def _arguments(request: Request) -> list[str]:
+def _arguments(request: Any) -> list[str]:
     lines = []
     for field, value in request._asdict().items():
         if isinstance(value, Tensor):
             bad = int((~value.double().isfinite()).sum()) if value.is_floating_point() else 0
             note = f", with {bad} values that are not finite" if bad else ""
             lines.append(f"  {request.label(field)}: {tuple(value.shape)} {value.dtype}{note}")
-        elif value != Request._field_defaults[field]:
+        elif value != request._field_defaults[field]:
             lines.append(f"  {field}: {value}")
     return lines

@@ -31,14 +31,18 @@ def check_dtype(name: str, tensor: Any, dtypes: Collection[torch.dtype]) -> None
 
 def check_shape(name: str, tensor: Any, **axes: int | tuple[int, ...] | None) -> None:
     """Each keyword names an axis and gives its size, its possible sizes, or None for any."""
-    sizes = [size if size is None or isinstance(size, tuple) else (size,) for size in axes.values()]
-    shape = tuple(tensor.shape)
-    if len(shape) != len(sizes) or any(ok is not None and n not in ok for n, ok in zip(shape, sizes, strict=True)):
-        wanted = (
-            axis if ok is None else f"{axis} = {' or '.join(map(str, dict.fromkeys(ok)))}"
-            for axis, ok in zip(axes, sizes, strict=True)
-        )
-        raise ValueError(f"{name} has shape {shape}; it must be ({', '.join(wanted)})")
+    shape = tensor.shape
+    if len(shape) != len(axes) or not all(map(_allows, axes.values(), shape)):
+        wanted = (axis if sizes is None else f"{axis} = {_either(sizes)}" for axis, sizes in axes.items())
+        raise ValueError(f"{name} has shape {tuple(shape)}; it must be ({', '.join(wanted)})")
+
+
+def _allows(sizes: int | tuple[int, ...] | None, size: int) -> bool:
+    return sizes is None or (size in sizes if isinstance(sizes, tuple) else size == sizes)
+
+
+def _either(sizes: int | tuple[int, ...]) -> str:
+    return " or ".join(map(str, dict.fromkeys(sizes))) if isinstance(sizes, tuple) else str(sizes)
 
 
 def check_scale(name: str, scale: Any, shape: Sequence[int]) -> None:
@@ -54,6 +58,8 @@ def check_range(name: str, value: int, low: int, high: int) -> None:
 
 
 def number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which it cannot get; it must be a constant")
     if not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):

@@ -7,22 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import load_all
-from ..core.attention import ops
-from ..core.attention.attend import attend
+from ..core.attention.dropout_mask import dropout_mask
 from ..core.attention.features import FEATURES
 from ..core.attention.kv_cache import attend_with_cache
 from ..core.attention.new_tokens import NewTokens
-from ..core.attention.plans import route
+from ..core.attention.op import ATTENTION
 from ..core.attention.request import Request
 from ..quantization import quantize_kv
 from . import definitions
-from .comparison import TOLERANCE
-from .trials import Declined, Measurement, compare, gradients, leaves
+from .trials import TOLERANCE, Declined, Measurement, compare, gradients, leaves
 
-__all__ = ["NAMES", "TITLE", "load_all", "measure"]
-
-TITLE = "attention"
+OP = ATTENTION
 NAMES = ("plain", *FEATURES, "append")
 
 _QUANTIZED = {"int8", "int4", "fp8"}
@@ -30,7 +25,6 @@ _CACHED = {"decode", "append", "seqused_k", "leftpad", "batch_idx", "paged", *_Q
 _TRAINING = {"backward", "deterministic"}
 _DROPOUT = {"dropout", "dropout_mask"}
 _SPARSE = {"block_indices", "block_mask"}
-_INPUTS = ("q", "k", "v", "s_aux", "qv")
 _DROPOUT_P = 0.25
 _HEAD_DIM = _BLOCK = 128  # sizes that every vendor takes
 _PAGE = 256
@@ -44,8 +38,8 @@ def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device
     refusals, served = [], False
     for mode in modes:
         for features in _forms(frozenset({feature, *mode})):
-            request = leaves(build(features, dtype)._replace(backend=backend), _INPUTS, device)
-            if reasons := route(request).declined.get(backend):
+            request = leaves(build(features, dtype)._replace(backend=backend), OP.differentiable, device)
+            if reasons := OP.route(request).declined.get(backend):
                 refusals.append(reasons)
             else:
                 served = True
@@ -68,10 +62,10 @@ def _forms(features: frozenset[str]) -> Iterator[frozenset[str]]:
 
 def _trial(features: frozenset[str], request: Request) -> Iterator[Measurement]:
     name, dtype = " + ".join(sorted(features)), request.q.dtype
-    out, lse, _ = _append(request) if "append" in features else attend(request)
+    out, lse, _ = _append(request) if "append" in features else OP.run(request)
     got = {"out": out, "lse": lse} if request.needs_lse and lse is not None else {"out": out}
     if request.needs_grad:
-        got |= gradients(request, _INPUTS, [out])
+        got |= gradients(request, OP.differentiable, [out])
     want = _expected(features, dtype)
     if features & _DROPOUT:
         # V is the identity, so the output is the weights, and shows which of them were dropped.
@@ -79,7 +73,7 @@ def _trial(features: frozenset[str], request: Request) -> Iterator[Measurement]:
         share = 1 - keep.sum().item() / (want["out"] != 0).sum().item()
         yield Measurement(f"the share dropped of {name}", abs(share - _DROPOUT_P), 0.02)
         if request.needs_dropout_mask:
-            keep = ~ops.dropout_mask(request).cpu().signbit()
+            keep = ~dropout_mask(request).cpu().signbit()
         want = _define(features, dtype, keep)
     yield from compare(name, got, want, TOLERANCE[dtype])
 
@@ -102,9 +96,13 @@ def _expected(features: frozenset[str], dtype: torch.dtype) -> dict[str, Tensor]
 
 
 def _define(features: frozenset[str], dtype: torch.dtype, keep: Tensor | None) -> dict[str, Tensor]:
-    request = leaves(build(features, dtype), _INPUTS, "cpu", torch.float64)
+    request = leaves(build(features, dtype), OP.differentiable, "cpu", torch.float64)
     out, lse = definitions.attention(request, keep)
-    return {"out": out.detach(), "lse": lse, **(gradients(request, _INPUTS, [out]) if request.needs_grad else {})}
+    return {
+        "out": out.detach(),
+        "lse": lse,
+        **(gradients(request, OP.differentiable, [out]) if request.needs_grad else {}),
+    }
 
 
 @lru_cache(maxsize=16)
@@ -132,6 +130,8 @@ def build(features: frozenset[str], dtype: torch.dtype) -> Request:
         k_axes = (2, 2 * _PAGE if "paged" in features else seqlen_k)
         fields = {"from_cache": True, "seqused_k": indices(290, 150)}
     q, k, v = normal(*q_axes, heads, head_dim), normal(*k_axes, heads_k, head_dim), normal(*k_axes, heads_k, head_dim_v)
+    if "sinks" in features:
+        v += 0.5  # with the mean of the output's gradient, so that the terms of the sinks' gradient do not cancel
     if features & _DROPOUT:
         v = torch.eye(_HEAD_DIM)[:, None].expand_as(v).clone()
         fields |= {"dropout_p": _DROPOUT_P, "seed": torch.tensor([12, 34])}

@@ -7,35 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
-from ..backends.delta_rule_order import load_all
-from ..core.delta_rule import ops
 from ..core.delta_rule.backend import FEATURES
-from ..core.delta_rule.plans import route
+from ..core.delta_rule.op import DELTA_RULE
 from ..core.delta_rule.request import Request
 from . import definitions
-from .comparison import TOLERANCE
-from .trials import Declined, Measurement, compare, gradients, leaves
+from .comparison import DELTA_RULE_TOLERANCE
+from .trials import TOLERANCE, Declined, Measurement, compare, gradients, leaves
 
-__all__ = ["NAMES", "TITLE", "load_all", "measure"]
-
-TITLE = "gated delta rule"
+OP = DELTA_RULE
 NAMES = ("plain", *FEATURES)
 
-_INPUTS = ("q", "k", "v", "g", "beta", "initial_state")
 _TRAINING = {"backward", "state_gradient"}
-_FUSED_TOLERANCE = 2**-7  # accelerators' kernels round the state and their fp32 products to about ten bits
 
 
 def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device) -> Iterator[Measurement]:
-    tolerance = max(TOLERANCE[dtype], 0 if device.type == "cpu" else _FUSED_TOLERANCE)
+    tolerance = max(TOLERANCE[dtype], 0 if device.type == "cpu" else DELTA_RULE_TOLERANCE)
     modes = [set()] if feature in _TRAINING else [set(), {"backward"}, {"decode", "initial_state", "final_state"}]
     refusals = []
     for mode in modes:
         features = frozenset({feature, *mode})
-        request = leaves(build(features, dtype)._replace(backend=backend), _INPUTS, device)
-        refusals.append(route(request).declined.get(backend, []))
+        request = leaves(build(features, dtype)._replace(backend=backend), OP.differentiable, device)
+        refusals.append(OP.route(request).declined.get(backend, []))
         if not refusals[-1]:
-            got = _results(request, *ops.run(request)[:2])
+            got = _results(request, *OP.run(request))
             yield from compare(" + ".join(sorted(features)), got, _expected(features, dtype), tolerance)
     if all(refusals):
         raise Declined(refusals)
@@ -43,12 +37,12 @@ def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device
 
 def _results(request: Request, out: Tensor, state: Tensor | None) -> dict[str, Tensor]:
     found = {"out": out, "final_state": state} if request.output_final_state and state is not None else {"out": out}
-    return found | (gradients(request, _INPUTS, list(found.values())) if request.needs_grad else {})
+    return found | (gradients(request, OP.differentiable, list(found.values())) if request.needs_grad else {})
 
 
 @lru_cache(maxsize=4)
 def _expected(features: frozenset[str], dtype: torch.dtype) -> dict[str, Tensor]:
-    request = leaves(build(features, dtype), _INPUTS, "cpu", torch.float64)
+    request = leaves(build(features, dtype), OP.differentiable, "cpu", torch.float64)
     return _results(request, *definitions.delta_rule(request))
 
 

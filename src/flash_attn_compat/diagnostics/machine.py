@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import backends
 from ..backends import cpu
-from ..backends import delta_rule_order as linear_backends
-from ..core.dispatch.backend import Routable
+from ..core.attention.op import ATTENTION
+from ..core.delta_rule.op import DELTA_RULE
+from ..core.dispatch.backend import Backend
 
 _ACCELERATORS = ("cuda", "xpu", "mps", "npu")
 _PACKAGES = (
@@ -40,10 +40,7 @@ def describe() -> dict[str, Any]:
         "versions": {name: version for name, version in versions.items() if version},
         "environment": {name: os.environ[name] for name in sorted(os.environ) if name.startswith("FLASH_ATTN_COMPAT")},
         "devices": {str(device): _device_name(device) for device in present},
-        "backends": {
-            "attention": _states(backends.load_all(), present),
-            "gated delta rule": _states(linear_backends.load_all(), present),
-        },
+        "backends": {op.title: _states(op.backends, present) for op in (ATTENTION, DELTA_RULE)},
     }
 
 
@@ -67,10 +64,10 @@ def _device_name(device: torch.device) -> str:
     return name
 
 
-def _states(family: Iterable[Routable], present: list[torch.device]) -> dict[str, dict[str, Any]]:
+def _states(family: Iterable[Backend[Any]], present: list[torch.device]) -> dict[str, dict[str, Any]]:
     return {
         backend.name: {
-            "devices": [str(device) for device in present if backend.serves(device)],
+            "devices": [str(device) for device in present if backend.serves(device.type)],
             "runs_on": backend.devices,
             "unavailable": backend.unavailable(),
             "details": backend.details(),

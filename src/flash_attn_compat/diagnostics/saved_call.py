@@ -9,19 +9,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..core.attention.checks import check
-from ..core.attention.request import TENSOR_FIELDS, Request, Result
-from ..core.attention.sequences import sequences
+from ..core.attention.op import ATTENTION
 from ..core.checks import check_dtype
+from ..core.delta_rule.op import DELTA_RULE
+from ..core.dispatch.op import Op
+from .comparison import check_indices
 
 FORMAT = "flash_attn_compat.call"
 VERSION = 1
-_OPTIONS = {name: kind for name, kind in Request.__annotations__.items() if name not in TENSOR_FIELDS}
+_OPS: dict[str | None, Op[Any, Any, Any]] = {None: ATTENTION, "delta_rule": DELTA_RULE}  # by the metadata's `operator`
+_NOT_SAVED = ("dialect",)  # it only words errors
 
 
 class SavedCall(NamedTuple):
-    request: Request
-    result: Result
+    op: Op[Any, Any, Any]
+    request: Any
+    result: Any
     origin: dict[str, Any]  # who made the call, and what ran it. Only for people to read
 
 
@@ -36,8 +39,10 @@ def save(path: Path, call: SavedCall) -> None:
         for name, x in fields._asdict().items()
         if isinstance(x, Tensor)
     }
-    options = {name: kind(getattr(call.request, name)) for name, kind in _OPTIONS.items()}
+    options = {name: kind(getattr(call.request, name)) for name, kind in _options(call.op).items()}
     metadata = {"options": json.dumps(options), "origin": json.dumps(call.origin)}
+    if call.op is not ATTENTION:
+        metadata["operator"] = call.op.operator_names[0]
     save_file(tensors, path, {"format": FORMAT, "version": str(VERSION), **metadata})
 
 
@@ -75,21 +80,28 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> SavedCall
     required = {"options", "origin", "request.q", "request.k", "request.v", "result.out"}
     if missing := required - {*metadata, *tensors}:
         raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+    if (op := _OPS.get(metadata.get("operator"))) is None:
+        raise ValueError(f"its operator is {metadata['operator']!r}, which this release does not know")
     options, origin = (dict(json.loads(metadata[name])) for name in ("options", "origin"))
-    fields: Any = {name: tensors.pop(f"request.{name}", None) for name in TENSOR_FIELDS}
-    outputs: Any = [tensors.pop(f"result.{name}", None) for name in Result._fields]
-    if unknown := [*tensors, *(options.keys() - _OPTIONS)]:
+    fields = {name: tensors.pop(f"request.{name}") for name in op.tensor_places if f"request.{name}" in tensors}
+    outputs = {name: tensors.pop(f"result.{name}", None) for name in op.result_type._fields}
+    kinds = _options(op)
+    if unknown := [*tensors, *(options.keys() - kinds)]:
         raise ValueError(f"it holds {', '.join(unknown)}, which this release does not know")
     for name, value in options.items():
-        if type(value) is not _OPTIONS[name]:
-            raise TypeError(f"{name} is {value!r}; it must be of type {_OPTIONS[name].__name__}")
-    request, result = Request(**fields, **options), Result(*outputs)
-    check(request)
-    sequences(request)
-    parts = ("out", request.out_shape, request.q.dtype), ("lse", request.lse_shape, request.compute_dtype)
-    for (name, shape, dtype), x in zip(parts, result, strict=False):
-        if x is not None:
-            check_dtype(f"result.{name}", x, (dtype,))
-            if x.shape != shape:
-                raise ValueError(f"result.{name} has shape {tuple(x.shape)}; it must be {shape}")
-    return SavedCall(request, result, origin)
+        if type(value) is not kinds[name]:
+            raise TypeError(f"{name} is {value!r}; it must be of type {kinds[name].__name__}")
+    request = op.request_type(**fields, **options)
+    op.check(op.facts(request))
+    check_indices(request)
+    for (name, x), like in zip(outputs.items(), op.outputs(request, None), strict=True):
+        if x is not None and like.numel():  # a backend may return more than was asked for, and that is not compared
+            check_dtype(f"result.{name}", x, (like.dtype,))
+            if x.shape != like.shape:
+                raise ValueError(f"result.{name} has shape {tuple(x.shape)}; it must be {tuple(like.shape)}")
+    return SavedCall(op, request, op.result_type(**outputs), origin)
+
+
+def _options(op: Op[Any, Any, Any]) -> dict[str, type]:
+    defaults = op.request_type._field_defaults
+    return {name: type(value) for name, value in defaults.items() if value is not None and name not in _NOT_SAVED}

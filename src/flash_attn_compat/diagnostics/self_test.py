@@ -44,8 +44,10 @@ def items(
     for device, family in product(devices, FAMILIES):
         routes = [
             (backend.name, instruction_set)
-            for backend in family.load_all()
-            if backend.name in (backends or [backend.name]) and backend.serves(device) and not backend.unavailable()
+            for backend in family.OP.backends
+            if backend.name in (backends or [backend.name])
+            and backend.serves(device.type)
+            and not backend.unavailable()
             for instruction_set in (cpu.instruction_sets() if backend.name == "cpu" else [""])
         ]
         names = [name for name in family.NAMES if name in (features or [name])]

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import comparison
 from .comparison import moved
 
+# Tighter than verify mode's in bf16, since these inputs are tame and gradients get twice as much.
+TOLERANCE = comparison.TOLERANCE | {torch.bfloat16: 2**-6}
 GRADIENT_FACTOR = 2
 
 
@@ -39,7 +42,7 @@ def leaves(request: Any, names: tuple[str, ...], device: torch.device | str, dty
 def gradients(request: Any, names: tuple[str, ...], outputs: list[Tensor]) -> dict[str, Tensor]:
     """Of one fixed random mix of the outputs, whose weights every dtype holds exactly."""
     generator = torch.Generator().manual_seed(1)
-    weights = [(torch.randint(-8, 9, x.shape, generator=generator) / 4).to(x) for x in outputs]
+    weights = [(torch.randint(-6, 9, x.shape, generator=generator) / 4).to(x) for x in outputs]
     inputs = {f"d{name}": x for name in names if (x := getattr(request, name)) is not None}
     return dict(zip(inputs, torch.autograd.grad(outputs, list(inputs.values()), weights), strict=True))
 
@@ -51,6 +54,4 @@ def compare(call: str, got: dict[str, Tensor], want: dict[str, Tensor], toleranc
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be {tuple(expected.shape)}")
         error = (x - expected).where(x != expected, 0).abs().max()
         size = 1.0 if name == "lse" else float(expected.abs().max()) or 1.0  # the LSE is a logarithm
-        if name == "ds_aux":  # a sum over all rows, whose terms cancel
-            size = max(size, float(want["out"].detach().norm()) / 8)
         yield Measurement(f"{name} of {call}", float(error), tolerance * size * GRADIENT_FACTOR ** name.startswith("d"))

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..core.attention import ops
-from ..core.attention.plans import plan
-from ..core.attention.request import Request, Result
-from ..core.attention.sequences import sequences
-from .comparison import first_mismatch, moved, reference, without_spare_pages
+from ..core.attention.request import Request
+from ..core.dispatch.op import Op, Plan, interceptors
+from .comparison import check_indices, first_mismatch, moved, reference, without_spare_pages
 
 SWITCH, SAVE = "FLASH_ATTN_COMPAT_VERIFY", "FLASH_ATTN_COMPAT_VERIFY_SAVE"
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -24,7 +23,7 @@ _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1],
 
 
 class VerificationError(RuntimeError):
-    """An attention call disagreed with the reference, or its output was not finite."""
+    """A call disagreed with the reference, or its output was not finite."""
 
     call: int  # counted from 1
     caller: str
@@ -48,23 +47,23 @@ class Verifier:
         self._numbers = itertools.count(1)  # next() is atomic
         self.calls = 0
 
-    def __call__(self, request: Request) -> Result:
-        chosen = plan(request)
-        backend, kernel = chosen.backend, chosen.kernel
+    def __call__(self, op: Op[Any, Any, Any], plan: Plan, request: Any) -> Any:
+        backend, kernel = plan
         if request.q.is_cuda and torch.cuda.is_current_stream_capturing():
             warnings.warn("verify cannot compare the calls in a CUDA graph; run the model eagerly", stacklevel=1)
             return kernel.forward(request)
-        sequences(request)  # a fused kernel would follow a bad index out of its tensor
+        check_indices(request)
         result = kernel.forward(request)
         self.calls = number = next(self._numbers)
-        copy, got = moved(without_spare_pages(request), "cpu"), moved(result, "cpu")
+        compact = without_spare_pages(request) if isinstance(request, Request) else request
+        copy, got = moved(compact, "cpu"), moved(result, "cpu")
         mismatch = first_mismatch(copy, got, reference(copy), self._tolerance)
         if mismatch is None:
             return result
 
         caller, device = _caller(), str(request.q.device)
         lines = [
-            f"attention call {number} failed verification",
+            f"{op.title} call {number} failed verification",
             f"  at {mismatch}",
             f"  backend: {backend.name}, on {device} in {request.q.dtype}",
             f"  caller: {caller}",
@@ -73,7 +72,7 @@ class Verifier:
         if path is not None:
             path = path / f"call-{os.getpid()}-{number}.safetensors" if path.is_dir() else path
             origin = {"backend": backend.name, "device": device, "caller": caller, "torch": torch.__version__}
-            if failure := _store(path, copy, got, origin):
+            if failure := _store(path, op, copy, got, origin):
                 lines.append(f"  it could not be saved to {path}: {failure}")
                 path = None
             else:
@@ -86,7 +85,7 @@ class Verifier:
 
 @contextmanager
 def verify(save: str | os.PathLike[str] | None = None, *, tolerance: float | None = None) -> Iterator[Verifier]:
-    """Compare each attention call in the block, from any thread, with float64 attention on the CPU.
+    """Compare each call of attention or the delta rule in the block, from any thread, with float64 on the CPU.
 
     The first call that disagrees, or whose output is not finite, raises VerificationError.
 
@@ -94,11 +93,11 @@ def verify(save: str | os.PathLike[str] | None = None, *, tolerance: float | Non
     tolerance: the error allowed, as a share of the size of the output's row. By default it follows the dtype.
     """
     verifier = Verifier(save, tolerance)
-    ops.interceptors.append(verifier)
+    interceptors.append(verifier)
     try:
         yield verifier
     finally:
-        ops.interceptors.remove(verifier)
+        interceptors.remove(verifier)
 
 
 def from_environment() -> Verifier | None:
@@ -113,14 +112,14 @@ def _switch() -> str:
     return os.environ.get(SWITCH, "").strip().lower() or ("1" if os.environ.get(SAVE) else "0")
 
 
-def _store(path: Path, request: Request, result: Result, origin: dict[str, str]) -> Exception | None:
+def _store(path: Path, op: Op[Any, Any, Any], request: Any, result: Any, origin: dict[str, str]) -> Exception | None:
     """Returns what went wrong, which must not hide the report."""
     from safetensors import SafetensorError
 
     from . import saved_call
 
     try:
-        saved_call.save(path, saved_call.SavedCall(request, result, origin))
+        saved_call.save(path, saved_call.SavedCall(op, request, result, origin))
     except (OSError, SafetensorError) as error:
         return error
     return None
@@ -143,10 +142,11 @@ def _process_verifier() -> Verifier | None:
     return from_environment()
 
 
-def _verify_process(request: Request) -> Result:
-    return (_process_verifier() or plan(request).kernel.forward)(request)
+def _verify_process(op: Op[Any, Any, Any], plan: Plan, request: Any) -> Any:
+    verifier = _process_verifier()
+    return verifier(op, plan, request) if verifier else plan.kernel.forward(request)
 
 
 # A mistyped value raises at the first call and not here, so that the command line can report it plainly.
 if _switch() not in _OFF:
-    ops.interceptors.append(_verify_process)
+    interceptors.append(_verify_process)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from flash_attn_compat.backends import pytorch
-from flash_attn_compat.backends.pytorch import Hardware
-from flash_attn_compat.core.attention.plans import forget_plans
+from flash_attn_compat.backends.pytorch import attention as pytorch
+from flash_attn_compat.backends.pytorch.attention import Hardware
+from flash_attn_compat.core.attention.op import ATTENTION
 from tests.support import torch_stand_ins as stand_ins
 
 MACHINES = {
@@ -25,7 +25,7 @@ def machine(request, monkeypatch):
     monkeypatch.setattr(pytorch, "hardware", lambda device, width: MACHINES[request.param])
     if request.param == "rocm":
         monkeypatch.setattr(torch.version, "hip", "7.0")
-    forget_plans()
+    ATTENTION.forget_plans()
     with stand_ins.installed():
         yield request.param
-    forget_plans()
+    ATTENTION.forget_plans()

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends import pytorch
+from flash_attn_compat.backends.pytorch import attention as pytorch
 from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.plans import plan
+from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.diagnostics import self_test
 from tests.support import torch_stand_ins as stand_ins
 from tests.support.attention import CASES, Case, prepare
@@ -142,7 +142,7 @@ def test_calls_pass_the_real_meta_kernels(machine, name):
     options = {key: x for key, x in kwargs.items() if key not in made.tensors}
     request = make_request(*(kwargs[key] for key in made.tensors), **options, backend="torch")
     request = request._replace(needs_grad=CASES[name].differentiable)
-    kernel = plan(request).kernel
+    kernel = ATTENTION.plan(request).kernel
     with Shapes() as shapes:
         out, lse, _ = kernel.forward(request)
         if request.needs_grad:
@@ -163,7 +163,7 @@ class Largest(TorchDispatchMode):
 def test_a_window_needs_no_quadratic_mask():
     x = torch.randn(1, 8192, 1, 8)
     request = make_request(x, x, x, window_size=(64, 0), backend="torch")._replace(needs_grad=True)
-    kernel = plan(request).kernel
+    kernel = ATTENTION.plan(request).kernel
     with Largest() as largest:
         out, lse, _ = kernel.forward(request)
         kernel.backward(request, out, lse, out)

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat import backends
-from flash_attn_compat.backends import tilelang
+from flash_attn_compat.backends.tilelang import attention as tilelang
 from flash_attn_compat.backends.tilelang import toolchain
 from flash_attn_compat.backends.tilelang.schedule import Schedule
 from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, choose, kernels_for
-from flash_attn_compat.core.attention import plans
+from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.attention.request import Request
-from flash_attn_compat.core.dispatch import router
+from flash_attn_compat.core.dispatch import op, router
 from tests.support.attention import CASES, prepare
 
 Q, K = torch.zeros(2, 40, 4, 64), torch.zeros(2, 70, 2, 64)
@@ -57,12 +56,12 @@ class Elsewhere(str):
 def offered(monkeypatch):
     """The CPU stands in for a GPU, on which only tilelang and vanilla take sparse calls."""
     monkeypatch.setattr(tilelang.BACKEND, "devices", ("cpu",))
-    monkeypatch.setattr(backends, "load_all", lambda: (tilelang.BACKEND, backends.load("vanilla")))
-    monkeypatch.setattr(plans, "follow", lambda backend, route, _, pin: router.follow(backend, route, Elsewhere(), pin))
+    monkeypatch.setattr(ATTENTION, "backends", (tilelang.BACKEND, ATTENTION.reference))
+    monkeypatch.setattr(op, "follow", lambda backend, route, _, pin: router.follow(backend, route, Elsewhere(), pin))
     monkeypatch.setattr(router, "_warned", set())
-    plans.forget_plans()
+    ATTENTION.forget_plans()
     yield
-    plans.forget_plans()
+    ATTENTION.forget_plans()
 
 
 @pytest.mark.usefixtures("offered")

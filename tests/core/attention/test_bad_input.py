@@ -119,7 +119,7 @@ CACHE = {
     "eight int4 values a word": {"k_cache": torch.ones(3, 6, 2, 8, dtype=torch.int32), "k_scale": zeros()},
     "rotary_cos has 4 positions; sequence 1 needs 5": {"rotary_cos": zeros(4, 2), "rotary_sin": zeros(4, 2)},
     "rotary_cos and rotary_sin are both needed": {"rotary_cos": zeros(9, 2)},
-    "rotary_cos turns 16 channels": {"rotary_cos": zeros(9, 8), "rotary_sin": zeros(9, 8)},
+    "rotary_cos rotates 16 channels": {"rotary_cos": zeros(9, 8), "rotary_sin": zeros(9, 8)},
     "rotary_cos needs new k and v": {"k": None, "v": None, "rotary_cos": zeros(9, 2), "rotary_sin": zeros(9, 2)},
     "s_aux has shape (3,)": {"s_aux": zeros(3)},
     "num_splits is -1": {"num_splits": -1},

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flash_attn_compat.backends import flash
 from flash_attn_compat.backends import real_flash_attn as vendor
+from flash_attn_compat.backends.flash import attention as flash
 from flash_attn_compat.backends.tilelang import toolchain
-from flash_attn_compat.core.attention.plans import forget_plans, plan, route
-from flash_attn_compat.core.attention.request import Request, Spec
+from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat.core.attention.request import Facts
+from flash_attn_compat.core.dispatch.fields import Spec
 
 GPUS = {"V100": 70, "T4": 75, "A100": 80, "L40": 89, "H100": 90, "B200": 100, "RTX5090": 120, "MI300": 94, "MPS": 0}
 BROKEN = ImportError("flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2E")
@@ -60,12 +61,12 @@ def machine(monkeypatch):
         monkeypatch.setattr(toolchain, "missing", lambda: None)
         monkeypatch.setattr(sys.modules[__name__], "device", torch.device("mps" if gpu == "MPS" else "cuda", 0))
         flash.forget_packages()
-        forget_plans()
+        ATTENTION.forget_plans()
         return imported
 
     yield become
     flash.forget_packages()
-    forget_plans()
+    ATTENTION.forget_plans()
 
 
 device = None
@@ -76,7 +77,7 @@ def spec(*shape, dtype=torch.int32):
 
 
 def call(dtype=torch.half, sizes=(128, 128), lengths=(512, 512), page_size=0, varlen=False, tensors=(), **fields):
-    """A request without memory, since routing reads only shapes, dtypes and devices."""
+    """The facts of a call, which are all that routing reads."""
     q_axes, k_axes = (2, lengths[0]), (2, lengths[1])
     if varlen:
         q_axes, k_axes = (lengths[0],), (lengths[1],)
@@ -92,9 +93,7 @@ def call(dtype=torch.half, sizes=(128, 128), lengths=(512, 512), page_size=0, va
         "block_indices": spec(*q_axes, 2, 4),
     }
     k, v = (spec(*k_axes, 2, size, dtype=dtype) for size in sizes)
-    return Request(
-        spec(*q_axes, 8, sizes[0], dtype=dtype), k, v, **fields, **{name: optional[name] for name in tensors}
-    )
+    return Facts(spec(*q_axes, 8, sizes[0], dtype=dtype), k, v, **fields, **{name: optional[name] for name in tensors})
 
 
 DECODE = {"lengths": (1, 4096), "from_cache": True, "tensors": ["seqused_k"]}
@@ -145,7 +144,7 @@ EXPECTED = {key: found for gpus, sets, *found in ROWS for key in product(gpus.sp
 
 
 def server(request):
-    found = route(request)
+    found = ATTENTION.route(request)
     return found.details[0][:3] if found.backend == "flash_attn" else found.backend
 
 
@@ -194,9 +193,9 @@ REASONS = [
 def test_reasons(machine, gpu, packages, options, reason):
     machine(gpu, **packages)
     request = call(**options)
-    assert reason in "; ".join(route(request).declined["flash_attn"])
+    assert reason in "; ".join(ATTENTION.route(request).declined["flash_attn"])
     with pytest.raises(NotImplementedError) as raised:
-        plan(request._replace(backend="flash_attn"))
+        ATTENTION.plan_of(request._replace(backend="flash_attn"))
     assert reason in str(raised.value)
 
 
@@ -210,13 +209,16 @@ def test_reasons(machine, gpu, packages, options, reason):
 )
 def test_reasons_of_torch(machine, gpu, options, reason):
     machine(gpu)
-    assert reason in "; ".join(route(call(**options)).declined["torch"])
+    assert reason in "; ".join(ATTENTION.route(call(**options)).declined["torch"])
 
 
 def test_a_broken_generation_is_skipped_and_shown(machine):
     machine("H100", fa2=True, fa3=OSError("libcudart.so.12: cannot open shared object file"))
     error = "FA3 is installed but fails to import (OSError: libcudart.so.12: cannot open shared object file)"
-    assert str(route(call())).splitlines()[0] == f"backend: flash_attn (FA2 2.8.3; {error}; FA4 is not installed)"
+    assert (
+        str(ATTENTION.route(call())).splitlines()[0]
+        == f"backend: flash_attn (FA2 2.8.3; {error}; FA4 is not installed)"
+    )
     assert flash.BACKEND.unavailable() is None
     assert flash.BACKEND.details() == ["FA2 2.8.3", error, "FA4 is not installed"]
 
@@ -225,10 +227,10 @@ def test_a_broken_wheel_still_gets_a_fused_kernel(machine):
     machine("A100", fa2=BROKEN)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert plan(call()).backend.name == "torch"
+        assert ATTENTION.plan_of(call()).backend.name == "torch"
 
 
 def test_slower_generations_stay_unimported(machine):
     imported = machine("A100", **ALL)
-    assert isinstance(plan(call()).kernel, flash.FA2)
+    assert isinstance(ATTENTION.plan_of(call()).kernel, flash.FA2)
     assert set(imported) == {"flash_attn", "flash_attn.flash_attn_interface"}

@@ -8,7 +8,7 @@ from triton.runtime.autotuner import Autotuner
 
 from flash_attn_compat import explain, linear
 from flash_attn_compat.backends.fla.delta_rule import Fla
-from flash_attn_compat.core.delta_rule import plans
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 from tests.support.delta_rule import Case, prepare, run
 from tests.support.delta_rule.cases import INPUTS, assert_close
 
@@ -32,7 +32,7 @@ def on_the_cpu(monkeypatch):
             monkeypatch.setitem(vars(module), "range", lambda *bounds: map(LoopIndex, range(*bounds)))
     # What the kernels leave unwritten becomes NaN.
     torch.use_deterministic_algorithms(True)
-    plans.forget_plans()
+    DELTA_RULE.forget_plans()
     yield
     torch.use_deterministic_algorithms(False)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from flash_attn_compat.backends import flash
+from flash_attn_compat.backends.flash import attention as flash
 from flash_attn_compat.backends.flash.generation import Generation
-from flash_attn_compat.core.attention.plans import forget_plans
+from flash_attn_compat.core.attention.op import ATTENTION
 
 from . import arithmetic
 
@@ -21,7 +21,7 @@ class NoHostReads(TorchFunctionMode):
 
 def _forget():
     flash.forget_packages()
-    forget_plans()
+    ATTENTION.forget_plans()
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from flash_attn_compat import install
 from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.plans import plan, route
+from flash_attn_compat.core.attention.op import ATTENTION
 
 
 class WithoutDeviceGuards(TorchFunctionMode):
@@ -75,9 +75,9 @@ FORMS = [
 def run(options):
     """Whether the backend took the call."""
     request = call(**options)
-    if route(request).backend is None:
+    if ATTENTION.route(request).backend is None:
         return False
-    kernel = plan(request).kernel
+    kernel = ATTENTION.plan_of(ATTENTION.facts(request)).kernel
     out, lse, _ = kernel.forward(request)
     assert out.shape == request.out_shape and out.is_contiguous()
     assert lse.shape == request.lse_shape if request.needs_lse or request.needs_grad else lse is None

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ...core.delta_rule.backend import FEATURES, Backend
-from ...core.delta_rule.request import Facts, Gradients, Request, Result
+from ...core.delta_rule.op import DELTA_RULE
+from ...core.delta_rule.request import AnyCall, Facts, Gradients, Request, Result
+from ...core.dispatch import torch_private
 
 _MODULE = "fla.ops.gated_delta_rule"
 _MAX_HEAD_DIM = 256
@@ -59,10 +61,9 @@ class Fla(Backend):
     def backward(self, request: Request, dout: Tensor, dfinal_state: Tensor | None) -> Gradients:
         """For traced calls, where the operator hides the package's own graph."""
         fields = [field for field in Request._fields[: len(Gradients._fields)] if getattr(request, field) is not None]
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-            torch.enable_grad(),
-        ):
+        if (recording := torch_private.autograd_inside_operator()) is None:
+            return DELTA_RULE.reference.backward(request, dout, dfinal_state)
+        with recording, torch.enable_grad():
             leaves: Any = {field: getattr(request, field).detach().requires_grad_() for field in fields}
             out, state = self.forward(request._replace(**leaves))
             outputs: Any = [out] if dfinal_state is None else [out, state]
@@ -71,7 +72,7 @@ class Fla(Backend):
         return Gradients._make((*grads, None)[: len(Gradients._fields)])
 
 
-def _is_recurrent(facts: Facts) -> bool:
+def _is_recurrent(facts: AnyCall) -> bool:
     return facts.recurrent and not facts.needs_grad  # the recurrent kernel has no backward pass
 
 

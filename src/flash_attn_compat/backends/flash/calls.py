@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.attention.new_tokens import NewTokens
 from ...core.attention.request import Request
 
-NO_TOKENS = NewTokens(None, None)  # type: ignore[arg-type]
+NO_TOKENS = NewTokens(None, None)
 _SUPPLIED = {name: index for index, name in enumerate((*Request._fields, *NewTokens._fields, "out"))}
 Call = Callable[[Request, NewTokens, Tensor | None], Any]  # the last is `out`
 

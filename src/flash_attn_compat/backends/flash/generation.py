@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ...core.attention.backend import Kernel
 from ...core.attention.features import FEATURES
 from ...core.attention.new_tokens import NewTokens
 from ...core.attention.request import Facts, Gradients, Request, Result
@@ -21,7 +22,7 @@ COMMON_FEATURES = frozenset(
 _INDICES = (*INDEX_FIELDS, "block_table")
 
 
-class Generation:
+class Generation(Kernel):
     """The class is a generation's table of capabilities. An instance is its kernel for calls with the same facts."""
 
     name: ClassVar[str]
@@ -113,7 +114,7 @@ class Generation:
         fits = self._fits(request)
         if fits and self.direct:
             out = self.call_forward(request, new, self.zeros(request.q) if self.brings_out else None)[0]
-            return tuple.__new__(Result, (out.contiguous(), None, None))
+            return Result(out.contiguous(), None, None)
         if self.rewrites:
             request = self._rewrite(request)
         if self.converts or not fits:
@@ -149,7 +150,7 @@ class Generation:
         return {f"d{name}": new(tensors[name], memory_format=torch.contiguous_format) for name in "qkv"}
 
     def fuses(self, new: NewTokens) -> bool:
-        """With `append_and_forward`, the core's AppendingKernel."""
+        """Whether the vendor's kernel appends such tokens itself."""
         return False
 
     def can_append(self, new: NewTokens) -> bool:
@@ -166,8 +167,10 @@ class Generation:
         same_dtype = new.rotary_cos.dtype == new.rotary_sin.dtype == facts.q.dtype
         return same_dtype and angles > 0 and angles % 8 == 0 and positions >= facts.capacity
 
-    def append_and_forward(self, request: Request, new: NewTokens, found: object) -> Result | None:
+    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
         """None if the kernel would miss some of the new tokens, or would write them to a copy of the cache."""
+        if not self.fuses(new):
+            return None
         k, v, offsets = new.k_new, new.v_new, new.cu_seqlens_k_new
         # A sequence without queries gets no tile to store its keys. With one set of offsets, it has no keys either.
         ragged = self.has_padding or offsets is not None
@@ -176,7 +179,7 @@ class Generation:
         fits = self._fits(request)
         if not (fits or (is_aligned(request.k) and is_aligned(request.v))):
             return None
-        strides, shifted = (k.stride(), v.stride()), (k.storage_offset() | v.storage_offset()) % 8  # type: ignore[operator]
+        strides, shifted = (k.stride(), v.stride()), (k.storage_offset() | v.storage_offset()) % 8
         if ragged or shifted or strides != self.aligned_new_strides or new.rotary_cos is not None:
             new = NewTokens(
                 aligned(k), aligned(v), _indices(offsets), _rotary_table(new.rotary_cos),
@@ -184,7 +187,7 @@ class Generation:
             )  # fmt: skip
             self.aligned_new_strides = new.k_new.stride(), new.v_new.stride()
         if fits and self.direct and not ragged:
-            return tuple.__new__(Result, (self.call_forward(request, new, None)[0].contiguous(), None, None))
+            return Result(self.call_forward(request, new, None)[0].contiguous(), None, None)
         return self.forward(request, new)
 
     def _fits(self, request: Request) -> bool:

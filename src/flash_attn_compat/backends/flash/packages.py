@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
+from ...core.dispatch import torch_private
 from .. import real_flash_attn as vendor
 
 
@@ -55,6 +56,6 @@ def package(version: Version, module: ModuleType, **names: str) -> Package:
         raise Unusable(f"{version} has no {module.__name__}.{missing[0]}")
     # Newer releases wrap these in a torch custom op. We are inside an operator already, so take the function itself.
     functions = {role: getattr(module, name) for role, name in names.items()}
-    functions = {role: getattr(function, "_init_fn", function) for role, function in functions.items()}
+    functions = {role: torch_private.without_dispatch(function) for role, function in functions.items()}
     parameters = {role: inspect.signature(function).parameters for role, function in functions.items()}
     return Package(version, functions, parameters)

@@ -10,7 +10,7 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
-from ...core.attention.request import Facts, Gradients, Request
+from ...core.attention.request import AnyCall, Gradients, Request
 from . import tiles
 from .tokens import (
     Batch,
@@ -40,7 +40,7 @@ class _Call(NamedTuple):
     layout: str
 
 
-def fits(facts: Facts) -> bool:
+def fits(facts: AnyCall) -> bool:
     return (
         facts.block_mask is not None
         and facts.q.dtype != torch.float32
@@ -53,7 +53,7 @@ def fits(facts: Facts) -> bool:
     )
 
 
-def fits_backward(facts: Facts) -> bool:
+def fits_backward(facts: AnyCall) -> bool:
     return fits(facts) and stack().chip != "950" and has_operator("npu_block_sparse_attention_backward")
 
 
@@ -100,7 +100,7 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
     return Gradients(*map(torch.add, tiles.backward(batch, saved, edges_only=True), whole))
 
 
-def _cuts_blocks(facts: Facts) -> bool:
+def _cuts_blocks(facts: AnyCall) -> bool:
     return facts.window_left >= 0 or facts.window_right >= 0 or facts.attention_chunk > 0
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...core.attention.sequences import read_offsets
 from ...core.delta_rule.backend import FEATURES, Backend
-from ...core.delta_rule.request import Facts, Gradients, Request, Result
+from ...core.delta_rule.request import AnyCall, Facts, Gradients, Request, Result
 from . import delta_rule_chain as npu_chain
 from .vendor import has_kernel, has_operator, stack
 
@@ -38,7 +38,7 @@ class Npu(Backend):
         return npu_chain.backward(request, _lengths(request), dout, dfinal_state)
 
 
-def _inference_obstacle(facts: Facts) -> str | None:
+def _inference_obstacle(facts: AnyCall) -> str | None:
     if facts.needs_grad:
         return "torch_npu's delta-rule operators have no backward pass"
     if facts.q.dtype != torch.bfloat16:
@@ -52,7 +52,7 @@ def _inference_obstacle(facts: Facts) -> str | None:
     return None
 
 
-def _fits_recurrent(facts: Facts, longest: int) -> bool:
+def _fits_recurrent(facts: AnyCall, longest: int) -> bool:
     return (
         longest <= _RECURRENT_TOKENS
         and facts.heads <= 256

@@ -15,7 +15,7 @@ import torch
 from einops import reduce
 from torch import Tensor
 
-from ...core.delta_rule.request import L2NORM_EPSILON, Facts, Gradients, Request, Result
+from ...core.delta_rule.request import L2NORM_EPSILON, AnyCall, Gradients, Request, Result
 from .tokens import spread
 
 # The kernels subtract running sums of g, which stronger decay would swamp. In fp32, exp(RESET) is 0.
@@ -50,7 +50,7 @@ def _package() -> Any:
         return f"flash-linear-attention-npu, which could take it, did not load ({type(error).__name__}: {error})"
 
 
-def obstacle(facts: Facts) -> str | None:
+def obstacle(facts: AnyCall) -> str | None:
     if facts.head_dim > _KEY_CHANNELS or facts.head_dim_v > 256:
         return f"flash-linear-attention-npu takes at most {_KEY_CHANNELS} key and 256 value channels"
     return _package() if isinstance(_package(), str) else None

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from ...core.dispatch.torch_private import argument_names
+
 # By SoC name. A bare "Ascend910B" is a first-generation chip, which has no fused attention.
 _CHIPS = {"910B": r"Ascend910B\d", "A3": r"Ascend910_93", "950": r"Ascend(950|910_95)"}
 
@@ -39,7 +41,7 @@ def stack() -> Stack:
 def has_operator(name: str, *arguments: str) -> bool:
     """Whether the installed torch_npu defines this operator, with these arguments."""
     operator = getattr(torch.ops.npu, name, None)
-    return operator is not None and {x.name for x in operator.default._schema.arguments}.issuperset(arguments)
+    return operator is not None and argument_names(operator.default).issuperset(arguments)
 
 
 @cache

@@ -27,17 +27,16 @@ def serves(facts: Facts) -> bool:
 
 def folded(facts: Facts) -> Facts:
     """The facts of the call that `GroupsAsQueries` makes."""
-    q: Any = facts.q
     shape = torch.Size((facts.batch, facts.heads // facts.heads_k, facts.heads_k, facts.head_dim))
-    return _with_queries(facts, q._replace(shape=shape))
+    return _with_queries(facts, facts.q._replace(shape=shape))
 
 
-def _with_queries(request: Request, q: Tensor) -> Request:
+def _with_queries(request: Any, q: Any) -> Any:
     return request._replace(q=q, window_right=-1, max_seqlen_q=-1, s_aux=None, needs_lse=reads_lse(request))
 
 
 @dataclass(frozen=True)
-class GroupsAsQueries:
+class GroupsAsQueries(Kernel):
     folded: Kernel
     unfolded: Kernel
 

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ...core.attention.backend import Kernel
 from ...core.attention.request import Facts, Gradients, Request, Result
 from ...core.attention.sequences import locate_tokens, padding_of
 from .operands import Operands, sum_heads
@@ -25,7 +26,7 @@ def serves(facts: Facts) -> bool:
     return not facts.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, FEW_TOKENS)
 
 
-class Efficient:
+class Efficient(Kernel):
     def __init__(self, facts: Facts, operands: Operands) -> None:
         self.operands, self.dense = operands, is_dense(facts)
         self.spare_rows = facts.k.shape[0] > facts.batch

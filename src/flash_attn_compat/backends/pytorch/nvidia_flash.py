@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.backend import Kernel
+from ...core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ...core.attention.sequences import padding_of
 from .operands import Operands
 from .operators import aten
@@ -31,7 +32,7 @@ def serves(facts: Facts, operands: Operands, capability: tuple[int, int]) -> boo
     )
 
 
-class Flash:
+class Flash(Kernel):
     def __init__(self, facts: Facts, operands: Operands) -> None:
         self.operands, self.keep_pages = operands, _follows_pages(facts)
         # The operator takes the number of keys for an unbounded side of a window. With more queries than keys that
@@ -108,11 +109,11 @@ def _follows_pages(facts: Facts) -> bool:
     return "block_table" in _ARGUMENTS and facts.page_size % _PAGE_MULTIPLE == 0 and facts.cache_leftpad is None
 
 
-def _windowed(facts: Facts) -> bool:
+def _windowed(facts: AnyCall) -> bool:
     return facts.window_left >= 0 or facts.window_right > 0
 
 
-def _bounds(request: Request) -> tuple[int, int]:
+def _bounds(request: AnyCall) -> tuple[int, int]:
     # Told that one query is the most, the operator assumes that every sequence has exactly one.
     max_q = request.seqlen_q if request.cu_seqlens_q is None else max(request.seqlen_q, 2)
     return max_q, max(request.seqlen_k, request.seqlen_q * _windowed(request))

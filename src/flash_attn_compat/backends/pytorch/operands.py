@@ -9,7 +9,7 @@ from einops import reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ...core.attention.sequences import padding_of
 from ...core.attention.sinks import fold_sinks
 
@@ -55,14 +55,14 @@ class Operands:
             out, lse = with_sinks(request, out, lse)
         if self.converts:
             out = _trim(out, request.head_dim_v, request.q.dtype)
-        return tuple.__new__(Result, (out.contiguous(), lse, seed))
+        return Result(out.contiguous(), lse, seed)
 
     def gradients(self, request: Request, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:
         pairs = zip((self.signed(dq), dk, dv), request[:3], strict=True)
         return Gradients(*(_trim(grad, x.shape[-1], x.dtype).view(x.shape) for grad, x in pairs))
 
 
-def reads_lse(facts: Facts) -> bool:
+def reads_lse(facts: AnyCall) -> bool:
     return facts.needs_lse or facts.needs_grad or facts.s_aux is not None
 
 

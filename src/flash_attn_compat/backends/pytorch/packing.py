@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core.attention.request import Facts, Request
+from ...core.attention.request import AnyCall, Facts, Request
 from ...core.attention.sequences import INDEX_TENSORS
 
 MAX_BATCH = 2**15 - 1  # CUDA's grid takes twice as many, and the efficient operator may split each sequence in two
@@ -23,7 +23,7 @@ class Packing(NamedTuple):
     block_table: Tensor | None = None
 
 
-def is_dense(facts: Facts) -> bool:
+def is_dense(facts: AnyCall) -> bool:
     return all(x is None for x in (*INDEX_TENSORS(facts), facts.block_table))
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.attention.backend import Kernel
 from ...core.attention.masking import visible_keys
-from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ...core.attention.sequences import Sequence, key_slots, sequences
 from .operands import Operands, sum_heads
 from .operators import Inputs, Operator
@@ -35,7 +36,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Pieces(Kernel):
     operator: Operator
     operands: Operands
     has_lse: bool = True  # without one, nothing says that the operator is fused
@@ -159,7 +160,7 @@ class Whole(Pieces):
         return operands.result(request, out, lse.contiguous() if operands.keeps_lse else None)
 
 
-def _one_mask(request: Request, seqlen_q: int, seqlen_k: int) -> bool | None:
+def _one_mask(request: AnyCall, seqlen_q: int, seqlen_k: int) -> bool | None:
     """The `is_causal` that serves a whole sequence, where its lengths alone show that there is one."""
     if request.window_left >= 0 or request.attention_chunk or request.alibi_slopes is not None:
         return None

@@ -8,7 +8,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.backend import Kernel
+from ...core.attention.request import AnyCall, Gradients, Request, Result
 from ...core.checks import MAX_SEQLEN
 from .schedule import Schedule, grain_of
 from .tiles import Tile
@@ -17,14 +18,14 @@ _ALIGNMENT = 32  # bytes in the widest load
 _MOST_SPLITS = 8
 
 
-def block_rows(facts: Facts) -> int:
+def block_rows(facts: AnyCall) -> int:
     """The rows of one query block."""
     grain = grain_of(facts)
     return min(grain.span, facts.q.shape[-3]) * grain.pack
 
 
 @dataclass(frozen=True)
-class Launcher:
+class Launcher(Kernel):
     tiles: dict[str, Tile]  # by kernel
     build: Callable[[Tile], Callable[..., None]]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...core.attention.masking import visible_keys
-from ...core.attention.request import Facts, Request
+from ...core.attention.request import AnyCall, Request
 from ...core.attention.sequences import locate_tokens
 
 
@@ -42,7 +42,7 @@ class Blocks(NamedTuple):
     size: Tensor
 
 
-def grain_of(facts: Facts) -> Grain:
+def grain_of(facts: AnyCall) -> Grain:
     if facts.block_mask is not None:
         choosers = facts.block_mask.shape[1]
     else:

@@ -15,10 +15,11 @@ from ...core.attention import dropout
 from ...core.attention.backend import Backend
 from ...core.attention.features import FEATURES
 from ...core.attention.masking import selected_blocks, visible_keys
-from ...core.attention.quantization import decode, unpacked_shape
+from ...core.attention.quantization import read_tokens
 from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import key_slots, sequences
 from ...core.checks import FLOATS
+from . import traceable
 
 _CHUNK_QUERIES = 256
 _CHUNK_SCORES = 2**24  # fewer queries if the scores of one chunk would outnumber this
@@ -61,7 +62,7 @@ def backward(request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradie
         row_out, row_lse, row_dout = (_gather(request, chunk, x) for x in (out, _tokens_first(lse), dout))
         row_dout = row_dout.where(chunk.visible.any(-1, keepdim=True), 0)
         scores, slope = _scores(request, chunk, q, k, v)
-        weights = (scores - row_lse).clamp(max=0).exp().where(chunk.visible & row_lse.isfinite(), 0)
+        weights = (scores - row_lse).clamp(max=0).exp().where(chunk.visible & (row_lse != -torch.inf), 0)
         keep = _dropout(request, chunk)
         dweights = einsum(row_dout, v, "kv g q d, kv k d -> kv g q k") * keep
         delta = reduce(row_out * row_dout, "kv g q d -> kv g q 1", "sum")
@@ -145,13 +146,7 @@ def _inputs(request: Request, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _read(request: Request, chunk: Chunk, stored: Tensor, scale: Tensor | None) -> Tensor:
-    if scale is None:
-        tokens = stored[chunk.k_index].to(request.compute_dtype)
-    else:
-        scale = scale.expand(unpacked_shape(stored))[chunk.k_index]
-        as_integer = stored.view(torch.int8) if stored.is_floating_point() else stored  # few devices can index fp8
-        tokens = decode(as_integer[chunk.k_index].view(stored.dtype), scale, request.compute_dtype)
-    return rearrange(tokens, "k kv d -> kv k d")
+    return rearrange(read_tokens(stored, scale, chunk.k_index, request.compute_dtype), "k kv d -> kv k d")
 
 
 def _gather(request: Request, chunk: Chunk, x: Tensor) -> Tensor:
@@ -179,6 +174,9 @@ class Vanilla(Backend):
     verified = "Ran on the CPU against a float64 oracle. It has not run on an accelerator."
     forward = staticmethod(forward)
     backward = staticmethod(backward)
+    # The core asks these of its reference alone.
+    fill_dropout_mask = staticmethod(fill_dropout_mask)
+    traceable = staticmethod(traceable.attention)
 
 
 BACKEND = Vanilla()

@@ -38,7 +38,7 @@ def forward(request: Request) -> Result:
     out = request.v.new_zeros(request.v.shape)
     states = _initial_states(request)
     for rows, spans in _sequences(request):
-        state = states[rows]
+        state = states[rows].clone()
         for span in spans:
             chunk = _solve(request, span, state)
             carried = chunk.from_start * einsum(chunk.q, state, "b h i k, b h k v -> b h i v")
@@ -161,6 +161,7 @@ class Vanilla(Backend):
     verified = "Ran on the CPU against the float64 recurrence. It has not run on an accelerator."
     forward = staticmethod(forward)
     backward = staticmethod(backward)
+    traceable = staticmethod(forward)  # autograd can differentiate it to any order
 
 
 BACKEND = Vanilla()

@@ -1,12 +1,15 @@
 """Rotating, quantising and storing new tokens with PyTorch's operators, for kernels that do not append themselves."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..dispatch.tensors import check_writable, overlap
 from .new_tokens import NewTokens, queries_advance
-from .quantization import encode, fit_scale, unpacked_shape
+from .quantization import encode, fit_scale, indexable, scales_at, without_repeats
 from .request import Request
 from .rotary import rotate
 from .sequences import key_slots, locate_tokens
@@ -14,9 +17,44 @@ from .sequences import key_slots, locate_tokens
 Places = tuple[Tensor, Tensor] | None  # each packed token's sequence and its place in it. None for a batch axis
 
 
-def write(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
-    """Appends tokens that have passed their checks. Returns the queries, rotated if need be, and the new lengths."""
+def check_caches(request: Request) -> None:
+    """That everything that an append writes to can be written, and that no write spoils another tensor."""
+    check_writable("k_cache", request.k)
+    check_writable("v_cache", request.v)
+    k_scale, v_scale = _own_scales(request.k, request.k_scale), _own_scales(request.v, request.v_scale)
+    for name, scale, other in ("k_scale", k_scale, request.v_scale), ("v_scale", v_scale, request.k_scale):
+        if scale is not None:
+            check_writable(name, scale)
+            if other is not None and overlap(scale, other):
+                raise ValueError("k_scale overlaps v_scale; an append writes per-token scales, so each needs its own")
+
+
+@contextmanager
+def appended(request: Request, new: NewTokens) -> Iterator[tuple[Tensor | None, Tensor]]:
+    """Appends tokens that have passed their checks, and takes them out again if anything raises.
+
+    Gives the rotated queries (None without rotary) and the new lengths.
+    """
+    with torch.no_grad():
+        rotated, k, v, slots, lengths = _prepare(request, new)
+        writes = [*_writes(request.k, request.k_scale, slots, k), *_writes(request.v, request.v_scale, slots, v)]
+        # The new tokens may be a view of a cache, so they are copied before the first write.
+        writes = [(target, values.clone()) for target, values in writes]
+        before = [target[slots] for target, _ in writes]
+    try:
+        for target, values in writes:
+            target.index_put_(slots, values)
+        yield rotated, lengths
+    except BaseException:
+        for (target, _), values in zip(writes, before, strict=True):
+            target.index_put_(slots, values)
+        raise
+
+
+def _prepare(request: Request, new: NewTokens) -> tuple[Tensor | None, Tensor, Tensor, Any, Tensor]:
+    """The rotated queries, the keys and values to store, their slots, and the new lengths."""
     q, k, v, offsets, before = request.q, new.k_new, new.v_new, new.cu_seqlens_k_new, request.seqused_k
+    rotated = None
     assert before is not None
     if offsets is None:
         batch, count, _, _ = k.shape
@@ -34,13 +72,10 @@ def write(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
         q_places = None if request.cu_seqlens_q is None else locate_tokens(request.cu_seqlens_q, len(q))
         position = _counting(first, q_places, q.shape[1]) if queries_advance(request) else _spread(first, q_places)
         position = position.clamp(max=len(new.rotary_cos) - 1)  # only padding can lie past the table's end
-        q = rotate(q, new.rotary_cos[position], new.rotary_sin[position], new.rotary_interleaved).contiguous()
+        rotated = rotate(q, new.rotary_cos[position], new.rotary_sin[position], new.rotary_interleaved).contiguous()
 
     rows = torch.arange(batch, device=k.device) if request.cache_batch_idx is None else request.cache_batch_idx
-    index = key_slots(request, _spread(rows, places), slots)
-    _store(request.k, request.k_scale, index, k)
-    _store(request.v, request.v_scale, index, v)
-    return q, after
+    return rotated, k, v, key_slots(request, _spread(rows, places), slots), after
 
 
 def _spread(values: Tensor, places: Places) -> Tensor:
@@ -55,16 +90,22 @@ def _counting(first: Tensor, places: Places, seqlen: int) -> Tensor:
     return first.unsqueeze(1) if seqlen == 1 else first.unsqueeze(1) + torch.arange(seqlen, device=first.device)
 
 
-def _store(cache: Tensor, scale: Tensor | None, slots: tuple[Any, Tensor], values: Tensor) -> None:
+def _writes(cache: Tensor, scale: Tensor | None, slots: Any, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor to write to, and what goes into its slots."""
     if scale is None:
-        cache.index_put_(slots, values)
+        yield cache.detach(), values
         return
-    scale = scale[(None,) * (4 - scale.dim())]
-    shared = [size == 1 or stride == 0 for size, stride in zip(scale.shape, scale.stride(), strict=True)]
-    if not all(shared[:2]) and all(size == 1 or not one for size, one in zip(cache.shape[:2], shared, strict=False)):
-        # Every slot has a scale of its own, so the new tokens set theirs.
-        own = scale[:, :, : 1 if shared[2] else None, : 1 if shared[3] else None]
-        own[slots] = fit_scale(values, [axis for axis in (-2, -1) if shared[axis]], cache.dtype).to(scale.dtype)
-    stored = encode(values, scale.expand(unpacked_shape(cache))[slots], cache.dtype)
-    as_integer = torch.int8 if cache.dtype.is_floating_point else cache.dtype  # few devices can index fp8
-    cache.view(as_integer)[slots] = stored.view(as_integer)
+    if (own := _own_scales(cache, scale)) is None:
+        scale = scales_at(scale, cache, slots)
+    else:
+        scale = fit_scale(values, [axis for axis in (-2, -1) if own.shape[axis] == 1], cache.dtype).to(own.dtype)
+        yield own, scale
+    yield indexable(cache), indexable(encode(values, scale, cache.dtype))
+
+
+def _own_scales(cache: Tensor, scale: Tensor | None) -> Tensor | None:
+    """The scales as (row, slot, head or 1, channel or 1), if every slot has its own. New tokens then set theirs."""
+    if scale is None:
+        return None
+    scale = without_repeats(scale.detach())
+    return scale if scale.shape[:2] == cache.shape[:2] and scale.shape[:2] != (1, 1) else None

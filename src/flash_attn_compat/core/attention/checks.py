@@ -11,22 +11,22 @@ from ..checks import (
     MAX_HEADS,
     MAX_SEQLEN,
     MAX_SEQUENCES,
-    check_device,
     check_dtype,
     check_range,
     check_scale,
     check_shape,
 )
 from .quantization import QUANTIZED, unpacked_shape
-from .request import TENSOR_FIELDS, Facts
+from .request import AnyCall, Facts
 
 MAX_FACTOR = 1e18  # so that softmax_scale / softcap fits fp32
+_LOWEST = {
+    **dict.fromkeys(("window_left", "window_right", "max_seqlen_q", "max_seqlen_k"), -1),
+    **dict.fromkeys(("attention_chunk", "block_q", "block_k", "num_splits"), 0),
+}
 
 
 def check(facts: Facts) -> None:
-    for field in TENSOR_FIELDS:
-        if (tensor := getattr(facts, field)) is not None:
-            check_device(facts.label(field), tensor, facts.q.device)
     _check_layout(facts)
     _check_heads(facts)
     _check_storage(facts, "k", facts.k_scale)
@@ -38,7 +38,8 @@ def check(facts: Facts) -> None:
 
 def _check_layout(facts: Facts) -> None:
     q, k, v = facts[:3]
-    name_k, heads = facts.label("k"), {"heads": None, "head_dim": None}
+    name_k, name_table = facts.label("k"), facts.label("block_table")
+    heads = {"heads": None, "head_dim": None}
     if facts.cu_seqlens_q is None:
         check_shape("q", q, batch=None, seqlen=None, **heads)
     else:
@@ -54,17 +55,19 @@ def _check_layout(facts: Facts) -> None:
     rows = None if facts.from_cache or facts.cache_batch_idx is not None else facts.batch
     if facts.block_table is not None:
         check_shape(name_k, k, pages=None, page_size=None, **heads)
-        check_dtype("block_table", facts.block_table, INDICES)
-        check_shape("block_table", facts.block_table, batch=None, pages_per_sequence=None)
+        check_dtype(name_table, facts.block_table, INDICES)
+        check_shape(name_table, facts.block_table, batch=None, pages_per_sequence=None)
         check_range(f"the page size of {name_k}", facts.page_size, 1, MAX_SEQLEN)
-        _check_rows(facts, "block_table", facts.block_table.shape[0])
+        _check_rows(facts, name_table, facts.block_table.shape[0])
     elif facts.cu_seqlens_k is None:
         check_shape(name_k, k, batch=rows, seqlen=None, **heads)
         _check_rows(facts, name_k, k.shape[0])
     else:
         check_shape(name_k, k, total_k=None, **heads)
         if facts.cache_batch_idx is not None:
-            raise ValueError("cache_batch_idx needs a cache with a batch axis; it cannot go with cu_seqlens_k")
+            raise ValueError(
+                f"{facts.label('cache_batch_idx')} needs a cache with a batch axis; it cannot go with cu_seqlens_k"
+            )
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
             f"{facts.label('v')} has shape {tuple(v.shape)}; "
@@ -92,11 +95,11 @@ def _check_heads(facts: Facts) -> None:
         packed = " (int32 holds eight int4 values a word)" if facts.k.dtype == torch.int32 else ""
         raise ValueError(f"{name_k} has head_dim {head_dim}{packed}; it must equal that of q, {facts.head_dim}")
     if facts.qv is not None:
-        check_dtype("qv", facts.qv, (facts.q.dtype,))
-        check_shape("qv", facts.qv, **query_axes(facts), heads=facts.heads, head_dim_v=facts.head_dim_v)
+        check_dtype(facts.label("qv"), facts.qv, (facts.q.dtype,))
+        check_shape(facts.label("qv"), facts.qv, **query_axes(facts), heads=facts.heads, head_dim_v=facts.head_dim_v)
 
 
-def query_axes(facts: Facts) -> dict[str, int]:
+def query_axes(facts: AnyCall) -> dict[str, int]:
     shape = facts.q.shape
     return {"batch": shape[0], "seqlen_q": shape[1]} if facts.cu_seqlens_q is None else {"total_q": shape[0]}
 
@@ -138,15 +141,15 @@ def _check_options(facts: Facts) -> None:
         raise ValueError(f"softcap is {facts.softcap}; it must be 0, or from {1 / MAX_FACTOR} to {MAX_FACTOR}")
     if not 0 <= facts.dropout_p < 1:
         raise ValueError(f"dropout_p is {facts.dropout_p}; it must be at least 0 and less than 1")
-    check_range("attention_chunk", facts.attention_chunk, 0, MAX_SEQLEN)
-    check_range("num_splits", facts.num_splits, 0, MAX_SEQLEN)
-    if facts.dropout_p > 0:
-        if facts.seed is None:
-            raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
+    for field, lowest in _LOWEST.items():
+        check_range(field, getattr(facts, field), lowest, MAX_SEQLEN)
+    if facts.dropout_p > 0 and facts.seed is None:
+        raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
+    if facts.seed is not None:
         check_dtype("rng_state", facts.seed, (torch.int64,))
         check_shape("rng_state", facts.seed, words=2)
     if facts.qv is not None and (facts.qk_descale is not None or facts.v_descale is not None):
-        raise ValueError("qv cannot go with q_descale, k_descale or v_descale")
+        raise ValueError(f"{facts.label('qv')} cannot go with q_descale, k_descale or v_descale")
 
 
 def _check_sparsity(facts: Facts) -> None:
@@ -157,7 +160,7 @@ def _check_sparsity(facts: Facts) -> None:
         return
     if indices is not None and mask is not None:
         raise ValueError("block_indices and block_mask were both given; pass only one")
-    if not facts.block_k:
+    if not facts.block_k or (mask is not None and not facts.block_q):
         raise ValueError(f"block_size is None; it is needed with {'block_indices' if mask is None else 'block_mask'}")
     if indices is not None:
         check_dtype("block_indices", indices, INDICES)

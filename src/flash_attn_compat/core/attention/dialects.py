@@ -6,35 +6,29 @@ import torch
 from torch import Tensor
 
 from ..checks import FLOATS, check_device, check_scale, check_tensor, integer
-from .attend import attend
+from ..dispatch.fields import replaced
 from .kv_cache import attend_with_cache
 from .new_tokens import NewTokens
-from .outputs import check_buffer
-from .request import Request, batch_size, out_shape, replaced
+from .op import ATTENTION
+from .outputs import check_output
+from .request import Request, batch_size
 
 _FP8 = torch.float8_e4m3fn
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
 def attend_dialect(
-    request: Request, descales: Descales, names: dict[str, str], new: NewTokens | None = None, out: Tensor | None = None
+    request: Request, descales: Descales, new: NewTokens | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns (out, lse). `names` gives the dialect's own word for a field, for use in errors."""
-    try:
-        if request.k.dtype is _FP8 or request.v.dtype is _FP8:
-            request, new = _from_fp8(request, new)
-        if descales[0] is not None or descales[1] is not None or descales[2] is not None:
-            request = _descale(request, descales)
-        if out is not None:
-            check_buffer("out", out, out_shape(request.q, request.v), request.q.dtype, request.q.device)
-        result, lse, _ = attend(request, out) if new is None else attend_with_cache(request, new, out)
-    except (TypeError, ValueError, NotImplementedError) as error:
-        message = str(error)
-        for ours, theirs in names.items():
-            message = message.replace(ours, theirs)
-        error.args = (message,)
-        raise
-    return result if out is None or result is out else out.copy_(result), lse
+    """Returns (out, lse)."""
+    if request.k.dtype is _FP8 or request.v.dtype is _FP8:
+        request, new = _from_fp8(request, new)
+    if any(descale is not None for descale in descales):
+        request = _descale(request, descales)
+    if out is not None:
+        check_output(out, request, new)
+    result = ATTENTION.run(request) if new is None else attend_with_cache(request, new)
+    return result.out if out is None else out.copy_(result.out), result.lse
 
 
 def splits(num_splits: int) -> int:
@@ -83,4 +77,6 @@ def _descale(request: Request, descales: Descales) -> Request:
                 descale = descale.expand(shape)
         full.append(descale)
     q, k, v = full
-    return replaced(request, qk_descale=k if q is None else q if k is None else q * k, v_descale=v)
+    if q is not None and k is not None:
+        k = q.to(torch.promote_types(q.dtype, torch.float32)) * k  # in 16 bits, the product may underflow
+    return replaced(request, qk_descale=q if k is None else k, v_descale=v)

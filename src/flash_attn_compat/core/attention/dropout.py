@@ -11,8 +11,10 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(_WORD, (2,), dtype=torch.int64, device=device)
 
 
-def kept(seed: Tensor, dropout_p: float, sequence: int, heads: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-    """True where a weight survives. The three index tensors broadcast against each other."""
+def kept(
+    seed: Tensor, dropout_p: float, sequence: int | Tensor, heads: Tensor, queries: Tensor, keys: Tensor
+) -> Tensor:
+    """True where a weight survives. The indices broadcast against each other."""
     row = _mix(_mix(_mix(seed[0] + sequence) + heads) + queries)
     return _mix(row ^ _mix(seed[1] + keys)) >> 8 >= int(dropout_p * 2**24)
 

@@ -1,20 +1,14 @@
 """The features that a call can ask for, and a backend can declare."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-from .request import Facts
+from ..dispatch.backend import Feature
+from .request import AnyCall
 
 
-class Feature(NamedTuple):
-    title: str
-    used_by: Callable[[Facts], bool]
-    has_gradient: bool = True
-
-
-def _stores(dtype: torch.dtype) -> Callable[[Facts], bool]:
+def _stores(dtype: torch.dtype) -> Callable[[AnyCall], bool]:
     return lambda call: dtype in (call.k.dtype, call.v.dtype)
 
 
@@ -49,11 +43,11 @@ FEATURES = {
 _INFERENCE_ONLY = tuple(feature for feature in FEATURES.values() if not feature.has_gradient)
 
 
-def features_of(facts: Facts) -> list[str]:
-    return [name for name, feature in FEATURES.items() if feature.used_by(facts)]
+def features_of(call: AnyCall) -> list[str]:
+    return [name for name, feature in FEATURES.items() if feature.used_by(call)]
 
 
-def without_gradient(facts: Facts) -> list[str]:
+def without_gradient(call: AnyCall) -> list[str]:
     """The parts of a call that are for inference only."""
-    found = [feature.title for feature in _INFERENCE_ONLY if feature.used_by(facts)]
-    return [*found, "flash_attn_with_kvcache"] if facts.from_cache else found
+    found = [feature.title for feature in _INFERENCE_ONLY if feature.used_by(call)]
+    return [*found, "flash_attn_with_kvcache"] if call.from_cache else found

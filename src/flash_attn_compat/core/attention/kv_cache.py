@@ -1,37 +1,20 @@
 """Appending to a KV cache: a mutating step of its own, which checks the whole call before it writes."""
 
-from functools import lru_cache
-from typing import Any, Protocol, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checks import MAX_SEQLEN, check_tensor, integer
-from ..dispatch.keys import Key, facts_of, key_of, plain_key
-from ..dispatch.library import define, schema_of, untraced
-from .arguments import autocast_to
-from .attend import admit, attend, sharding_of
-from .cache_write import write
-from .new_tokens import NEW_TENSOR_COUNT, NewTokens, check_facts, check_types, check_values, check_writable
-from .ops import interceptors
-from .plans import Plan, check_tensors, plan, plan_of
-from .request import TENSOR_COUNT, Request, Result, batch_size, replaced
-from .sequences import Sequences
-
-
-class AppendingKernel(Protocol):
-    """What a Kernel may add, if it can append and attend in one step."""
-
-    def fuses(self, new: NewTokens) -> bool:
-        """Whether it takes such tokens, given as Specs. The answer is cached."""
-        ...
-
-    def append_and_forward(self, request: Request, new: NewTokens, found: Sequences | None) -> Result | None:
-        """Returning None leaves the call, unwritten, to the core.
-
-        `request.seqused_k` does not count the new tokens yet. `found` does; it is None on CUDA, where nothing is read.
-        """
-        ...
+from ..checks import MAX_SEQLEN, check_device, check_tensor, integer
+from ..dispatch import torch_private
+from ..dispatch.fields import replaced
+from ..dispatch.op import Plan, interceptors
+from ..dispatch.registration import NAMESPACE, Operator
+from ..dispatch.tensors import autocast_dtype, autocast_to, check_memory, runs_eagerly, without_autocast
+from .cache_write import appended, check_caches
+from .new_tokens import NewTokens, check_shapes, check_values
+from .op import ATTENTION, sharding_of
+from .request import Request, Result, batch_size
 
 
 def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
@@ -50,89 +33,75 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
     return torch.full((batch,), length, dtype=torch.int32, device=q.device)
 
 
-def attend_with_cache(request: Request, new: NewTokens, out: Tensor | None = None) -> Result:
+def attend_with_cache(request: Request, new: NewTokens) -> Result:
     """Append the new tokens, if there are any, at `request.seqused_k`; then attend to the longer cache."""
-    q, k_new, v_new = request.q, new.k_new, new.v_new
-    if k_new is None and v_new is None:
-        if new.cu_seqlens_k_new is new.rotary_cos is new.rotary_sin is new.rotary_seqlens is None:
-            return attend(request, out)
-        field = next(field for field, value in new._asdict().items() if value is not None)
-        raise ValueError(f"{field} needs new k and v, and both are None")
-    new_key = untraced(q) and plain_key(new, NEW_TENSOR_COUNT)
-    if not new_key or k_new is None or v_new is None:
-        check_types(new)
+    given = new.tensors()
+    if not given:
+        return ATTENTION.run(request)
+    if new.k_new is None and new.v_new is None:
+        raise ValueError(f"{request.label(next(iter(given)))} needs new k and v, and both are None")
+    for field in "k_new", "v_new", *given:
+        check_tensor(request.label(field), given.get(field))
     if request.seqused_k is None:
         raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
-    _, recorded = admit(request)
-    if new_key and (key := plain_key(request, TENSOR_COUNT)):
-        chosen = plan_of(key)
-        kernel = _admit_tokens(chosen, new_key)
-        check_writable(request)
-        plain = not (recorded or interceptors)  # an interceptor must see the attention alone
-        if plain and kernel is not None:
-            found = None if q.is_cuda else check_values(request, new)
-            if (result := kernel.append_and_forward(request, new, found)) is not None:
-                return result
-        with torch.set_grad_enabled(False):  # in half the time of no_grad
-            q, seqused_k = _append(chosen, request, new)
-        if plain and out is None:
-            return chosen.kernel.forward(replaced(request, q=q, seqused_k=seqused_k))
-    else:
-        check_tensors(request)
-        if torch._C._is_any_autocast_enabled():
-            new = replaced(new, k_new=autocast_to(new.k_new, request.q), v_new=autocast_to(new.v_new, request.q))
-        if (sharding := sharding_of(request, *new)) is not None:
-            local = sharding.localize(request, appending=True), sharding.localize(new)
-            return sharding.result(attend_with_cache(*local))
-        with torch.no_grad():
-            q, seqused_k = _append_operator(*request, *new)
-    if new.rotary_cos is None:
-        q = request.q
-    elif request.q.requires_grad:
-        q = q + (request.q - request.q.detach())  # stay in the graph, so that a backward pass raises
-    return attend(replaced(request, q=q, seqused_k=seqused_k), out)
+    if autocast_dtype(request.q) is not None:
+        dtype = request.q.dtype
+        new = replaced(new, k_new=autocast_to(dtype, "k", new.k_new), v_new=autocast_to(dtype, "v", new.v_new))
+    request, eager, recorded = ATTENTION.admit(request)
+    if eager and runs_eagerly(given.values()):
+        with torch_private.profiler_range(f"{NAMESPACE}::append"):
+            return _run_eagerly(request, new, recorded)
+    if (sharding := sharding_of(request, *new)) is not None:
+        return sharding.result(attend_with_cache(sharding.localize(request, appending=True), sharding.localize(new)))
+    with torch.no_grad():
+        rotated, seqused_k = _APPEND(request, new)
+    return _attend(request, None if new.rotary_cos is None else rotated, seqused_k)
 
 
-@lru_cache(maxsize=4096)
-def _admit_tokens(chosen: Plan, key: Key) -> AppendingKernel | None:
-    """The new tokens' static checks. Returns the plan's kernel, if it appends such tokens itself."""
-    new = facts_of(NewTokens, key)
-    check_facts(chosen.facts, new)
-    fuses = hasattr(chosen.kernel, "fuses") and chosen.kernel.fuses(new)
-    return cast(AppendingKernel, chosen.kernel) if fuses else None
+def _run_eagerly(request: Request, new: NewTokens, recorded: bool) -> Result:
+    plan = _check(request, new)
+    if not (recorded or interceptors):  # both must see the attention alone
+        result: Result | None = without_autocast(request.q, plan.kernel.append_and_forward, request, new)
+        if result is not None:
+            return result
+    with appended(request, new) as (rotated, seqused_k):
+        return _attend(request, rotated, seqused_k)
 
 
-def _append(chosen: Plan, request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
-    if chosen.backend.reads_on_host or not request.q.is_cuda or new.cu_seqlens_k_new is not None:
+def _check(request: Request, new: NewTokens) -> Plan:
+    plan = ATTENTION.plan(request)
+    for field, x in new.tensors().items():
+        check_memory(request.label(field), x)
+    check_shapes(request, new)
+    check_caches(request)
+    if plan.backend.reads_on_host or not request.q.is_cuda or new.cu_seqlens_k_new is not None:
         check_values(request, new)
-    return write(request, new)
+    return plan
 
 
-def _split(fields: tuple[Any, ...]) -> tuple[Request, NewTokens]:
-    count = len(Request._fields)
-    return Request(*fields[:count]), NewTokens(*fields[count:])
+def _attend(request: Request, rotated: Tensor | None, seqused_k: Tensor) -> Result:
+    q = request.q
+    if rotated is not None:
+        q = rotated + (q - q.detach()) if q.requires_grad else rotated  # stay in the graph, so that a backward raises
+    return ATTENTION.run(replaced(request, q=q, seqused_k=seqused_k))
 
 
-def _real_append(*fields: Any) -> tuple[Tensor, Tensor]:
+def _real_append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     """Returns the rotated queries (empty without rotary) and the new lengths."""
-    request, new = _split(fields)
-    chosen = plan(request)
-    _admit_tokens(chosen, key_of(new, NEW_TENSOR_COUNT))
-    check_writable(request)
-    q, seqused_k = _append(chosen, request, new)
-    return q.new_empty(0) if new.rotary_cos is None else q, seqused_k
+    _check(request, new)
+    with appended(request, new) as (rotated, seqused_k):
+        return request.q.new_empty(0) if rotated is None else rotated, seqused_k
 
 
-def _fake_append(*fields: Any) -> tuple[Tensor, Tensor]:
-    request, new = _split(fields)
+def _fake_append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     assert request.seqused_k is not None
-    q = request.q.new_empty(0 if new.rotary_cos is None else request.q.shape)
-    return q, request.seqused_k.new_empty(request.seqused_k.shape)
+    ATTENTION.check_fake(request)
+    for field, x in new.tensors().items():
+        check_device(request.label(field), x, request.q.device)
+    rotated = request.q.new_empty(0 if new.rotary_cos is None else request.q.shape)
+    return rotated, request.seqused_k.new_empty(request.seqused_k.shape)
 
 
-_append_operator = define(
-    "append",
-    f"({schema_of(Request, mutated=('k', 'v', 'k_scale', 'v_scale'))}, {schema_of(NewTokens)}) -> (Tensor, Tensor)",
-    _real_append,
-    _fake_append,
+_APPEND = Operator(
+    "append", [Request, NewTokens], _real_append, _fake_append, outputs=2, mutates=("k", "v", "k_scale", "v_scale")
 )

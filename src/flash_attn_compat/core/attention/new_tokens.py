@@ -1,43 +1,38 @@
 """The tokens that a call appends to a KV cache, and their checks."""
 
-from operator import add, sub
-from typing import NamedTuple
+from operator import sub
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..checks import FLOATS, INDICES, check_device, check_dtype, check_shape, check_tensor
-from .request import Facts, Request
-from .sequences import Sequences, in_range, read_offsets, sequences
+from ..checks import FLOATS, INDICES, check_device, check_dtype, check_shape
+from .request import Request
+from .sequences import in_range, read_offsets, sequences
 
 
 class NewTokens(NamedTuple):
-    k_new: Tensor  # (B, new, Hk, D), or (total_new, Hk, D) with cu_seqlens_k_new
-    v_new: Tensor
+    """Both k_new and v_new are tensors, once `attend_with_cache` has admitted them."""
+
+    k_new: Any  # (B, new, Hk, D), or (total_new, Hk, D) with cu_seqlens_k_new
+    v_new: Any
     cu_seqlens_k_new: Tensor | None = None
     rotary_cos: Tensor | None = None  # (positions, rotary_dim / 2)
     rotary_sin: Tensor | None = None
     rotary_seqlens: Tensor | None = None  # (B,) the first new position; by default the first new slot
     rotary_interleaved: bool = True
 
-
-NEW_TENSOR_COUNT = NewTokens._fields.index("rotary_interleaved")
-_LABELS = {"k_new": "k", "v_new": "v"}
-
-
-def check_types(new: NewTokens) -> None:
-    check_tensor("k", new.k_new)
-    check_tensor("v", new.v_new)
-    for index in range(2, NEW_TENSOR_COUNT):
-        if new[index] is not None:
-            check_tensor(NewTokens._fields[index], new[index])
+    def tensors(self) -> dict[str, Any]:
+        """The tensor arguments that were given, by field."""
+        return {name: x for name, x in zip(_TENSOR_FIELDS, tuple(self), strict=False) if x is not None}
 
 
-def check_facts(request: Facts, new: NewTokens) -> None:
+_TENSOR_FIELDS = NewTokens._fields[:-1]
+
+
+def check_shapes(request: Request, new: NewTokens) -> None:
     """The static checks of the new tokens, for a request that has passed its own."""
-    for field, value in zip(new._fields[:-1], new, strict=False):
-        if value is not None:
-            check_device(_LABELS.get(field, field), value, request.q.device)
+    for field, x in new.tensors().items():
+        check_device(request.label(field), x, request.q.device)
     tokens: dict[str, int | None] = {"batch": request.batch, "seqlen_new": None}
     if new.cu_seqlens_k_new is not None:
         tokens = {"total_new": None}
@@ -58,55 +53,33 @@ def check_facts(request: Facts, new: NewTokens) -> None:
     positions, angles = new.rotary_cos.shape
     check_shape("rotary_sin", new.rotary_sin, positions=positions, angles=angles)
     if 2 * angles > request.head_dim:
-        raise ValueError(f"rotary_cos turns {2 * angles} channels; it must not exceed head_dim, {request.head_dim}")
+        raise ValueError(f"rotary_cos rotates {2 * angles} channels; it must not exceed head_dim, {request.head_dim}")
     if new.rotary_seqlens is not None:
-        check_dtype("rotary_seqlens", new.rotary_seqlens, INDICES)
-        check_shape("rotary_seqlens", new.rotary_seqlens, batch=request.batch)
+        check_dtype(request.label("rotary_seqlens"), new.rotary_seqlens, INDICES)
+        check_shape(request.label("rotary_seqlens"), new.rotary_seqlens, batch=request.batch)
 
 
-def check_writable(request: Request) -> None:
-    k, v = request.k, request.v
-    frozen = (k.is_inference() or v.is_inference()) and not torch.is_inference_mode_enabled()
-    if k.is_contiguous() and v.is_contiguous() and not frozen:
-        return
-    for name, cache in ("k_cache", k), ("v_cache", v):
-        strides = cache.stride()
-        if 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(cache.shape, strides, strict=True)):
-            raise ValueError(f"{name} is an expanded view; appending needs memory for every slot")
-        if frozen and cache.is_inference():
-            raise ValueError(f"{name} was made in inference mode; appending to it needs that mode too")
-
-
-def check_values(request: Request, new: NewTokens) -> Sequences:
-    """Returns the sequences as they will be after the append."""
+def check_values(request: Request, new: NewTokens) -> None:
+    """The checks that read lengths and pages on the host."""
     assert request.seqused_k is not None
-    capacity = request.capacity
-    before = in_range("cache_seqlens", request.seqused_k.tolist(), [capacity] * request.batch, "the capacity")
     if new.cu_seqlens_k_new is None:
-        added = [new.k_new.shape[1]] * len(before)
+        added = [new.k_new.shape[1]] * request.batch
     else:
         offsets = read_offsets("cu_seqlens_k_new", new.cu_seqlens_k_new, len(new.k_new))
         added = list(map(sub, offsets[1:], offsets))
-    for index, (length, count) in enumerate(zip(before, added, strict=True)):
-        if length + count > capacity:
-            raise ValueError(
-                f"cache_seqlens[{index}] = {length}, and k adds {count}; the sum must not exceed "
-                f"the capacity of {'k_cache' if request.block_table is None else 'block_table'}, {capacity}"
-            )
-    if request.cache_leftpad is not None:
-        in_range("cache_leftpad", request.cache_leftpad.tolist(), before, "the slots in use")
-    found = sequences(request, seqused_k=tuple(map(add, before, added)))
-    if new.rotary_cos is not None:
-        rows, advance = len(new.rotary_cos), queries_advance(request)
-        if new.rotary_seqlens is not None:
-            before = in_range(
-                "rotary_seqlens", new.rotary_seqlens.tolist(), [rows] * request.batch, "the table's length"
-            )
-        for index, (first, count, sequence) in enumerate(zip(before, added, found, strict=True)):
-            needed = first + max(count, sequence.seqlen_q if advance else min(sequence.seqlen_q, 1))
-            if needed > rows:
-                raise ValueError(f"rotary_cos has {rows} positions; sequence {index} needs {needed}")
-    return found
+    found = sequences(request, added)
+    if new.rotary_cos is None:
+        return
+    rows, advance = len(new.rotary_cos), queries_advance(request)
+    if new.rotary_seqlens is None:
+        firsts = [sequence.k_start + sequence.seqlen_k - count for sequence, count in zip(found, added, strict=True)]
+    else:
+        limits = [rows] * request.batch
+        firsts = in_range(request.label("rotary_seqlens"), new.rotary_seqlens, limits, "the table's length")
+    for index, (first, count, sequence) in enumerate(zip(firsts, added, found, strict=True)):
+        needed = first + max(count, sequence.seqlen_q if advance else min(sequence.seqlen_q, 1))
+        if needed > rows:
+            raise ValueError(f"rotary_cos has {rows} positions; sequence {index} needs {needed}")
 
 
 def queries_advance(request: Request) -> bool:

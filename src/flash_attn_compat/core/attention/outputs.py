@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 from ..checks import check_device, check_dtype, check_tensor
+from ..dispatch.tensors import check_writable, overlap, runs_eagerly
+from .new_tokens import NewTokens
+from .op import ATTENTION
+from .request import Request, out_shape
 
 
 def fa2_lse(lse: Tensor | None) -> Tensor:
@@ -21,3 +25,17 @@ def check_buffer(name: str, buffer: Tensor, shape: Sequence[int], dtype: torch.d
     check_dtype(name, buffer, (dtype,))
     if buffer.shape != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(buffer.shape)}; it must be {tuple(shape)}")
+    if runs_eagerly((buffer,)):
+        check_writable(name, buffer)
+
+
+def check_output(out: Tensor, request: Request, new: NewTokens | None) -> None:
+    """For `out=`. It is filled last, so whatever could stop that must be found before a cache is written."""
+    check_buffer("out", out, out_shape(request.q, request.v), request.q.dtype, request.q.device)
+    if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
+        raise ValueError("out is a leaf that requires a gradient; it cannot be written in place")
+    inputs = ATTENTION.tensors(request) | ({} if new is None else new.tensors())
+    if runs_eagerly((out, *inputs.values())):
+        for field, x in inputs.items():
+            if overlap(out, x):
+                raise ValueError(f"out overlaps {request.label(field)}; it must have memory of its own")

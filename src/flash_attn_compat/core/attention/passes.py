@@ -5,11 +5,11 @@ from einops import reduce
 from torch import Tensor
 
 from ..checks import FLOATS, check_dtype, check_tensor
-from . import ops
-from .attend import admit, attend, dropout_mask, sharding_of
+from ..dispatch.fields import replaced
+from .dropout_mask import dropout_mask
+from .op import ATTENTION, sharding_of
 from .outputs import check_buffer, fa2_lse
-from .plans import check_tensors
-from .request import Gradients, Request, batch_size, compute_dtype, replaced
+from .request import Gradients, Request, Saved, batch_size, compute_dtype
 from .sequences import locate_tokens
 
 _ROWS = 128  # upstream pads each sequence's rows of softmax_d
@@ -18,7 +18,7 @@ _ROWS = 128  # upstream pads each sequence's rows of softmax_d
 def forward_pass(request: Request, return_softmax: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """FA2's (out, softmax_lse, S_dmask, rng_state)."""
     request = _portable(request)
-    out, lse, _ = attend(request)
+    out, lse, _ = ATTENTION.run(request)
     mask = dropout_mask(request) if return_softmax and request.dropout_p else out.new_empty(0)
     rng_state = torch.zeros(2, dtype=torch.int64, device=out.device) if request.seed is None else request.seed
     return out, fa2_lse(lse), mask, rng_state
@@ -29,7 +29,6 @@ def backward_pass(
 ) -> tuple[Gradients, Tensor]:
     """Fills those of the buffers (dq, dk, dv) that are given. Returns the gradients and upstream's softmax_d."""
     request = replaced(_portable(request), needs_grad=True)
-    check_tensors(request)
     for name, tensor in ("dout", dout), ("out", out), ("softmax_lse", lse):
         check_tensor(name, tensor)
     if sharding_of(request, dout, out, lse, *buffers) is not None:
@@ -39,9 +38,9 @@ def backward_pass(
         if buffer is not None:
             check_buffer(name, buffer, x.shape, x.dtype, x.device)
     with torch.no_grad():
-        admit(request)
+        ATTENTION.admit(request)
         lse = lse.to(compute_dtype(request.q)).where(lse != torch.inf, -torch.inf)
-        gradients = ops.backward(request, out, lse, dout)
+        gradients = ATTENTION.backward(Saved(out, lse, dout), request)
         softmax_d = _softmax_d(request, out, dout)  # first, because a buffer may share memory with dout
         filled = [x if buffer is None else buffer.copy_(x) for buffer, x in zip(buffers, gradients, strict=True)]
     return Gradients(*filled), softmax_d

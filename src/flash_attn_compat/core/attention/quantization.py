@@ -25,6 +25,32 @@ def unpacked_shape(stored: Any) -> tuple[int, ...]:
     return (*stored.shape[:-1], stored.shape[-1] * (8 if stored.dtype == torch.int32 else 1))
 
 
+def indexable(stored: Tensor) -> Tensor:
+    """Few devices can index fp8, so it is viewed as int8."""
+    return stored.view(torch.int8) if stored.dtype == torch.float8_e4m3fn else stored
+
+
+def without_repeats(scale: Tensor, axes: int = 4) -> Tensor:
+    """A view with this many axes, of size 1 wherever the scale is shared, be that by broadcasting or by `expand`."""
+    scale = scale[(None,) * (axes - scale.dim())]
+    return scale[tuple(slice(None if stride else 1) for stride in scale.stride())]
+
+
+def scales_at(scale: Tensor, stored: Tensor, index: tuple[Any, ...]) -> Tensor:
+    """What broadcasts against `stored[index]`, for an index into its token axes. Nothing of its size is built."""
+    scale = without_repeats(scale, stored.dim())
+    if all(size == 1 for size in scale.shape[:-2]):
+        return scale.flatten(0, -2)
+    return scale.expand(*stored.shape[:-2], -1, -1)[index]
+
+
+def read_tokens(stored: Tensor, scale: Tensor | None, index: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
+    """The values of the tokens at an index into the token axes of k or v."""
+    if scale is None:
+        return stored[index].to(dtype)
+    return decode(indexable(stored)[index].view(stored.dtype), scales_at(scale, stored, index), dtype)
+
+
 def decode(stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if stored.dtype == torch.int32:
         # Move each nibble to the top of its word; shifting it back down extends the sign.

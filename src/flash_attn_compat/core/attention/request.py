@@ -1,44 +1,43 @@
 """One attention call, in the single form that all signatures produce and all backends read."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Generic
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from typing_extensions import NamedTuple  # generic before Python 3.11
 
-Fields = TypeVar("Fields", bound=tuple[Any, ...])  # a named tuple
+from ..dispatch.fields import Shaped, Spec, T
 
 
-class Request(NamedTuple):
-    """Independent fields, tensors first. The operators' schemas are derived from these annotations.
+class Call(NamedTuple, Generic[T]):
+    """Independent fields. The operators' schemas are derived from these annotations.
 
     Axes: B sequences, Sq queries, Sk keys, H query heads, Hk key heads, D and Dv channels.
 
-    torch 2.6 cannot compile a named tuple's properties, slices or `_replace`. Code that the compiler traces, which is
-    all that runs above the operators, uses the functions below this class instead.
+    torch 2.6 cannot compile a named tuple's properties or slices. Code that the compiler traces, which is all that
+    runs above the operators, uses the functions below instead.
     """
 
-    q: Tensor  # (B, Sq, H, D), or (total_q, H, D) with cu_seqlens_q
-    k: Tensor  # (B, Sk, Hk, D), (total_k, Hk, D) with cu_seqlens_k, or (pages, page_size, Hk, D) with block_table
-    v: Tensor  # as k, with Dv
-    qv: Tensor | None = None  # as q, with Dv: a second query, scored against v
-    cu_seqlens_q: Tensor | None = None  # (B + 1,)
-    cu_seqlens_k: Tensor | None = None  # (B + 1,); with block_table it only gives the lengths
-    seqused_q: Tensor | None = None  # (B,) queries in use; the rest are padding
-    seqused_k: Tensor | None = None  # (B,) slots in use, left padding and appended tokens included
-    cache_leftpad: Tensor | None = None  # (B,) slots before the first key
-    cache_batch_idx: Tensor | None = None  # (B,) each sequence's row of k, or of block_table
-    block_table: Tensor | None = None  # (B, pages per sequence)
-    k_scale: Tensor | None = None  # key = stored * k_scale; broadcasts against the unpacked k
-    v_scale: Tensor | None = None
-    qk_descale: Tensor | None = None  # (B, Hk) multiplies softmax_scale
-    v_descale: Tensor | None = None  # (B, Hk) multiplies the output
-    alibi_slopes: Tensor | None = None  # (H,) or (B, H)
-    s_aux: Tensor | None = None  # (H,) attention sinks
-    block_indices: Tensor | None = None  # q's leading axes + (Hk or 1, topk)
-    block_mask: Tensor | None = None  # (B or 1, H or Hk or 1, q_blocks, k_blocks)
-    seed: Tensor | None = None  # (2,) int64, with dropout. In a backward pass: the forward's Result.seed
+    q: T  # (B, Sq, H, D), or (total_q, H, D) with cu_seqlens_q
+    k: T  # (B, Sk, Hk, D), (total_k, Hk, D) with cu_seqlens_k, or (pages, page_size, Hk, D) with block_table
+    v: T  # as k, with Dv
+    qv: T | None = None  # as q, with Dv: a second query, scored against v
+    cu_seqlens_q: T | None = None  # (B + 1,)
+    cu_seqlens_k: T | None = None  # (B + 1,); with block_table it only gives the lengths
+    seqused_q: T | None = None  # (B,) queries in use; the rest are padding
+    seqused_k: T | None = None  # (B,) slots in use, left padding and appended tokens included
+    cache_leftpad: T | None = None  # (B,) slots before the first key
+    cache_batch_idx: T | None = None  # (B,) each sequence's row of k, or of block_table
+    block_table: T | None = None  # (B, pages per sequence)
+    k_scale: T | None = None  # key = stored * k_scale; broadcasts against the unpacked k
+    v_scale: T | None = None
+    qk_descale: T | None = None  # (B, Hk) multiplies softmax_scale
+    v_descale: T | None = None  # (B, Hk) multiplies the output
+    alibi_slopes: T | None = None  # (H,) or (B, H)
+    s_aux: T | None = None  # (H,) attention sinks
+    block_indices: T | None = None  # q's leading axes + (Hk or 1, topk)
+    block_mask: T | None = None  # (B or 1, H or Hk or 1, q_blocks, k_blocks)
+    seed: T | None = None  # (2,) int64, with dropout. In a backward pass: the forward's Result.seed
     softmax_scale: float = 1.0
     window_left: int = -1  # -1 is unbounded
     window_right: int = -1  # causal is 0
@@ -53,9 +52,10 @@ class Request(NamedTuple):
     deterministic: bool = False
     from_cache: bool = False  # k and v are a KV cache
     needs_lse: bool = False  # the caller reads Result.lse
-    needs_dropout_mask: bool = False  # dropout must follow core/dropout.py, so that the mask can be shown
+    needs_dropout_mask: bool = False  # dropout must follow dropout.py, so that the mask can be shown
     needs_grad: bool = False  # a backward pass may follow, on the same backend
     backend: str = ""  # the pin
+    dialect: str = ""  # the signature whose names errors use; a key of _DIALECT_LABELS
 
     @property
     def batch(self) -> int:
@@ -112,45 +112,53 @@ class Request(NamedTuple):
 
     def label(self, field: str) -> str:
         """The name by which the caller knows a field."""
-        return _CACHE_LABELS.get(field, field) if self.from_cache else field
+        name = _CACHE_LABELS.get(field, field) if self.from_cache else field
+        return _DIALECT_LABELS[self.dialect].get(field, name) if self.dialect else name
 
 
-_CACHE_LABELS = {"k": "k_cache", "v": "v_cache", "seqused_k": "cache_seqlens"}
-TENSOR_COUNT = Request._fields.index("softmax_scale")
-TENSOR_FIELDS = Request._fields[:TENSOR_COUNT]
+class Request(Call[Tensor]):
+    __slots__ = ()
 
 
-def named(kind: type[Fields], values: Sequence[Any]) -> Fields:
-    """A named tuple of all its fields. Its constructor is much slower, but is the only way that torch 2.6 compiles."""
-    return kind(*values) if is_dynamo_compiling() else tuple.__new__(kind, values)
+class Facts(Call[Spec]):
+    """Hashable, and all that checks and routing may look at."""
+
+    __slots__ = ()
 
 
-def replaced(fields: Fields, **changes: Any) -> Fields:
-    kind: Any = type(fields)
-    values = list(fields)
-    for name, value in changes.items():
-        values[kind._fields.index(name)] = value
-    return named(kind, values)
+AnyCall = Call[Shaped]  # for code that serves a request and its facts alike
+
+_CACHE_LABELS = {"k": "k_cache", "v": "v_cache", "k_new": "k", "v_new": "v", "seqused_k": "cache_seqlens"}
+_DIALECT_LABELS = {
+    "fa3": {"block_table": "page_table"},
+    "fa3 private": {
+        "block_table": "page_table",
+        "cache_batch_idx": "kv_batch_idx",
+        "cache_leftpad": "leftpad_k",
+        "rotary_seqlens": "seqlens_rotary",
+    },
+    "vllm": {"qv": "q_v"},
+}
 
 
-def batch_size(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+def batch_size(q: Shaped, cu_seqlens_q: Shaped | None) -> int:
     return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
 
 
-def out_shape(q: Tensor, v: Tensor) -> tuple[int, ...]:
+def out_shape(q: Shaped, v: Shaped) -> tuple[int, ...]:
     return (*q.shape[:-1], _channels(v))
 
 
-def lse_shape(q: Tensor) -> tuple[int, ...]:
+def lse_shape(q: Shaped) -> tuple[int, ...]:
     *batch, tokens, heads, _ = q.shape
     return (*batch, heads, tokens)
 
 
-def compute_dtype(q: Tensor) -> torch.dtype:
+def compute_dtype(q: Shaped) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def _channels(stored: Tensor) -> int:
+def _channels(stored: Shaped) -> int:
     return stored.shape[-1] * (8 if stored.dtype == torch.int32 else 1)
 
 
@@ -168,13 +176,9 @@ class Gradients(NamedTuple):
     dv: Tensor
 
 
-class Spec(NamedTuple):
-    """What is known of a tensor without reading it."""
+class Saved(NamedTuple):
+    """What a backward pass takes beside the request. `out` and `lse` may span more keys than the request holds."""
 
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-
-# A request with a Spec in the place of each tensor: hashable, and all that checks and routing may look at.
-Facts = Request
+    out: Tensor
+    lse: Tensor
+    dout: Tensor

@@ -1,6 +1,5 @@
 """Where each sequence's tokens lie. Reading that on the host is also what checks the index values."""
 
-from functools import lru_cache
 from itertools import pairwise
 from operator import add, attrgetter, sub
 from typing import NamedTuple
@@ -26,71 +25,54 @@ class Sequence(NamedTuple):
 
 
 Sequences = tuple[Sequence, ...]
-Values = tuple[int, ...]
 
 
-def sequences(request: Request, seqused_k: Values | None = None) -> Sequences:
-    """Every sequence of the batch, with `seqused_k` in place of the request's. Raises unless all lie in the tensors."""
-    table, mask = request.block_table, request.block_mask
-    indices = [x if x is None else tuple(x.tolist()) for x in INDEX_TENSORS(request)]
-    if seqused_k is not None:
-        indices[INDEX_FIELDS.index("seqused_k")] = seqused_k
-    found = _locate(
-        request.q.shape, request.k.shape, None if table is None else table.shape,
-        request.max_seqlen_q, request.max_seqlen_k, request.from_cache, *indices,
-    )  # fmt: skip
+def sequences(request: Request, added: list[int] | None = None) -> Sequences:
+    """Every sequence of the batch. Raises unless all lie in the tensors.
+
+    `added` counts the tokens that are about to be appended to each sequence, and that `seqused_k` does not yet count.
+    """
+    batch, table, mask = request.batch, request.block_table, request.block_mask
+    q_rows, q_starts, q_lengths = _extents("cu_seqlens_q", request.cu_seqlens_q, batch, request.q.shape[-3])
+    k_rows, k_starts, k_lengths = _extents(
+        "cu_seqlens_k", request.cu_seqlens_k if table is None else None, batch, request.capacity
+    )
+    if table is not None and request.cu_seqlens_k is not None:
+        k_lengths = _lengths_between("cu_seqlens_k", request.cu_seqlens_k.tolist(), None)
+        _check_longest(f"the capacity of {request.label('block_table')}", request.capacity, k_lengths)
+    if request.seqused_q is not None:
+        q_lengths = in_range("seqused_q", request.seqused_q, q_lengths, "the capacity")
+    if request.seqused_k is not None:
+        k_lengths = in_range(request.label("seqused_k"), request.seqused_k, k_lengths, "the capacity")
+    if request.cache_batch_idx is not None:
+        last_row = len(request.k if table is None else table) - 1
+        k_rows = in_range(request.label("cache_batch_idx"), request.cache_batch_idx, [last_row] * batch, "the last row")
+    if added is not None:
+        _check_room(request, k_lengths, added)
+    if request.cache_leftpad is not None:
+        pads = in_range(request.label("cache_leftpad"), request.cache_leftpad, k_lengths, "the slots in use")
+        k_starts, k_lengths = list(map(add, k_starts, pads)), list(map(sub, k_lengths, pads))
+    if added is not None:
+        k_lengths = list(map(add, k_lengths, added))
+    if request.max_seqlen_q >= 0:
+        _check_longest("max_seqlen_q", request.max_seqlen_q, q_lengths)
+    if request.max_seqlen_k >= 0:
+        _check_longest("max_seqlen_k", request.max_seqlen_k, k_lengths)
     if mask is not None:
-        _check_longest("the query extent of block_mask", mask.shape[2] * request.block_q, [s.seqlen_q for s in found])
-        _check_longest("the key extent of block_mask", mask.shape[3] * request.block_k, [s.seqlen_k for s in found])
+        _check_longest("the query extent of block_mask", mask.shape[2] * request.block_q, q_lengths)
+        _check_longest("the key extent of block_mask", mask.shape[3] * request.block_k, k_lengths)
+    found = tuple(map(Sequence, q_rows, q_starts, q_lengths, k_rows, k_starts, k_lengths))
     if table is not None:
-        _check_pages(table, request.k.shape[0], request.page_size, found)
+        _check_pages(request, table, found, added or [0] * batch)
     return found
 
 
-# Keyed on the values, so a refilled tensor is safe. The layers of a model ask for the same one after another.
-@lru_cache(maxsize=8)
-def _locate(
-    q_shape: torch.Size,
-    k_shape: torch.Size,
-    table_shape: torch.Size | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    from_cache: bool,
-    *indices: Values | None,
-) -> Sequences:
-    cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx = indices
-    batch = q_shape[0] if cu_seqlens_q is None else len(cu_seqlens_q) - 1
-    q_rows, q_starts, q_lengths = _extents("cu_seqlens_q", cu_seqlens_q, batch, q_shape[-3])
-    if table_shape is None:
-        k_rows, k_starts, k_lengths = _extents("cu_seqlens_k", cu_seqlens_k, batch, k_shape[-3])
-    else:
-        capacity = k_shape[1] * table_shape[1]
-        k_rows, k_starts, k_lengths = _extents("block_table", None, batch, capacity)
-        if cu_seqlens_k is not None:
-            k_lengths = _lengths_between("cu_seqlens_k", cu_seqlens_k, None)
-            _check_longest("the capacity of block_table", capacity, k_lengths)
-    if seqused_q is not None:
-        q_lengths = in_range("seqused_q", seqused_q, q_lengths, "the capacity")
-    if seqused_k is not None:
-        k_lengths = in_range("cache_seqlens" if from_cache else "seqused_k", seqused_k, k_lengths, "the capacity")
-    if cache_batch_idx is not None:
-        last_row = (table_shape or k_shape)[0] - 1
-        k_rows = in_range("cache_batch_idx", cache_batch_idx, [last_row] * batch, "the last row")
-    if cache_leftpad is not None:
-        in_range("cache_leftpad", cache_leftpad, k_lengths, "the slots in use")
-        k_starts, k_lengths = list(map(add, k_starts, cache_leftpad)), list(map(sub, k_lengths, cache_leftpad))
-    if max_seqlen_q >= 0:
-        _check_longest("max_seqlen_q", max_seqlen_q, q_lengths)
-    if max_seqlen_k >= 0:
-        _check_longest("max_seqlen_k", max_seqlen_k, k_lengths)
-    return tuple(map(Sequence, q_rows, q_starts, q_lengths, k_rows, k_starts, k_lengths))
-
-
-def _extents(name: str, cu_seqlens: Values | None, batch: int, room: int) -> tuple[list[int], list[int], list[int]]:
+def _extents(name: str, cu_seqlens: Tensor | None, batch: int, room: int) -> tuple[list[int], list[int], list[int]]:
     """Rows, starts and lengths."""
     if cu_seqlens is None:
         return list(range(batch)), [0] * batch, [room] * batch
-    return [0] * batch, list(cu_seqlens[:-1]), _lengths_between(name, cu_seqlens, room)
+    offsets = cu_seqlens.tolist()
+    return [0] * batch, offsets[:-1], _lengths_between(name, offsets, room)
 
 
 def read_offsets(name: str, cu_seqlens: Tensor, total: int) -> list[int]:
@@ -99,7 +81,7 @@ def read_offsets(name: str, cu_seqlens: Tensor, total: int) -> list[int]:
     return offsets
 
 
-def _lengths_between(name: str, offsets: Values | list[int], total: int | None) -> list[int]:
+def _lengths_between(name: str, offsets: list[int], total: int | None) -> list[int]:
     if offsets[0] != 0:
         raise ValueError(f"{name}[0] = {offsets[0]}; offsets must start at 0")
     for index, (before, after) in enumerate(pairwise(offsets)):
@@ -112,11 +94,12 @@ def _lengths_between(name: str, offsets: Values | list[int], total: int | None) 
     return list(map(sub, offsets[1:], offsets))
 
 
-def in_range(name: str, values: Values | list[int], limits: list[int], meaning: str) -> list[int]:
+def in_range(name: str, tensor: Tensor, limits: list[int], meaning: str) -> list[int]:
+    values: list[int] = tensor.tolist()
     for index, (value, limit) in enumerate(zip(values, limits, strict=True)):
         if not 0 <= value <= limit:
             raise ValueError(f"{name}[{index}] = {value}; it must be from 0 to {limit}, {meaning}")
-    return list(values)
+    return values
 
 
 def locate_tokens(cu_seqlens: Tensor, total: int) -> tuple[Tensor, Tensor]:
@@ -150,16 +133,39 @@ def _check_longest(name: str, bound: int, lengths: list[int]) -> None:
         raise ValueError(f"{name} is {bound}; it must cover the {longest} tokens of sequence {lengths.index(longest)}")
 
 
-def _check_pages(block_table: Tensor, pages: int, page_size: int, found: Sequences) -> None:
-    table = block_table.cpu().numpy()
+def _check_room(request: Request, lengths: list[int], added: list[int]) -> None:
+    capacity, cache = request.capacity, request.label("k" if request.block_table is None else "block_table")
+    for index, (length, count) in enumerate(zip(lengths, added, strict=True)):
+        if length + count > capacity:
+            raise ValueError(
+                f"cache_seqlens[{index}] = {length}, and k adds {count}; "
+                f"the sum must not exceed the capacity of {cache}, {capacity}"
+            )
+
+
+def _check_pages(request: Request, block_table: Tensor, found: Sequences, added: list[int]) -> None:
+    """A page is in use if it holds a key that a query sees, or a new token. Servers free those outside the window."""
+    table, pages, page_size = block_table.cpu().numpy(), len(request.k), request.page_size
     invalid = (table < 0) | (table >= pages)
     if not invalid.any():
         return
-    for sequence in found:
-        first, end = sequence.k_start // page_size, -(-(sequence.k_start + sequence.seqlen_k) // page_size)
-        if sequence.seqlen_k and (used := invalid[sequence.k_row, first:end]).any():
+    for sequence, count in zip(found, added, strict=True):
+        first_key = min(_first_visible_key(request, sequence), sequence.seqlen_k - count)
+        first, end = (
+            (sequence.k_start + first_key) // page_size,
+            -(-(sequence.k_start + sequence.seqlen_k) // page_size),
+        )
+        if first_key < sequence.seqlen_k and (used := invalid[sequence.k_row, first:end]).any():
             column = first + int(used.argmax())
             raise ValueError(
-                f"block_table[{sequence.k_row}, {column}] = {table[sequence.k_row, column]}; "
+                f"{request.label('block_table')}[{sequence.k_row}, {column}] = {table[sequence.k_row, column]}; "
                 f"a page in use must be from 0 to {pages - 1}"
             )
+
+
+def _first_visible_key(request: Request, sequence: Sequence) -> int:
+    """That of the first query: `masking.visible_keys` for one row, on the host."""
+    diagonal = sequence.seqlen_k - sequence.seqlen_q
+    in_window = diagonal - request.window_left if request.window_left >= 0 else 0
+    in_chunk = diagonal - diagonal % request.attention_chunk if request.attention_chunk else 0
+    return max(in_window, in_chunk, 0)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .request import Fields, Request, Result, batch_size, lse_shape, out_shape
+from ..dispatch.fields import Fields
+from .request import Request, Result, batch_size, lse_shape, out_shape
 
 Axes = tuple[int | None, int | None]  # where the batch and the heads lie, counted from the last axis
 

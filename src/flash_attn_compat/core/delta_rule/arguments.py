@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention.arguments import autocast_to
 from ..checks import check_device, check_shape, check_tensor, number
 from ..dispatch.router import current_pin
-from .ops import run
+from ..dispatch.tensors import autocast_dtype, autocast_to
+from .op import DELTA_RULE
 from .request import Request
 
 
@@ -43,7 +43,8 @@ def delta_rule(
     for name, optional in ("g", g), ("beta", beta), ("initial_state", initial_state), ("cu_seqlens", cu_seqlens):
         if optional is not None:
             check_tensor(name, optional)
-    q, k, v = (autocast_to(q), autocast_to(k), autocast_to(v)) if torch._C._is_any_autocast_enabled() else (q, k, v)
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = autocast_to(dtype, "q", q), autocast_to(dtype, "k", k), autocast_to(dtype, "v", v)
 
     if use_gate_in_kernel:
         g = _gate(g, A_log, dt_bias)
@@ -64,13 +65,12 @@ def delta_rule(
         initial_state = initial_state.mT
     if scale is None:
         scale = q.shape[-1] ** -0.5 if q.dim() and q.shape[-1] else 1.0
-    elif type(scale) is not float:
-        scale = number("scale", scale)
     request = Request(
-        q, k, v, g, beta, initial_state, cu_seqlens, scale, bool(l2norm), bool(output_final_state), recurrent,
+        q, k, v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=number("scale", scale),
+        l2norm=bool(l2norm), output_final_state=bool(output_final_state), recurrent=recurrent,
         backend=current_pin(backend),
     )  # fmt: skip
-    out, state = run(request)
+    out, state = DELTA_RULE.run(request)
     if state is None or not output_final_state:
         return out, None
     return out, state.mT.contiguous() if v_first else state

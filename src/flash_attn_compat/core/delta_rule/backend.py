@@ -1,18 +1,10 @@
 """What a backend of the gated delta rule declares and implements."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from torch import Tensor
 
-from ..dispatch.backend import Routable
+from ..dispatch import backend
+from ..dispatch.backend import Feature
 from .request import Facts, Gradients, Request, Result
-
-
-class Feature(NamedTuple):
-    title: str
-    used_by: Callable[[Facts], bool]
-
 
 FEATURES = {
     "varlen": Feature("cu_seqlens", lambda call: call.cu_seqlens is not None),
@@ -29,16 +21,10 @@ FEATURES = {
 }
 
 
-class Backend(Routable):
+class Backend(backend.Backend[Facts]):
     """Runs checked, non-empty requests, with autocast off. Reading cu_seqlens on the host is what checks its values."""
 
-    features: frozenset[str]  # keys of FEATURES; any other is declined
-    differentiable: bool = False  # whether autograd can record `forward` itself, which eager calls then let it do
-
-    def declines(self, facts: Facts) -> list[str]:
-        """Sentences that a user can act on. Extend this with the kernel's own limits."""
-        used = {name: feature.title for name, feature in FEATURES.items() if feature.used_by(facts)}
-        return [f"{title} is not supported" for name, title in used.items() if name not in self.features]
+    all_features = FEATURES
 
     def forward(self, request: Request) -> Result:
         raise NotImplementedError

@@ -9,18 +9,17 @@ from ..checks import (
     MAX_HEADS,
     MAX_SEQLEN,
     MAX_SEQUENCES,
-    check_device,
     check_dtype,
     check_range,
     check_shape,
 )
-from .request import TENSOR_FIELDS, Facts
+from ..dispatch.fields import Spec
+from .request import Facts
 
 
 def check(facts: Facts) -> None:
-    for field in TENSOR_FIELDS:
-        if (tensor := getattr(facts, field)) is not None:
-            check_device(field, tensor, facts.q.device)
+    for field, tensor in facts._asdict().items():
+        if isinstance(tensor, Spec):
             dtypes = {"k": (facts.q.dtype,), "v": (facts.q.dtype,), "cu_seqlens": INDICES}
             check_dtype(field, tensor, dtypes.get(field, FLOATS))
     check_shape("q", facts.q, batch=None, seqlen=None, heads_k=None, head_dim=None)

@@ -1,27 +1,30 @@
 """One call of the gated delta rule, in the form that both signatures produce and all backends read."""
 
-from typing import NamedTuple
+from typing import Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple  # generic before Python 3.11
+
+from ..dispatch.fields import Shaped, Spec, T
 
 L2NORM_EPSILON = 1e-6  # x / sqrt(sum(x * x) + epsilon)
 
 
-class Request(NamedTuple):
-    """Independent fields, tensors first. The operators' schemas are derived from these annotations.
+class Call(NamedTuple, Generic[T]):
+    """Independent fields. The operators' schemas are derived from these annotations.
 
     Axes: B rows, T tokens, N sequences, Hk key heads, H value heads, K and V channels.
     Value head h reads key head h // (H / Hk). Strides are arbitrary.
     """
 
-    q: Tensor  # (B, T, Hk, K)
-    k: Tensor  # as q
-    v: Tensor  # (B, T, H, V), in q's dtype
-    g: Tensor  # (B, T, H) the logarithm of each token's decay, in any float dtype
-    beta: Tensor  # (B, T, H) in any float dtype
-    initial_state: Tensor | None = None  # (N, H, K, V) in any float dtype; never written
-    cu_seqlens: Tensor | None = None  # (N + 1,) with B = 1. Later tokens are padding: zero output, zero gradients
+    q: T  # (B, T, Hk, K)
+    k: T  # as q
+    v: T  # (B, T, H, V), in q's dtype
+    g: T  # (B, T, H) the logarithm of each token's decay, in any float dtype
+    beta: T  # (B, T, H) in any float dtype
+    initial_state: T | None = None  # (N, H, K, V) in any float dtype; never written
+    cu_seqlens: T | None = None  # (N + 1,) with B = 1. Later tokens are padding: zero output, zero gradients
     scale: float = 1.0  # multiplies q
     l2norm: bool = False  # normalise q and k first
     output_final_state: bool = False
@@ -63,9 +66,22 @@ class Request(NamedTuple):
         """The dtype of the final state."""
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
+    def label(self, field: str) -> str:
+        """The name by which the caller knows a field."""
+        return field
 
-TENSOR_COUNT = Request._fields.index("scale")
-TENSOR_FIELDS = Request._fields[:TENSOR_COUNT]
+
+class Request(Call[Tensor]):
+    __slots__ = ()
+
+
+class Facts(Call[Spec]):
+    """Hashable, and all that checks and routing may look at."""
+
+    __slots__ = ()
+
+
+AnyCall = Call[Shaped]  # for code that serves a request and its facts alike
 
 
 class Result(NamedTuple):
@@ -86,5 +102,8 @@ class Gradients(NamedTuple):
     dinitial_state: Tensor | None  # None only without initial_state
 
 
-# A request with a core.request.Spec in the place of each tensor: all that checks and routing may look at.
-Facts = Request
+class OutputGradients(NamedTuple):
+    """What a backward pass takes beside the request."""
+
+    dout: Tensor
+    dfinal_state: Tensor | None

@@ -10,14 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from .backend import Routable
+from .backend import Backend
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_BACKEND"
-# os.environ raises and catches two exceptions over a missing name, which every call would pay for.
-_ENVIRONMENT, _ENCODED_VARIABLE = os.environ._data, os.environ.encodekey(ENVIRONMENT_VARIABLE)  # type: ignore[attr-defined]
-BACKEND_NAMES = ("flash_attn", "tilelang", "fla", "npu", "cpu", "torch", "vanilla")
+BACKEND_NAMES: list[str] = []  # of every operator's backends, as they are handed to it
 
-AnyBackend = TypeVar("AnyBackend", bound=Routable)
+AnyBackend = TypeVar("AnyBackend", bound=Backend[Any])
 
 
 @dataclass(frozen=True)
@@ -46,24 +44,23 @@ thread_state = _ThreadState()
 _warned: set[str] = set()
 
 
-def choose(
-    backends: Sequence[AnyBackend], q: Any, pin: str, declines: Callable[[AnyBackend], list[str]]
-) -> tuple[AnyBackend | None, Route]:
+def choose(backends: Sequence[AnyBackend], facts: Any) -> tuple[AnyBackend | None, Route]:
     """The first backend with no reason to decline. Those after it are not asked, so their packages stay unloaded."""
+    q, pin, device_type = facts.q, facts.backend, facts.q.device.type
     chosen, declined = None, {}
     if pin and all(backend.name != pin for backend in backends):
         declined[pin] = ["it does not implement this function"]
     for backend in backends:
         if pin and pin != backend.name:
             reasons = [f"{pin} is pinned"]
-        elif not backend.serves(q.device):
-            reasons = [f"it runs on {' and '.join(backend.devices or ())}, and the tensors are on {q.device.type}"]
+        elif not backend.serves(device_type):
+            reasons = [f"it runs on {' and '.join(backend.devices or ())}, and the tensors are on {device_type}"]
         elif chosen:
             reasons = [f"{chosen.name} comes first"]
         else:
             reasons = [] if q.dtype in backend.dtypes else [f"{q.dtype} is not supported"]
             missing = backend.unavailable()
-            reasons += [missing] if missing else declines(backend)
+            reasons += [missing] if missing else backend.declines(facts)
         if reasons:
             declined[backend.name] = reasons
         else:
@@ -91,9 +88,7 @@ def current_pin(backend: str | None) -> str:
         return _valid("backend", backend)
     if thread_state.pin:
         return thread_state.pin
-    if _ENCODED_VARIABLE not in _ENVIRONMENT:
-        return ""
-    name = os.environ[ENVIRONMENT_VARIABLE]
+    name = os.environ.get(ENVIRONMENT_VARIABLE)
     return _valid(ENVIRONMENT_VARIABLE, name) if name else ""
 
 

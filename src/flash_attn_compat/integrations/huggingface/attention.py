@@ -1,16 +1,13 @@
 """The attention function that transformers calls in each layer."""
 
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.attention.arguments import make_request
-from ...core.attention.attend import attend
-from ...core.attention.request import Request
-from ...core.dispatch.router import thread_state
+from ...core.attention.op import ATTENTION
 from .masks import Padding, packed_offsets
 
 # Arguments that some models add, which change the result and which we have no way to honour.
@@ -53,14 +50,6 @@ def attention(
         sliding_window = padding.window if sliding_window is None else sliding_window
         if padding.slots < k.shape[1]:
             k, v = k[:, : padding.slots], v[:, : padding.slots]
-    # In decoding, building a request takes about as long as the kernel, so layers that ask alike share one.
-    call = None
-    if padding is not None and not (dropout or torch.is_grad_enabled() or torch.compiler.is_compiling()):
-        autocast = torch._C._is_any_autocast_enabled()
-        call = None if autocast else (q.shape, k.shape, scaling, sliding_window, softcap, is_causal, thread_state.pin)
-        if (fields := padding.requests.get(call)) is not None:
-            request = Request._make((q, k, v, *fields))
-            return attend(request if s_aux is None else request._replace(s_aux=s_aux)).out, None
     options: dict[str, Any]
     options = {"softmax_scale": scaling, "causal": is_causal, "softcap": softcap, "dropout_p": dropout, "s_aux": s_aux}
     if isinstance(sliding_window, tuple):
@@ -71,21 +60,21 @@ def attention(
         options["deterministic"] = True
 
     if padding is not None and not padding.full:
-        return _padded(q, k, v, padding, options, call), None
+        return _padded(q, k, v, padding, options), None
     cu_seqlens_q, cu_seqlens_k = extra.get("cu_seq_lens_q"), extra.get("cu_seq_lens_k")
     if cu_seqlens_q is None and 1 < q.shape[1] == k.shape[1]:
         cu_seqlens_q = cu_seqlens_k = packed_offsets(extra.get("position_ids"), *q.shape[:2])
     if cu_seqlens_q is None:
-        return attend(make_request(q, k, v, **options)).out, None
+        return ATTENTION.run(make_request(q, k, v, **options)).out, None
     request = make_request(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k,
         max_seqlen_q=extra.get("max_length_q"), max_seqlen_k=extra.get("max_length_k"), **options,
     )  # fmt: skip
-    return attend(request).out.unflatten(0, q.shape[:2]), None
+    return ATTENTION.run(request).out.unflatten(0, q.shape[:2]), None
 
 
-def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str, Any], call: Hashable) -> Tensor:
+def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str, Any]) -> Tensor:
     # Without a diagonal this may be cross-attention, where the mask says nothing about the queries.
     aligned = bool(options["causal"]) or "window_size" in options
     if padding.mask.shape != k.shape[:2] or (aligned and q.shape[1] > k.shape[1]):
@@ -99,16 +88,14 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str
             # The kernel skips the padding where it lies, so nothing is copied.
             used_q = (ends - (k.shape[1] - q.shape[1])).clamp(min=0) if aligned and ends_early else None
             request = make_request(q, k, v, cache_leftpad=starts, seqused_k=ends, seqused_q=used_q, **options)
-            if call is not None:
-                padding.requests[call] = request._replace(s_aux=None)[3:]
-            return attend(request).out
+            return ATTENTION.run(request).out
     queries, keys = padding.tokens(q.shape[1], aligned), padding.tokens(k.shape[1])
     request = make_request(
         q[queries.places], k[keys.places], v[keys.places],
         cu_seqlens_q=queries.cu_seqlens, cu_seqlens_k=keys.cu_seqlens,
         max_seqlen_q=queries.longest, max_seqlen_k=keys.longest, **options,
     )  # fmt: skip
-    out = attend(request).out
+    out = ATTENTION.run(request).out
     return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(queries.places, out)
 
 

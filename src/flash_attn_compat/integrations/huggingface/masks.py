@@ -1,6 +1,5 @@
 """transformers' padding masks: making them, and reading from them where each sequence's tokens lie."""
 
-from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -74,7 +73,6 @@ class Padding:
         self.mask = mask.bool()
         self.slots = mask.shape[1]
         self.window = window
-        self.requests: dict[Hashable, tuple[Any, ...]] = {}  # without q, k and v, by what a layer asked for
         self._tokens: dict[tuple[int, bool], Tokens] = {}
 
     @staticmethod

@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_map_only
 
 from flash_attn_compat.backends.npu import delta_rule_chain as npu_chain
 from flash_attn_compat.backends.npu import vendor
-from flash_attn_compat.core.attention import plans
-from flash_attn_compat.core.delta_rule import plans as linear_plans
+from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 from tests.vendors.npu.simulation import device, fla_npu, releases
 from tests.vendors.npu.simulation.machine import MACHINE
 
@@ -38,8 +38,8 @@ def boot(monkeypatch):
         monkeypatch.setitem(sys.modules, "fla_npu.ops.ascendc", package if chain else None)
         for cached in vendor.stack, vendor.has_kernel, npu_chain._package:
             cached.cache_clear()
-        plans.forget_plans()
-        linear_plans.forget_plans()
+        ATTENTION.forget_plans()
+        DELTA_RULE.forget_plans()
 
     start()
     return start

@@ -1,0 +1,49 @@
+"""The gated delta rule as an `Op`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch.op import Op
+from .checks import check
+from .request import Facts, Gradients, OutputGradients, Request, Result
+
+
+class DeltaRule(Op[Request, Facts, Result]):
+    title = "gated delta rule"
+    operator_names = ("delta_rule", "delta_rule_backward")
+    request_type, facts_type, result_type = Request, Facts, Result
+    saved_type, gradients_type = OutputGradients, Gradients
+    differentiable = ("q", "k", "v", "g", "beta", "initial_state")
+
+    def check(self, facts: Facts) -> None:
+        check(facts)
+
+    def is_empty(self, facts: Facts) -> bool:
+        return not (facts.sequences and facts.seqlen)
+
+    def outputs(self, request: Request, result: Result | None) -> tuple[Tensor, ...]:
+        out, state = result or (request.v.new_empty(request.v.shape), None)
+        if state is None or not request.output_final_state:
+            shape = request.state_shape if request.output_final_state else (0,)
+            state = request.q.new_empty(shape, dtype=request.compute_dtype)
+        return out, state
+
+    def gradients(
+        self, request: Request, kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
+    ) -> dict[str, Tensor]:
+        dout, dfinal_state = doutputs
+        saved = OutputGradients(
+            torch.zeros_like(request.v) if dout is None else dout, dfinal_state if request.output_final_state else None
+        )
+        found = zip(self.differentiable, self.backward(saved, request._replace(needs_grad=True)), strict=True)
+        return {name: dx for name, dx in found if getattr(request, name) is not None}
+
+    def run_backward(self, kernel: Any, saved: OutputGradients, request: Request) -> tuple[Tensor, ...]:
+        pairs: Any = zip(request, kernel.backward(request, *saved), strict=False)
+        return tuple(request.q.new_empty(0) if x is None else dx.to(x.dtype).contiguous() for x, dx in pairs)
+
+
+DELTA_RULE = DeltaRule()

@@ -1,0 +1,101 @@
+"""Opaque PyTorch operators, whose arguments are the fields of named tuples. They are how a traced call runs."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_private
+from .fields import field_types
+
+NAMESPACE = "flash_attn_compat"
+# Exported programs hold the schemas, so a field that is newer than the first release goes last, with its default.
+_ADDED_FIELDS = {"dialect": '""'}
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+class Operator:
+    """One operator for all devices. `real` routes inside it, out of the compiler's sight.
+
+    It is called with one named tuple of each type in `parts`, and so are `real` and `fake`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[Any],
+        real: Callable[..., Any],
+        fake: Callable[..., Any],
+        *,
+        outputs: int,
+        mutates: Collection[str] = (),
+    ) -> None:
+        self.parts = parts
+        types = {field: spelled for part in parts for field, spelled in field_types(part).items()}
+        added = [field for field in _ADDED_FIELDS if field in types]
+        self.names = [field for field in types if field not in added] + added
+        self.places = [list(types).index(field) for field in self.names]
+
+        def argument(field: str) -> str:
+            spelled = types[field].replace("Tensor", f"Tensor({field}!)") if field in mutates else types[field]
+            return f"{spelled} {field}={_ADDED_FIELDS[field]}" if field in added else f"{spelled} {field}"
+
+        def run_fake(*arguments: Any) -> Any:
+            offsets = (x.storage_offset() for x in arguments if isinstance(x, Tensor))
+            if mutates and any(isinstance(offset, torch.SymInt) for offset in offsets):
+                torch_private.keep_symbolic_offsets()
+            return fake(*self.unpack(arguments))
+
+        returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+        schema = f"{name}({', '.join(map(argument, self.names))}) -> {returns}"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, lambda *arguments: real(*self.unpack(arguments)), "CompositeExplicitAutograd")
+        self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
+        torch.library.register_fake(self.overload, run_fake, lib=_LIBRARY)
+
+    def __call__(self, *parts: tuple[Any, ...]) -> Any:
+        values = [value for part in parts for value in part]
+        return self.overload(*[values[place] for place in self.places])
+
+    def unpack(self, arguments: Sequence[Any]) -> list[Any]:
+        """The named tuples again. The dispatcher leaves out trailing arguments that have their defaults."""
+        given = dict(zip(self.names, arguments, strict=False))
+        return [part(**{field: given[field] for field in part._fields if field in given}) for part in self.parts]
+
+    def differentiate(
+        self, save: Callable[..., None], gradients: Callable[..., dict[str, Tensor]], no_forward_mode: str
+    ) -> None:
+        """Attach a gradient formula, for autograd and for torch.func.
+
+        `save(ctx, outputs, *parts)` keeps what `gradients(ctx, *doutputs)` needs, which returns them by field.
+        """
+        overload = self.overload
+
+        def save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            save(ctx, output, *self.unpack(inputs))
+
+        def gradients_in_order(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
+            found = gradients(ctx, *doutputs)
+            return tuple(found.get(field) for field in self.names[: len(ctx.needs_input_grad)])
+
+        class Function(torch.autograd.Function):
+            forward = staticmethod(lambda *arguments: overload(*arguments))
+            setup_context = staticmethod(save_arguments)
+            backward = staticmethod(gradients_in_order)
+
+            @staticmethod
+            def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
+                pairs = list(zip(arguments, axes, strict=True))
+                calls = [
+                    overload(*(x if axis is None else x.select(axis, index) for x, axis in pairs))
+                    for index in range(info.batch_size)
+                ]
+                return tuple(map(torch.stack, zip(*calls, strict=True))), 0
+
+            @staticmethod
+            def jvp(ctx: Any, *tangents: Any) -> None:
+                raise NotImplementedError(no_forward_mode)
+
+        torch.library.register_autograd(overload, gradients_in_order, setup_context=save_arguments, lib=_LIBRARY)
+        torch_private.serve_func_transforms(_LIBRARY, overload, Function.apply)

@@ -1,0 +1,93 @@
+"""What a kernel may assume of its tensors: that they are plain memory, and that autocast leaves them alone."""
+
+from collections.abc import Callable, Iterable
+from operator import mul
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from . import torch_private
+
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+Returned = TypeVar("Returned")
+
+
+def runs_eagerly(tensors: Iterable[Any]) -> bool:
+    """Whether a call may skip PyTorch's dispatcher: nothing traces or transforms it, and its tensors are plain."""
+    if (
+        is_compiling()
+        or torch_private.has_dispatch_mode()
+        or torch_private.in_func_transform()
+        or torch_private.in_forward_mode()
+        or torch.jit.is_tracing()
+    ):
+        return False
+    for x in tensors:
+        if type(x) not in (Tensor, Parameter) or x.is_meta or x.is_neg() or torch_private.is_zero_tensor(x):
+            return False
+    return True
+
+
+def check_memory(name: str, x: Tensor) -> None:
+    """A kernel would read past the storage of a tensor that offloading has freed."""
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(f"{name} has the layout {'nested' if x.is_nested else x.layout}; it must be a dense tensor")
+    strides, held = x.stride(), x.untyped_storage().nbytes()
+    needed = (x.storage_offset() + sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
+    if held < needed and x.numel():
+        raise ValueError(f"{name} needs {needed} bytes, and its storage holds {held}; it was freed or resized")
+
+
+def autocast_dtype(q: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives attention on q's device, or None if autocast is off there."""
+    device_type = "cpu" if q.is_cpu else q.device.type
+    # torch 2.6 cannot compile the question. Of the devices that a compiler meets, only meta has no autocast.
+    available = not q.is_meta if is_compiling() else torch.amp.is_autocast_available(device_type)
+    return torch.get_autocast_dtype(device_type) if available and torch.is_autocast_enabled(device_type) else None
+
+
+def autocast_to(dtype: torch.dtype, name: str, x: Any) -> Any:
+    """As autocast does: float64 and quantised tensors stay, and so does what is no tensor, for the checks to name."""
+    if not isinstance(x, Tensor) or x.dtype is dtype or x.dtype not in _CASTABLE:
+        return x
+    if runs_eagerly((x,)):
+        check_memory(name, x)
+    return x.to(dtype)
+
+
+def without_autocast(q: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:
+    """Autocast would demote the fp32 scores of a kernel that is written in PyTorch."""
+    if autocast_dtype(q) is None:
+        return function(*arguments)
+    torch.set_autocast_enabled(q.device.type, False)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_autocast_enabled(q.device.type, True)
+
+
+def check_writable(name: str, x: Tensor) -> None:
+    check_memory(name, x)
+    if 0 in x.stride() and any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(f"{name} is an expanded view; writing to it needs memory for every element")
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made in inference mode; writing to it needs that mode too")
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have a byte in common. Interleaved views of one buffer do not."""
+    if b.layout is not torch.strided or a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+    return a.data_ptr() != 0 and np.shares_memory(_addresses(a), _addresses(b))
+
+
+def _addresses(x: Tensor) -> np.ndarray:
+    """An array over x's addresses, on whatever device. It must never be read."""
+    interface = {"version": 3, "data": (x.data_ptr(), True), "typestr": f"V{x.itemsize}", "shape": tuple(x.shape)}
+    interface["strides"] = tuple(stride * x.itemsize for stride in x.stride())
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,89 @@
+"""Every private name of PyTorch that this package uses, with the reason and with what happens if it disappears.
+
+A missing name never breaks the import. Where the question is whether a call may skip the dispatcher, the fallback
+answer is no, which is slower and always right.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+missing: list[str] = []
+
+
+def _find(path: str, fallback: Any) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        missing.append(path)
+        return fallback
+
+
+def _assume_so(*arguments: Any) -> bool:
+    return True
+
+
+# A dispatch mode, such as fake tensors or the FLOP counter, sees only the calls that go through an operator.
+has_dispatch_mode: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _assume_so)
+# The tensors of torch.func look plain, and have no memory.
+in_func_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _assume_so)
+# Autograd stands in for zeros with a tensor that has no memory either.
+is_zero_tensor: Callable[[torch.Tensor], bool] = _find("Tensor._is_zerotensor", _assume_so)
+# With no profiler running, the public class still takes as long as a small kernel.
+profiler_range: Callable[[str], AbstractContextManager[Any]]
+profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
+# The OpenMP runtime that PyTorch uses is found through this library. Without it, the kernel starts its own threads.
+library_path: str | None = _find("_C.__file__", None)
+
+_has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
+_exclude_dispatch_key = _find("_C._SetExcludeDispatchKeyGuard", None)
+_autograd_key = _find("_C.DispatchKey.AutogradFunctionality", None)
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent. The public way is to ask each tensor."""
+    return not _has_dual_level or forward_ad._current_level >= 0
+
+
+def autograd_inside_operator() -> AbstractContextManager[Any] | None:
+    """Lets autograd record below the dispatcher, to differentiate a vendor's function. None if it cannot."""
+    return None if None in (_exclude_dispatch_key, _autograd_key) else _exclude_dispatch_key(_autograd_key, False)
+
+
+def argument_names(operator: Any) -> frozenset[str]:
+    """They tell a vendor's releases apart. With none, a backend declines the calls that need one."""
+    return frozenset(argument.name for argument in getattr(getattr(operator, "_schema", None), "arguments", ()))
+
+
+def without_dispatch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The Python function inside a vendor's custom operator, which would otherwise be dispatched a second time."""
+    return getattr(function, "_init_fn", function)
+
+
+def serve_func_transforms(library: torch.library.Library, operator: Any, apply: Callable[..., Any]) -> None:
+    """torch.func accepts an autograd function only above all its transforms, which is where this dispatch key lies.
+
+    Wrapping the operator in the function instead would be lost on export. Without the key, torch.func raises.
+    """
+    try:
+        library.impl(operator, apply, "FuncTorchDynamicLayerFrontMode")
+    except RuntimeError:
+        missing.append("FuncTorchDynamicLayerFrontMode")
+
+
+@cache
+def keep_symbolic_offsets() -> None:
+    """Inductor has no rule for a view's symbolic offset, and takes it for 0: a write to kv[1] would land in kv[0]."""
+    with suppress(ImportError):
+        from torch._inductor.lowering import register_lowering
+        from torch._inductor.virtualized import V
+
+        @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+        def offset(view: Any) -> Any:
+            traced = V.graph.current_node.meta["val"]
+            return traced.node.expr if isinstance(traced, torch.SymInt) else traced
