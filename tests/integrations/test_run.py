@@ -1,6 +1,8 @@
 """`run`, and the child processes that inherit its options."""
 
 import os
+import shutil
+import sys
 
 import pytest
 
@@ -38,9 +40,30 @@ def test_run_passes_arguments_and_the_exit_code(tmp_path):
 
 @pytest.mark.parametrize(
     ("argv", "message"),
-    [([], "nothing to run"), (["--fa3"], "nothing to run"), (["--fa4", "x.py"], "--fa4"), (["-I", "x.py"], "-I stops")],
+    [
+        ("", "nothing to run"),
+        ("--fa3", "nothing to run"),
+        ("--fa4 x.py", "--fa4"),
+        ("-I x.py", "-I stops"),
+        ("-u -I x.py", "-I stops"),
+        ("-Es x.py", "-E stops"),
+        ("-W error -X dev -uSm x", "-S stops"),
+        ("python -I x.py", "-I stops"),
+    ],
 )
 def test_run_refuses_a_bad_command_line(sandbox, capsys, argv, message):
     with pytest.raises(SystemExit, match="2"):
-        run.main(argv)
+        run.main(argv.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it does not exec there")
+@pytest.mark.parametrize(
+    "argv", ["x.py -I", "-u -mIPython -E", "-c I -S", "-Wignore::ImportWarning x.py", "- -I", "sh -E"]
+)
+def test_run_leaves_the_programs_own_flags_alone(sandbox, monkeypatch, argv):
+    started = []
+    monkeypatch.setattr(os, "execv", lambda program, command: started.extend(command))
+    first, *rest = argv.split()
+    run.main([first, *rest])
+    assert started == [*([shutil.which("sh")] if first == "sh" else [sys.executable, first]), *rest]

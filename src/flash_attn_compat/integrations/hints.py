@@ -14,6 +14,11 @@ class _Hint(NamedTuple):
     cause: str
 
 
+# An error's message, or the source of a failed assertion, that mentions CUDA.
+_NO_CUDA = (
+    r"\n(?: +assert |(?:Exception|(?:Assertion|Attribute|NotImplemented|Runtime|Type|Value)Error): )"
+    r"[^\n]*(?i:cuda|nccl|nvidia|gpu|accelerator device|dummy base class|0 active drivers)"
+)
 _HINTS = [
     _Hint(
         "legacy_unpad",
@@ -25,7 +30,19 @@ _HINTS = [
         r"No module named 'flash_attn_(interface|3)'",
         "this code imports FlashAttention-3, which is served only on request",
     ),
+    _Hint("redirect_cuda", _NO_CUDA, "this code assumes CUDA, and can be run on another device"),
 ]
+# With CUDA redirected already: the symptom, and the way round.
+_LIMITS = {
+    r"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?(lib(?:cu|nv|torch_cuda|c10_cuda)[\w.]*|[\w.]*_cuda\w*)": (
+        "{} is compiled for CUDA and cannot be redirected. Turn on the program's plain PyTorch path, which is usually "
+        "an option that turns fused or custom kernels off."
+    ),
+    r"No module named '(triton)'": "this program's kernels can run in Triton's interpreter, once {} is installed.",
+    r"(not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|attribute '_cuda_)": (
+        "the call above is not one that is redirected. If the program calls install(), move that above its imports."
+    ),
+}
 
 
 def hint_on_crash(options: Collection[str]) -> None:
@@ -36,8 +53,17 @@ def hint_on_crash(options: Collection[str]) -> None:
         print_traceback(kind, error, trace)
         text = "".join(traceback.format_exception(error))
         for option, symptom, cause in _HINTS:
+            if option == "redirect_cuda" and _has_cuda():
+                continue
             if option not in options and re.search(symptom, text, re.DOTALL):
                 command = f"python -m flash_attn_compat run --{option.replace('_', '-')}"
                 print(f"flash_attn_compat: {cause}. Start it with `{command}`.", file=sys.stderr)
+        for symptom, advice in _LIMITS.items():
+            if "redirect_cuda" in options and (found := re.search(symptom, text)):
+                print(f"flash_attn_compat: {advice.format(found[1])}", file=sys.stderr)
 
     sys.excepthook = print_with_hints
+
+
+def _has_cuda() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_available())

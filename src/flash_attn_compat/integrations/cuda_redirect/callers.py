@@ -1,0 +1,89 @@
+"""Who is told that there is CUDA, and the ways to replace a name."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dis import opname
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+# These choose compiled kernels by the device, so they are told the truth. All other code counts as the program.
+_TOLD_THE_TRUTH = (
+    "torch.", "flash_attn_compat.", "bitsandbytes.", "functorch.", "intel_extension_for_pytorch.", "kernels.",
+    "safetensors.", "tilelang.", "torch_npu.", "torchao.", "torchaudio.", "torchvision.", "triton.", "xformers.",
+    "transformers.generation.continuous_batching.", "transformers.integrations.moe.",
+)  # fmt: skip
+
+
+def is_program(module_globals: dict[str, Any]) -> bool:
+    return not f"{module_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
+
+
+def program_asks() -> bool:
+    """Whether the function that calls this one was called by the program."""
+    frame = sys._getframe(1).f_back
+    while frame and "__name__" not in frame.f_globals:  # code under `eval` or `exec` belongs to whoever runs it
+        frame = frame.f_back
+    return frame is None or is_program(frame.f_globals)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> None:
+    """Replace a function by `wrapper(function)`, if this release has it."""
+    if real := getattr(owner, name, None):
+        new = functools.wraps(real)(wrapper(real))
+        if isinstance(owner, ModuleType):  # pickle finds a function by these
+            new.__module__, new.__qualname__ = owner.__name__, name
+        setattr(owner, name, new)
+
+
+def for_all(owner: Any, name: str, pretended: Function) -> None:
+    """Replace a function that is of no use to anyone without CUDA."""
+    wrap(owner, name, lambda real: lambda *args, **kwargs: pretended(*args, **kwargs))
+
+
+def for_program(owner: Any, name: str, pretended: Function) -> None:
+    """Replace a function for the program's calls alone."""
+    wrap(owner, name, lambda real: lambda *args, **kwargs: (pretended if program_asks() else real)(*args, **kwargs))
+
+
+def show(module: ModuleType, values: dict[str, Any]) -> None:
+    """Give the program other values for a module's classes and constants. PyTorch compares its own by identity."""
+
+    def attribute(name: str) -> property:
+        def read(module: ModuleType) -> Any:
+            # torch.compile's guards read it from C++, while the program's frame is on top but is making a call.
+            frame = sys._getframe(1)
+            spelled_out = opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+            return values[name] if spelled_out and program_asks() else vars(module)[name]
+
+        def write(module: ModuleType, value: Any) -> None:
+            values[name] = vars(module)[name] = value
+
+        return property(read, write)
+
+    attributes = {name: attribute(name) for name in values if name in vars(module)}
+    module.__class__ = type("module", (type(module),), attributes)
+
+
+def stand_in(real: type, build: Function) -> type:
+    """A class that passes for `real` in `isinstance` and in annotations, and whose instances come from `build`."""
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return build(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return StandIn(real.__name__, (), {"__module__": real.__module__})

@@ -1,0 +1,86 @@
+"""The GPU that the program is shown, and the real device behind it."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .callers import Function
+
+
+@dataclass
+class Gpu:
+    real: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    capability: tuple[int, int] = (8, 0)
+    current: int = 0  # as the program set it
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.real.type)
+
+    @property
+    def indexed(self) -> bool:
+        """Whether cuda:i is the real kind's device i. Otherwise all indices share one device."""
+        return self.real.type in ("npu", "xpu") and self.real.index is None
+
+    def count(self) -> int:
+        if self.indexed:
+            return int(self.module.device_count())
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        return max(len(visible), int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+
+    def index(self, device: Any) -> int:
+        if isinstance(device, str):
+            device = torch.device(device)
+        index = device if isinstance(device, int) else getattr(device, "index", None)
+        return self.current if index is None else index
+
+    def select(self, device: Any) -> None:
+        if (index := self.index(device)) >= 0:
+            self.current = index
+            if self.indexed:
+                self.module.set_device(index)
+
+    def place(self, device: Any) -> Any:
+        """The real device for a CUDA one, in any spelling. Any other value comes back as it is."""
+        if not names_cuda(device):
+            return device
+        index = self.index(device)  # which refuses a malformed name
+        return torch.device(self.real.type, index) if self.indexed else self.real
+
+    def kind(self, device_type: Any) -> Any:
+        """The same, where PyTorch takes a device's type."""
+        return self.real.type if isinstance(device_type, str) and names_cuda(device_type) else device_type
+
+    def shown(self, device: torch.device) -> torch.device:
+        if device.type != self.real.type:
+            return device
+        return torch.device("cuda", self.index(device) if self.indexed else self.current)
+
+
+GPU = Gpu()
+
+
+def names_cuda(device: Any) -> bool:
+    if isinstance(device, torch.device):
+        return device.type == "cuda"
+    return type(device) is int or (isinstance(device, str) and device.partition(":")[0] == "cuda")
+
+
+def converting(convert: Function, keyword: str, position: int | None = None) -> Function:
+    """A wrapper that passes one argument through `convert`, whether it is given by keyword or by position."""
+
+    def wrapper(real: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if keyword in kwargs:
+                kwargs[keyword] = convert(kwargs[keyword])
+            elif position is not None and position < len(args):
+                args = (*args[:position], convert(args[position]), *args[position + 1 :])
+            return real(*args, **kwargs)
+
+        return call
+
+    return wrapper

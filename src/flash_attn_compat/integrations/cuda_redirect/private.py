@@ -1,0 +1,68 @@
+"""The parts of the redirection that touch PyTorch's private names."""
+
+import inspect
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
+from torch.utils._device import DeviceContext, _device_constructors
+
+from ..after_import import after_import
+from .callers import Function, is_program, wrap
+from .gpu import GPU, converting
+from .placement import FACTORIES
+
+
+def patch() -> None:
+    # `Module.to`, and the default device of both `set_default_device` and `with torch.device(...)`.
+    wrap(torch._C._nn, "_parse_to", converting(GPU.place, "device", 0))
+    wrap(DeviceContext, "__init__", converting(GPU.place, "device", 1))
+
+    # These tables know functions by identity, and must know both the replacements and the originals.
+    UninitializedTensorMixin._allowed_methods += [
+        getattr(torch.Tensor, name) for name in ("cpu", "cuda", "to", "get_device")
+    ]
+    constructors = _device_constructors()
+    for owner, names in FACTORIES.items():
+        for new in (getattr(owner, name) for name in names.split()):
+            real = inspect.unwrap(new)
+            if new in constructors or real in constructors:
+                constructors |= {new, real}
+            if operator := _find_builtin(real):
+                _register_builtin(new, operator)
+    after_import("torch._dynamo", _patch_dynamo)
+
+
+def _patch_dynamo(dynamo: Any) -> None:
+    """Compiled code reads attributes from dynamo's record of a tensor. The program's source gets the same answers."""
+
+    def answering(answer: Function) -> Function:
+        def wrapper(real: Function) -> Function:
+            def read(tensor: Any, tracer: Any) -> Any:
+                if tensor.device is None or not is_program(tracer.f_globals):
+                    return real(tensor, tracer)
+                return dynamo.variables.ConstantVariable.create(answer(GPU.shown(tensor.device)))
+
+            return read
+
+        return wrapper
+
+    wrap(dynamo.variables.TensorVariable, "method_attr_device", answering(lambda device: device))
+    wrap(dynamo.variables.TensorVariable, "method_attr_is_cuda", answering(lambda device: device.type == "cuda"))
+
+    # After a graph break, dynamo would compile our replacements as frames of their own, and hide their callers.
+    def skip(code: CodeType) -> None:
+        dynamo.eval_frame.skip_code(code)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                skip(constant)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}."):
+            owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
+            for function in (value for owner in owners for value in vars(owner).values()):
+                if inspect.isfunction(function) and function.__module__ == name:
+                    skip(function.__code__)

@@ -1,0 +1,66 @@
+"""What Triton's interpreter lacks for a program's own kernels: bfloat16 arithmetic, autotuning and a driver."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import Autotuner, driver
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from .callers import Function, wrap
+from .gpu import GPU
+
+
+def patch() -> None:
+    # NumPy has no bfloat16, so the interpreter would add and multiply the bit patterns as integers.
+    for name in "binary_op", "unary_op", "ternary_op", "create_fma", "create_dot", "create_rsqrt":
+        wrap(InterpreterBuilder, name, _through_fp32)
+    for name in "cast_impl", "create_fp_to_fp":
+        wrap(InterpreterBuilder, name, _cast)
+    # There is nothing to time, and every configuration gives the same result.
+    wrap(Autotuner, "prune_configs", lambda real: lambda self, kwargs: real(self, kwargs)[:1])
+    wrap(Autotuner, "_bench", lambda real: lambda self, *args, **kwargs: [0.0] * 3)
+    major, minor = GPU.capability
+    driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, 32),
+            get_current_device=lambda: GPU.current,
+            get_active_torch_device=lambda: GPU.shown(GPU.real),
+            get_device_interface=lambda: torch.cuda,
+            get_benchmarker=lambda: None,
+        )
+    )
+
+
+def _is_bf16(x: Any) -> bool:
+    return isinstance(x, TensorHandle) and x.dtype.scalar == tl.bfloat16
+
+
+def _widened(x: Any) -> Any:
+    return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if _is_bf16(x) else x
+
+
+def _narrowed(values: np.ndarray) -> Any:
+    bits = torch.from_numpy(np.array(values, np.float32)).bfloat16().view(torch.uint16)
+    return TensorHandle(bits.numpy(), tl.bfloat16)
+
+
+def _through_fp32(real: Function) -> Function:
+    def compute(builder: Any, *args: Any) -> Any:
+        result = real(builder, *map(_widened, args))
+        last = [x for x in args if isinstance(x, TensorHandle)][-1]  # which has the result's type, unless it is a mask
+        return _narrowed(result.data) if _is_bf16(last) and result.data.dtype.kind == "f" else result
+
+    return compute
+
+
+def _cast(real: Function) -> Function:
+    def cast(builder: Any, source: Any, kind: Any, *rounding: Any) -> Any:
+        if kind.scalar == tl.bfloat16 and not source.dtype.scalar.is_fp8():
+            return _narrowed(_widened(source).data)
+        return real(builder, _widened(source), kind, *rounding)
+
+    return cast

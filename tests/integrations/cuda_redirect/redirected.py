@@ -1,0 +1,259 @@
+"""What a program sees. The redirection cannot be undone, so test_redirect.py runs these in a process of their own."""
+
+import copy
+import inspect
+import io
+import pickle
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from flash_attn import flash_attn_func
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from flash_attn_compat import explain
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+SPELLINGS = ["cuda", "cuda:0", "cuda:3", 0, torch.device("cuda"), torch.device("cuda", 1), torch.device(0)]
+
+
+def as_seen_by(module, expression, **names):
+    return eval(expression, {"__name__": module, "torch": torch, **names})
+
+
+@pytest.mark.parametrize("device", SPELLINGS, ids=repr)
+def test_every_way_to_place_a_tensor(device):
+    x = torch.ones(2)
+    with torch.device(device):
+        by_default = torch.ones(2)
+    placed = [
+        by_default, x.cuda(device), x.to(device), x.to(device, torch.half), x.to(device=device, non_blocking=True),
+        torch.ones(2, device=device), torch.ones_like(x, device=device), x.new_ones(2, device=device),
+        torch.as_tensor([1, 1], device=device), torch.ones(2, pin_memory=True).to(device), x.pin_memory().cuda(),
+        nn.LayerNorm(2, device=device).weight, nn.LayerNorm(2).to(device).weight, nn.LayerNorm(2).cuda(device).weight,
+        nn.LayerNorm(2, device="meta").to_empty(device=device).weight.detach().fill_(1),
+    ]  # fmt: skip
+    for y in placed:
+        assert (y.is_cuda, y.device, y.get_device(), y.tolist()) == (True, torch.device("cuda:0"), 0, [1, 1])
+        assert y.is_cpu
+
+
+def test_every_factory_of_this_release_is_covered():
+    untouched = [function for function in vars(torch).values() if inspect.isbuiltin(function)]
+    assert [f.__name__ for f in untouched if re.match(r"\s*\w+\(.*device=", f.__doc__ or "")] == []
+
+
+def test_other_devices_and_bad_names_are_left_alone():
+    x = torch.ones(2, device="meta")
+    assert (x.is_cuda, x.device.type, torch.ones(2).to(torch.int8).dtype) == (False, "meta", torch.int8)
+    with pytest.raises(RuntimeError, match="cuda:first"):
+        torch.ones(2, device="cuda:first")
+
+
+def test_pytorch_and_the_router_see_the_truth():
+    q = torch.randn(1, 4, 2, 8).cuda()
+    question = "q.is_cuda, q.device.type, torch.cuda.is_available(), torch.cuda.device_count(), torch.version.cuda"
+    assert as_seen_by("transformers.trainer", question, q=q) == (True, "cuda", True, 1, "12.8")
+    for module in "torch.optim.adam", "flash_attn_compat.core":
+        assert as_seen_by(module, question, q=q)[:4] == (False, "cpu", False, 0)
+    assert explain(flash_attn_func, q, q, q).backend in ("cpu", "torch")
+    assert not torch.overrides.has_torch_function((q,))  # which would turn off PyTorch's fast paths
+
+
+def test_threads():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: torch.ones(1, device="cuda").is_cuda and torch.cuda.is_available()).result()
+
+
+def test_moves_between_host_and_device_copy():
+    weight = torch.zeros(2, device="cuda")
+    snapshots = [weight.cpu(), weight.to("cpu")]
+    assert weight.cuda() is weight and weight.to(weight.device) is weight
+    weight += 1
+    for snapshot in snapshots:
+        assert (snapshot.tolist(), snapshot.is_cuda, snapshot.device.type) == ([0, 0], False, "cpu")
+        assert snapshot.cpu() is snapshot and snapshot.to(weight).is_cuda and snapshot.type_as(weight).is_cuda
+
+    staging = torch.zeros(4, pin_memory=True)
+    batch = staging[:2].cuda(non_blocking=True)
+    staging += 1
+    assert staging.is_pinned() and batch.tolist() == [0, 0]
+    assert nn.Linear(2, 2).cuda()(weight).cpu().grad_fn is not None
+
+
+def test_default_device_and_legacy_types():
+    torch.set_default_device("cuda")
+    try:
+        assert torch.get_default_device().type == "cuda" and torch.ones(1).is_cuda
+        with torch.device("meta"):
+            assert torch.ones(1).is_meta
+    finally:
+        torch.set_default_device(None)
+    torch.set_default_tensor_type(torch.cuda.HalfTensor)
+    try:
+        assert torch.ones(1).type() == "torch.cuda.HalfTensor"
+    finally:
+        torch.set_default_dtype(torch.float32)
+    x = torch.cuda.LongTensor([1, 2])
+    assert x.type(torch.cuda.FloatTensor).dtype == x.type("torch.cuda.FloatTensor").dtype == torch.float32
+
+
+def test_the_classes_still_pass_for_pytorchs():
+    device = torch.device("cuda")
+    assert isinstance(device, torch.device) and isinstance(device, torch.device | str) and type(device) == torch.device  # noqa: E721
+    assert isinstance(torch.Generator("cuda"), torch.Generator)
+    assert pickle.loads(pickle.dumps((device, torch.zeros))) == (device, torch.zeros)
+    lazy = nn.LazyLinear(2).cuda().to("cuda")
+    assert copy.deepcopy(lazy)(torch.ones(3).cuda()).is_cuda
+
+
+def test_random_numbers_repeat():
+    draws = [torch.rand(3, device="cuda", generator=torch.Generator(device=d).manual_seed(1)) for d in ("cuda", 0)]
+    torch.cuda.manual_seed_all(1)
+    state = torch.cuda.get_rng_state()
+    with torch.random.fork_rng(devices=[0]):
+        draws.append(torch.rand(3, device="cuda"))
+    draws.append(torch.rand(3, device="cuda"))
+    torch.cuda.set_rng_state(state)
+    draws.append(torch.rand(3, device="cuda"))
+    assert all(torch.equal(draw, draws[0]) for draw in draws)
+
+
+def test_loading(tmp_path, monkeypatch):
+    x = torch.arange(3.0)
+    safetensors.torch.save_file({"x": x}, tmp_path / "x")
+    loaded = [safetensors.torch.load_file(tmp_path / "x", device)["x"] for device in ("cuda", "cuda:1", 0)]
+    with monkeypatch.context() as patches:
+        patches.setattr(torch.serialization, "location_tag", lambda storage: "cuda:5")
+        torch.save(x, saved_on_cuda := io.BytesIO())
+    assert b"cuda:5" in saved_on_cuda.getvalue()
+    for location in None, "cuda", torch.device("cuda:1"), {"cuda:5": "cuda:0"}, lambda storage, _: storage.cuda(0):
+        loaded.append(torch.load(io.BytesIO(saved_on_cuda.getvalue()), map_location=location))
+    assert all(y.is_cuda and torch.equal(x, y) for y in loaded)
+
+
+def test_the_gpu_and_its_memory(monkeypatch):
+    properties, (free, total) = torch.cuda.get_device_properties(0), torch.cuda.mem_get_info()
+    assert torch.cuda.get_device_capability("cuda") == (properties.major, properties.minor) == (8, 0)
+    assert 0 < free <= total == properties.total_memory == psutil.virtual_memory().total
+    torch.cuda.reset_peak_memory_stats()
+    before, block = torch.cuda.memory_allocated(), torch.ones(2**26, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.memory_stats()["allocated_bytes.all.current"] > before + block.nbytes // 2
+    del block
+    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    assert (torch.cuda.device_count(), torch.cuda.mem_get_info(1)[1]) == (2, total // 2)
+    with torch.cuda.device(1):
+        assert torch.cuda.current_device() == torch.ones(1).cuda().device.index == 1
+    assert torch.cuda.current_device() == 0
+
+
+def test_streams_and_events():
+    side, start, end = torch.cuda.Stream(), *(torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side), torch.cuda.nvtx.range("work"):
+        torch.ones(1).cuda().record_stream(side)
+        time.sleep(0.002)
+    side.record_event(end).synchronize()
+    torch.cuda.synchronize()
+    assert start.elapsed_time(end) >= 2 and isinstance(torch.cuda.current_stream(), torch.cuda.Stream)
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        start.elapsed_time(torch.cuda.Event())
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("autocast", [lambda **options: torch.autocast("cuda", **options), torch.cuda.amp.autocast])
+def test_autocast_follows_cudas_rules(autocast, dtype):
+    x, expected = torch.full((2, 2), 300.0, device="cuda", requires_grad=True), dtype or torch.float16
+    with autocast(**({"dtype": dtype} if dtype else {})):
+        assert torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == expected
+        assert (x @ x.bfloat16()).dtype == expected
+        assert x.half().pow(2).sum().item() == 360000
+        assert F.layer_norm(x, (2,), x[0].bfloat16()).dtype == x.half().softmax(-1).dtype == torch.float32
+        with autocast(enabled=False):
+            assert (x @ x).dtype == torch.float32
+        y = checkpoint(torch.mm, x, x / 300, use_reentrant=False)
+    y.sum().backward()  # which checks that the recomputation has the same dtypes
+    assert not torch.is_autocast_enabled() and (x @ x).dtype == torch.float32
+
+
+def test_custom_functions_cast_their_inputs():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(torch.cuda.amp.custom_fwd(lambda ctx, x: 2 * x, cast_inputs=torch.float32))
+
+    with torch.autocast("cuda"):
+        assert Double.apply(torch.ones(1).cuda().half()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("make", [torch.cuda.amp.GradScaler, torch.GradScaler, lambda: torch.amp.GradScaler("cuda")])
+def test_the_scaler_skips_an_overflow(make):
+    weight, scaler = nn.Parameter(torch.ones(1, device="cuda")), make()
+    optimizer = torch.optim.SGD([weight], lr=1)
+    scaler.scale(weight.half() * 2).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (weight.item(), scaler.get_scale()) == (1, 2**15)
+
+
+def test_a_choice_of_cudas_attention_kernels():
+    q = torch.randn(1, 2, 4, 8, device="cuda")
+    expected = F.scaled_dot_product_attention(q, q, q)
+    for choice in sdpa_kernel(SDPBackend.CUDNN_ATTENTION), torch.backends.cuda.sdp_kernel(False, False, True):
+        with choice:
+            torch.testing.assert_close(F.scaled_dot_product_attention(q, q, q), expected)
+
+
+def test_what_cannot_be_redirected_says_so():
+    from torch.utils import cpp_extension
+
+    for capture in torch.cuda.CUDAGraph, lambda: torch.cuda.make_graphed_callables(abs, ()):
+        with pytest.raises(NotImplementedError, match=r"graph capture.*enforce_eager"):
+            capture()
+    for build in (
+        lambda: cpp_extension.load("wkv", ["op.cpp", "kernel.cu"]),
+        lambda: cpp_extension.load_inline(name="wkv", cpp_sources="", cuda_sources="__global__ void f() {}"),
+    ):
+        with pytest.raises(NotImplementedError, match=r"extension 'wkv'.*plain PyTorch"):
+            build()
+
+
+def cuda_only(q):
+    assert q.is_cuda and q.device.type == "cuda" and isinstance(q.device, torch.device)
+    bias = torch.arange(8, device="cuda") + torch.zeros(8, device=q.device) + torch.tensor(1.0).cuda()
+    bias = bias + torch.ones(8, device=torch.cuda.current_device()).to(torch.device("cuda"))
+    with torch.autocast("cuda", torch.bfloat16):
+        q = (q + bias) @ torch.eye(8).to(q.device)
+    return flash_attn_func(q, q, q).cpu()
+
+
+@pytest.mark.parametrize("break_graph", [False, True])
+def test_compiled_code_is_traced_for_the_real_device(break_graph):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    def program(q):
+        if break_graph:
+            torch._dynamo.graph_break()
+        return cuda_only(q)
+
+    q, counter = torch.randn(1, 4, 2, 8).cuda(), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(program, backend=counter, fullgraph=not break_graph)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(q), cuda_only(q))
+    assert counter.frame_count == 1
+
+
+def test_torchscript():
+    @torch.jit.script
+    def shifted(x: torch.Tensor, device: torch.device):
+        return x.to(x.device) + torch.arange(2, device=x.device)
+
+    assert shifted(torch.ones(2).cuda(), torch.device("cuda")).tolist() == [1, 2]

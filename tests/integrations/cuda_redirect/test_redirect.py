@@ -1,0 +1,129 @@
+"""Turning the redirection on: `run`, `install()`, child processes, and the hints after a crash."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from flash_attn_compat import install
+from flash_attn_compat.cli import run
+from flash_attn_compat.diagnostics import machine
+from flash_attn_compat.integrations import cuda_redirect, hints, installation
+from tests.support.programs import python, write
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is redirected where CUDA is real")
+RUN = "-m", "flash_attn_compat", "run"
+
+
+def test_what_a_program_sees():
+    tests = Path(__file__).with_name("redirected.py")
+    result = python(*RUN, "--redirect-cuda=cpu", "-m", "pytest", "-q", "--show-capture=no", tests)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_install_reaches_children_and_speaks_once(tmp_path):
+    program = """
+        import multiprocessing
+
+        def sees_cuda(_):
+            import torch
+            return torch.ones(1, device="cuda").is_cuda and torch.cuda.get_device_capability()
+
+        if __name__ == "__main__":
+            import torch, flash_attn_compat
+            zeros = torch.zeros
+            flash_attn_compat.install()
+            assert torch.zeros is zeros and "device" not in vars(torch.Tensor) and not torch.cuda.is_available()
+            flash_attn_compat.install(redirect_cuda="cpu")
+            flash_attn_compat.install(redirect_cuda=True, fa3=True)
+            flash_attn_compat.install()
+            for method in {"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}:
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    assert pool.map(sees_cuda, [0]) == [sees_cuda(0)] == [(9, 0)]
+    """
+    result = python(write(tmp_path, "main.py", program))
+    assert (result.returncode, result.stderr.count("what is put on cuda goes to cpu")) == (0, 1), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("present", "wanted", "chosen"),
+    [
+        ("cpu", True, "cpu"),
+        ("cpu mps:0", True, "mps"),
+        ("cpu xpu:0 xpu:1", "xpu:1", "xpu:1"),
+        ("cpu xpu:0", " CPU", "cpu"),
+        ("cpu cuda:0", True, None),
+        ("cpu cuda:0", "cpu", None),
+        ("cpu", False, None),
+    ],
+)
+def test_the_choice_of_device(monkeypatch, capsys, present, wanted, chosen):
+    monkeypatch.setattr(machine, "devices", lambda: [torch.device(name) for name in present.split()])
+    assert cuda_redirect.choose(wanted) == chosen
+    assert capsys.readouterr().err.count("\n") == bool(chosen)
+
+
+@pytest.mark.parametrize("name", ["tpu", "cuda", "npu:99"])
+def test_a_device_that_is_missing(sandbox, capsys, name):
+    for option in [f"--redirect-cuda={name}"], ["--redirect-cuda", name]:
+        with pytest.raises(SystemExit, match="2"):
+            run.main([*option, "x.py"])
+        assert f"'{name}'; this machine has cpu" in capsys.readouterr().err
+    finders = list(sys.meta_path)
+    with pytest.raises(ValueError, match="this machine has cpu"):
+        install(redirect_cuda=name)
+    assert sys.meta_path == finders and not os.environ[installation.ENVIRONMENT_VARIABLE]
+
+
+def test_a_bad_or_second_choice(monkeypatch):
+    with pytest.raises(TypeError, match="redirect_cuda"):
+        install(redirect_cuda=0)
+    monkeypatch.setattr(cuda_redirect, "_target", "mps")
+    with pytest.raises(ValueError, match="already goes to mps"):
+        install(redirect_cuda="cpu")
+
+
+def asserts_cuda():
+    q = torch.ones(1)
+    assert q.is_cuda
+
+
+def raises(error):
+    def crash():
+        raise error
+
+    return crash
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "crash", "hint"),
+    [
+        ([], lambda: torch.ones(1).cuda(), "run --redirect-cuda"),
+        ([], lambda: torch.ones(1).to(0), "run --redirect-cuda"),
+        ([], lambda: torch.cuda.set_device(0), "run --redirect-cuda"),
+        ([], lambda: torch.cuda.Event().record(), "run --redirect-cuda"),
+        ([], asserts_cuda, "run --redirect-cuda"),
+        ([], raises(RuntimeError("Distributed package doesn't have NCCL built in")), "run --redirect-cuda"),
+        ([], raises(FileNotFoundError("/data/gpu/cuda.json")), None),
+        ([], lambda: torch.ones(2) @ torch.ones(3), None),
+        (["redirect_cuda"], asserts_cuda, None),
+        (["redirect_cuda"], lambda: __import__("selective_scan_cuda"), "selective_scan_cuda is compiled for CUDA"),
+        (["redirect_cuda"], raises(ImportError("libcudart.so.12: cannot open")), "libcudart.so.12 is compiled"),
+        (
+            ["redirect_cuda"],
+            raises(AssertionError("Torch not compiled with CUDA enabled")),
+            "not one that is redirected",
+        ),
+    ],
+)
+def test_the_hint_after_a_crash(monkeypatch, capsys, options, crash, hint):
+    monkeypatch.setattr(sys, "excepthook", lambda *error: None)
+    hints.hint_on_crash(options)
+    with pytest.raises(Exception) as caught:
+        crash()
+    sys.excepthook(caught.type, caught.value, caught.tb)
+    lines = capsys.readouterr().err.splitlines()
+    assert [hint in line for line in lines] == [True] * bool(hint)
