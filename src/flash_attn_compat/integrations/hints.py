@@ -38,6 +38,7 @@ _LIMITS = {
         "{} is compiled for CUDA and cannot be redirected. Turn on the program's plain PyTorch path, which is usually "
         "an option that turns fused or custom kernels off."
     ),
+    r"Could not run '([\w:.]+)' with arguments from the '(?!CUDA)": "PyTorch has {} for CUDA, but not for this device.",
     r"No module named '(triton)'": "this program's kernels can run in Triton's interpreter, once {} is installed.",
     r"(not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|attribute '_cuda_)": (
         "the call above is not one that is redirected. If the program calls install(), move that above its imports."

@@ -166,6 +166,9 @@ def test_streams_and_events():
     side.record_event(end).synchronize()
     torch.cuda.synchronize()
     assert start.elapsed_time(end) >= 2 and isinstance(torch.cuda.current_stream(), torch.cuda.Stream)
+    assert torch.accelerator.current_accelerator().type == "cuda"
+    torch.Event(device="cuda", blocking=True).record(torch.Stream("cuda"))
+    torch.accelerator.synchronize()
     with pytest.raises(RuntimeError, match="enable_timing"):
         start.elapsed_time(torch.cuda.Event())
 

@@ -11,7 +11,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils._device import DeviceContext, _device_constructors
 
 from ..after_import import after_import
-from .callers import Function, is_program, wrap
+from .callers import Function, for_program, is_program, wrap
 from .gpu import GPU, converting
 from .placement import FACTORIES
 
@@ -20,6 +20,10 @@ def patch() -> None:
     # `Module.to`, and the default device of both `set_default_device` and `with torch.device(...)`.
     wrap(torch._C._nn, "_parse_to", converting(GPU.place, "device", 0))
     wrap(DeviceContext, "__init__", converting(GPU.place, "device", 1))
+
+    # Megatron sets its generators' states through these.
+    for_program(torch.cuda, "_lazy_init", lambda: None)
+    for_program(torch.cuda, "_lazy_call", lambda function, **options: function())
 
     # These tables know functions by identity, and must know both the replacements and the originals.
     UninitializedTensorMixin._allowed_methods += [

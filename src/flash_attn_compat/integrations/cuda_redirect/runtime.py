@@ -2,18 +2,17 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from itertools import product
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import psutil
 import torch
+import torch.cuda.nccl
 import torch.nn.attention
 
 from ..after_import import after_import
-from .callers import Function, for_all, for_program, show, wrap
+from .callers import Function, for_all, for_program, show, stand_in, wrap
 from .gpu import GPU, converting
 
 
@@ -112,14 +111,21 @@ def _name(device: Any = None) -> str:
     return f"{GPU.real.type} (redirected from CUDA)"
 
 
-@contextmanager
-def _on_device(device: Any) -> Iterator[None]:
-    before = GPU.current
-    GPU.select(device)
-    try:
-        yield
-    finally:
-        GPU.select(before)
+class _OnDevice:
+    def __init__(self, device: Any) -> None:
+        self.idx = GPU.index(device)
+
+    def __enter__(self) -> None:
+        self.before = GPU.current
+        GPU.select(self.idx)
+
+    def __exit__(self, *error: Any) -> None:
+        GPU.select(self.before)
+
+
+class _OnDeviceOf(_OnDevice):
+    def __init__(self, x: torch.Tensor) -> None:
+        super().__init__(x.device)
 
 
 def _refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
@@ -174,22 +180,24 @@ def patch() -> None:
     # PyTorch calls these too, with or without CUDA, and acts on the answer.
     for_the_program: dict[str, Function] = {
         "is_available is_initialized is_bf16_supported": _always(True),
+        "current_accelerator": _always(torch.device("cuda")),
         "device_count": GPU.count,
         "get_device_properties": properties,
         "get_arch_list": lambda: ["sm_{}{}".format(*GPU.capability)],
         "manual_seed manual_seed_all": lambda seed: _nothing(manual_seed(int(seed))),
-        "memory_allocated memory_reserved": memory.allocated,
-        "max_memory_allocated max_memory_reserved": memory.most_allocated,
+        "seed seed_all": lambda: _nothing(torch.seed()),
+        "memory_allocated memory_reserved memory_cached": memory.allocated,
+        "max_memory_allocated max_memory_reserved max_memory_cached": memory.most_allocated,
         "memory_stats": memory.stats,
         "current_stream default_stream": _always(stream),
         "empty_cache": getattr(GPU.module, "empty_cache", _nothing),
     }
     for_everyone: dict[str, Function] = {
-        "current_device": lambda: GPU.current,
-        "set_device": GPU.select,
+        "current_device current_device_index current_device_idx": lambda: GPU.current,
+        "set_device set_device_index set_device_idx": GPU.select,
         "get_device_name": _name,
         "get_device_capability": lambda device=None: GPU.capability,
-        "mem_get_info": memory.free_and_total,
+        "mem_get_info get_memory_info": memory.free_and_total,
         "memory_summary": lambda device=None, abbreviated=False: f"{memory.allocated(device):,} bytes are in use",
         "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": memory.reset_peak,
         "get_rng_state": lambda device=None: rng.get_rng_state(),
@@ -209,15 +217,25 @@ def patch() -> None:
     owners = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.nvtx, torch.cuda.profiler
     for replace, table in (for_program, for_the_program), (for_all, for_everyone):
         for names, function in table.items():
-            for owner, name in product(owners, names.split()):
-                replace(owner, name, function)
+            for name in names.split():
+                for owner in owners:
+                    replace(owner, name, function)
+                for_program(torch.accelerator, name, function)
 
-    show(torch.cuda, {"Event": Event, "Stream": Stream, "CUDAGraph": _Graph, "graph": _Graph, "device": _on_device})
-    show(torch.cuda, {"device_of": lambda x: _on_device(x.device)})
+    classes = {"Event": Event, "Stream": Stream, "CUDAGraph": _Graph, "graph": _Graph}
+    classes |= {"device": _OnDevice, "device_index": _OnDevice, "device_of": _OnDeviceOf}
+    for owner in torch.cuda, torch.cuda.streams, torch.cuda.graphs, torch.accelerator:
+        show(owner, dict(classes))
+    show(torch, {"Stream": Stream, "Event": stand_in(Event, lambda device=None, **options: Event(**options))})
     if on_cpu:
         show(torch.cuda, {"default_generators": defaultdict(_always(torch.default_generator))})
     show(torch.version, {"cuda": "12.8"})
     for_program(torch.backends.cuda, "is_built", _always(True))
+    for_program(torch.backends.cudnn, "is_available", _always(True))
+    for_program(torch.backends.cudnn, "version", _always(91000))
+    for_program(torch.cuda.nccl, "version", _always((2, 27, 3)))
+    for_program(torch.backends.cuda, "preferred_linalg_library", _nothing)
+    for_program(torch.backends.cuda, "enable_math_sdp", _nothing)
     wrap(torch.nn.attention, "sdpa_kernel", converting(_with_math, "backends", 0))
     after_import("torch.utils.cpp_extension", _refuse_extensions)
     # transformers fetches the Hub's compiled kernels for the device that it is shown.
