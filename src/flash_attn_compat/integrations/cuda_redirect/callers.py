@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dis import opname
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -53,10 +53,7 @@ def show(module: ModuleType, values: dict[str, Any]) -> None:
 
     def attribute(name: str) -> property:
         def read(module: ModuleType) -> Any:
-            # torch.compile's guards read it from C++, while the program's frame is on top but is making a call.
-            frame = sys._getframe(1)
-            spelled_out = opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-            return values[name] if spelled_out and program_asks() else vars(module)[name]
+            return values[name] if program_asks() and _is_reading(sys._getframe(1)) else vars(module)[name]
 
         def write(module: ModuleType, value: Any) -> None:
             values[name] = vars(module)[name] = value
@@ -65,6 +62,14 @@ def show(module: ModuleType, values: dict[str, Any]) -> None:
 
     attributes = {name: attribute(name) for name in values if name in vars(module)}
     module.__class__ = type("module", (type(module),), attributes)
+
+
+def _is_reading(frame: FrameType) -> bool:
+    """torch.compile's guards read attributes from C++, when the frame on top is the program's but is making a call."""
+    code = frame.f_code
+    return (
+        opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") or "getattr" in code.co_names
+    )
 
 
 def stand_in(real: type, build: Function) -> type:
