@@ -4,14 +4,17 @@ import sys
 import pytest
 
 from flash_attn_compat.integrations import alias, installation
+from flash_attn_compat.integrations.after_import import _Watcher
 from tests.support.programs import TOP_LEVEL
 
 
 @pytest.fixture
 def sandbox(monkeypatch):
     """Undoes `install()` in this process."""
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(alias, "_PATCHES", {})  # other tests need transformers as it is
+    monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)])
+    monkeypatch.setattr(
+        alias, "serve_transformers", lambda *generations: None
+    )  # other tests need transformers as it is
     for name in "PYTHONPATH", installation.ENVIRONMENT_VARIABLE:
         monkeypatch.setenv(name, os.environ.get(name, ""))
     yield

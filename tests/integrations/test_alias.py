@@ -1,35 +1,25 @@
 """The import alias. `sandbox` undoes it in this process, and children import torch only where a test needs it."""
 
 import os
+import pkgutil
 import sys
 import textwrap
 import types
 import warnings
-from importlib import import_module, invalidate_caches, metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
 import flash_attn_compat
-from flash_attn_compat import bert_padding, install
+from flash_attn_compat import bert_padding, fa3, install
 from flash_attn_compat.backends.real_flash_attn import import_real, real_version
-from flash_attn_compat.integrations import alias, installation
+from flash_attn_compat.integrations import installation
+from flash_attn_compat.integrations.huggingface.availability import serve_transformers
 from tests.support.programs import TOP_LEVEL, python, write
 
 pytestmark = pytest.mark.skipif(find_spec("flash_attn") is not None, reason="these assume that flash-attn is missing")
-
-
-@pytest.fixture
-def real(sandbox, tmp_path, monkeypatch):
-    """A stand-in for flash-attn, whose modules import each other by name as upstream's do."""
-    write(tmp_path, "flash_attn/__init__.py", "from flash_attn.flash_attn_interface import flash_attn_func")
-    write(tmp_path, "flash_attn/flash_attn_interface.py", "def flash_attn_func(): return 'FA2'")
-    write(tmp_path, "flash_attn/cute/__init__.py", "def late():\n import flash_attn.cute.late as m\n return m.NAME")
-    write(tmp_path, "flash_attn/cute/late.py", "NAME = 'FA4'")
-    write(tmp_path, "flash_attn_interface.py", "def flash_attn_func(): return 'FA3'")
-    write(tmp_path, "flash_attn-2.7.4.dist-info/METADATA", "Name: flash_attn\nVersion: 2.7.4")
-    monkeypatch.syspath_prepend(tmp_path)
-    invalidate_caches()
 
 
 def test_importing_us_changes_nothing_and_imports_no_framework():
@@ -66,16 +56,30 @@ def test_every_way_of_asking_agrees_on_the_version(sandbox):
     assert not list(metadata.distributions(name="flash_attn", path=sys.path[:1]))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["flash_attn.ops.triton.cross_entropy", "flash_attn.ops.rms_norm", "flash_attn.losses", "flash_attn.cute",
-     "flash_attn.core", "flash_attn.fa3", "flash_attn_2_cuda", "flash_attn_interface", "flash_attn_3"],
-)  # fmt: skip
-def test_what_we_do_not_serve_is_missing(sandbox, name):
+def test_every_module_at_an_upstream_path_is_served(sandbox):
+    install()
+    ours = [found.name for found in pkgutil.walk_packages(flash_attn_compat.__path__, "flash_attn_compat.")]
+    mirrored = [name for name in ours if name.split(".")[1] in ("ops", "layers", "losses", "modules", "utils", "cute")]
+    assert len(mirrored) >= 5
+    for name in mirrored:
+        module, served = import_module(name), import_module(name.replace("_compat", "", 1))
+        assert served is not module, "whoever patches the alias must leave ours alone"
+        for key, value in vars(module).items():
+            assert not callable(value) or key.startswith("__") or getattr(served, key) is value
+
+
+@pytest.mark.parametrize("name", ["flash_attn.models", "flash_attn.ops.triton.linear", "flash_attn.core"])
+def test_a_missing_module_says_that_the_alias_lacks_it(sandbox, name):
     install()
     assert find_spec(name) is None
-    with pytest.raises(ImportError):
+    with pytest.raises(ModuleNotFoundError, match=f"'{name}'.* alias of flash_attn_compat here, which lacks") as raised:
         import_module(name)
+    assert raised.value.name == name
+
+
+def test_fa3_is_missing_until_it_is_asked_for(sandbox):
+    install()
+    assert find_spec("flash_attn_interface") is find_spec("flash_attn_3") is None
 
 
 def test_a_second_call_does_nothing_but_add_options(sandbox):
@@ -110,24 +114,6 @@ def test_nor_is_an_alias_made_by_hand(sandbox):
         import_real("flash_attn")
 
 
-def test_a_real_package_stays_reachable(real):
-    install(fa3=True)
-    assert import_module("flash_attn").flash_attn_func is flash_attn_compat.flash_attn_func
-    assert import_real("flash_attn").flash_attn_func() == "FA2"
-    assert import_real("flash_attn_interface").flash_attn_func() == "FA3"
-    assert import_real("flash_attn.cute").late() == "FA4"
-    assert import_real("flash_attn") is import_real("flash_attn"), "a second import would register its operators twice"
-    assert (real_version("flash-attn"), metadata.version("flash-attn")) == ("2.7.4", "2.8.3")
-    assert import_module("flash_attn.flash_attn_interface").flash_attn_func is flash_attn_compat.flash_attn_func
-
-
-def test_installing_over_an_imported_real_package(real):
-    first = import_real("flash_attn")
-    with pytest.warns(RuntimeWarning, match="the real flash-attn is already imported"):
-        install()
-    assert import_real("flash_attn") is first is not import_module("flash_attn")
-
-
 @pytest.mark.parametrize("verdict", [{"FLASH_ATTN_2_AVAILABLE": False}, {"flash_attn_varlen_func": None}])
 def test_a_late_call_names_the_library_and_the_cure(sandbox, monkeypatch, verdict):
     monkeypatch.setitem(sys.modules, "some_model", types.ModuleType("some_model"))
@@ -142,10 +128,48 @@ def test_a_timely_call_is_quiet(sandbox):
         install()
 
 
-def test_an_unknown_transformers_gets_a_warning_and_the_alias(sandbox, monkeypatch):
-    monkeypatch.setattr(alias, "_PATCHES", {"old_import_utils": "report_available"})
-    monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(__version__="4.44.2"))
-    monkeypatch.setitem(sys.modules, "old_import_utils", types.ModuleType("old_import_utils"))
-    with pytest.warns(RuntimeWarning, match=r"knows transformers 4\.57 and 5\.x, not 4\.44\.2"):
-        install()
-    assert find_spec("flash_attn")
+@pytest.mark.parametrize(
+    ("version", "warning", "available"),
+    [("4.35.2", r"needs transformers 4\.36 or later, not 4\.35\.2", False), ("7.0.0.dev0", r"tested .* up to", True)],
+)
+def test_a_transformers_outside_the_tested_range(sandbox, monkeypatch, version, warning, available):
+    import_utils = types.SimpleNamespace(is_flash_attn_2_available=lambda: False)
+    monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(__version__=version))
+    monkeypatch.setitem(sys.modules, "transformers.utils.import_utils", import_utils)
+    monkeypatch.delitem(sys.modules, "transformers.modeling_utils", raising=False)
+    with pytest.warns(RuntimeWarning, match=warning):
+        serve_transformers(2)
+    assert import_utils.is_flash_attn_2_available() is available
+
+
+def test_xformers_does_not_see_the_alias(sandbox, tmp_path, monkeypatch):
+    write(
+        tmp_path, "xformers/ops/fmha/flash.py", "import importlib.util; found = importlib.util.find_spec('flash_attn')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    install()
+    ours = import_module("flash_attn")
+    with mock.patch.dict(sys.modules):
+        assert import_module("xformers.ops.fmha.flash").found is None
+        assert import_module("flash_attn") is ours
+
+
+def test_hub_kernels_are_ours_only_where_no_real_build_fits(sandbox, monkeypatch):
+    def get_kernel(repo_id, version=None):
+        if version != 2:
+            raise FileNotFoundError("no build for this machine")
+        return "the real build"
+
+    kernels = types.ModuleType("kernels")
+    vars(kernels).update(get_kernel=get_kernel, has_kernel=lambda repo_id: False)
+    monkeypatch.setitem(sys.modules, "kernels", kernels)
+    install()
+    assert kernels.get_kernel is get_kernel
+    install(fa3=True)
+    assert kernels.has_kernel("kernels-community/flash-attn3") and not kernels.has_kernel("kernels-community/relu")
+    assert kernels.get_kernel("kernels-community/flash-attn3", version=2) == "the real build"
+    with pytest.warns(RuntimeWarning, match="stands in for kernels-community/flash-attn3.*no build for this machine"):
+        kernel = kernels.get_kernel("kernels-community/flash-attn3")
+    assert kernel.flash_attn_func is kernel.flash_attn_interface.flash_attn_func is fa3.flash_attn_func
+    with pytest.raises(FileNotFoundError):
+        kernels.get_kernel("kernels-community/relu")

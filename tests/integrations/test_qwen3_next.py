@@ -1,21 +1,19 @@
-import inspect
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import Qwen3NextConfig, Qwen3NextForCausalLM
 from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 
 from flash_attn_compat import explain, register_transformers
 from flash_attn_compat.core.delta_rule.op import DELTA_RULE
-
-NAMES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+from flash_attn_compat.integrations.huggingface import qwen3_next
 
 
 @pytest.fixture
-def model(monkeypatch):
-    """On transformers' own fallback, even if another test has registered ours."""
-    for name in NAMES:
-        monkeypatch.setattr(modeling, name, inspect.unwrap(getattr(modeling, name)))
+def model():
+    register_transformers()
     torch.manual_seed(0)
     config = Qwen3NextConfig(
         vocab_size=100, hidden_size=32, intermediate_size=32, num_hidden_layers=3, mlp_only_layers=[0, 1, 2],
@@ -34,11 +32,12 @@ def test_same_logits_and_tokens_as_stock(model, monkeypatch):
     ids, mask = torch.randint(1, 100, (2, 70)), torch.ones(2, 70, dtype=torch.long)
     mask[1, :9] = 0
     options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    stock = model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
-
-    register_transformers()
     calls, run = [], DELTA_RULE.run
     monkeypatch.setattr(DELTA_RULE, "run", lambda request: calls.append(request.recurrent) or run(request))
+    stock = model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
+    assert not calls, "this model has not asked for us"
+
+    model.set_attn_implementation("flash_attn_compat")
     ours = model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
     assert calls == [False] * 2 + [True] * 10
     assert torch.equal(ours.sequences, stock.sequences)
@@ -49,20 +48,21 @@ def test_same_logits_and_tokens_as_stock(model, monkeypatch):
 def test_same_gradients_as_stock(model):
     ids = torch.randint(1, 100, (2, 70))
     stock = torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, list(model.parameters()))
-    register_transformers()
+    model.set_attn_implementation("flash_attn_compat")
+    for layer in model.model.layers:  # the backward pass reruns each of them outside the model's forward
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     ours = torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, list(model.parameters()))
     torch.testing.assert_close(ours, stock, rtol=1e-3, atol=2e-5)
 
 
 def test_registering_twice_wraps_once(model):
-    stock = modeling.torch_chunk_gated_delta_rule
+    before = modeling.torch_chunk_gated_delta_rule
     register_transformers()
-    register_transformers()
-    assert modeling.torch_chunk_gated_delta_rule.__wrapped__ is stock
+    assert modeling.torch_chunk_gated_delta_rule is before
 
 
-def test_packed_sequences_are_kept_apart(model):
-    register_transformers()
+def test_packed_sequences_are_kept_apart(model, monkeypatch):
+    monkeypatch.setattr(qwen3_next._running, "asked_for_us", True)
     q, k, v = torch.randn(3, 1, 9, 2, 8)
     g, beta = -torch.rand(1, 9, 2), torch.rand(1, 9, 2)
     layer = modeling.torch_chunk_gated_delta_rule

@@ -11,27 +11,15 @@ from torch.testing import assert_close
 
 import flash_attn_compat
 from flash_attn_compat.core.dispatch import op
-
-VERSION_4 = transformers.__version__.startswith("4.")
-SIZES = {
-    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "max_position_embeddings": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
-    "tie_word_embeddings": False,  # tied, a random model repeats one token whatever attention does
-    "initializer_range": 0.3,  # large enough that attention is far from uniform
-}  # fmt: skip
-GQA = {"num_key_value_heads": 2, "head_dim": 8}
-DECODERS = {
-    "llama": GQA,
-    "mistral": {**GQA, "sliding_window": 5},
-    "gemma2": {**GQA, "sliding_window": 5, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
-    "gpt_oss": {**GQA, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
-}
-MASKS = {
-    "none": ["1111111111111"] * 3,
-    "left": ["1111111111111", "0000111111111", "0000000000001"],
-    "right": ["1111111111111", "1111111110000", "1000000000000"],
-    "both": ["0111111111110", "0001111111000", "0000000000000"],
-}
+from tests.support.tiny_transformers import (
+    DECODERS,
+    MASKS,
+    VERSION_4,
+    assert_same_tokens,
+    batch,
+    generated_logits,
+    pair,
+)
 
 
 @pytest.fixture
@@ -46,34 +34,6 @@ def calls(monkeypatch):
     seen = []
     monkeypatch.setattr(op, "interceptors", [lambda _, plan, call: seen.append(call) or plan.kernel.forward(call)])
     return seen
-
-
-def pair(implementation, kind, auto=transformers.AutoModelForCausalLM, **settings):
-    """The same weights on our attention and on eager attention."""
-    models = []
-    for name in implementation, "eager":
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **{**SIZES, **DECODERS.get(kind, {}), **settings})
-        models.append(auto.from_config(config, attn_implementation=name).eval())
-    assert models[0].config._attn_implementation == implementation
-    return models
-
-
-def batch(rows):
-    mask = torch.tensor([[int(bit) for bit in row] for row in rows])
-    tokens = torch.randint(3, 64, mask.shape, generator=torch.Generator().manual_seed(1))
-    return {"input_ids": tokens * mask, "attention_mask": mask}
-
-
-def assert_same_tokens(ours, eager, inputs):
-    real = inputs["attention_mask"].bool()
-    with torch.no_grad():
-        assert_close(ours(**inputs)[0][real], eager(**inputs)[0][real], atol=1e-4, rtol=1e-4)
-
-
-def generated_logits(model, inputs, **options):
-    options |= {"output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(model.generate(**inputs, min_new_tokens=6, max_new_tokens=6, do_sample=False, **options).logits)
 
 
 @pytest.mark.parametrize("padding", MASKS)
@@ -223,10 +183,14 @@ class TestOurName:
         with pytest.raises(ValueError, match=r"attention_mask has shape \(1, 3\); it must have 2 rows"):
             attention(None, x, x, x, torch.tensor([[0, 1, 1]]))
 
-    @pytest.mark.parametrize("version", ["4.56.2", "6.0.0"])
-    def test_an_unknown_version_is_refused(self, monkeypatch, version):
-        monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-        with pytest.raises(RuntimeError, match=f"knows transformers 4.57 and 5.x, not {version}"):
+    def test_an_old_version_is_refused_and_a_new_one_is_tried(self, monkeypatch):
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.56.2")
+        with pytest.raises(
+            RuntimeError, match=r'4\.57 or later, not 4\.56\.2.*install\(\) and use "flash_attention_2"'
+        ):
+            flash_attn_compat.register_transformers()
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
+        with pytest.warns(RuntimeWarning, match=r"tested with transformers up to .*, and this is 6\.0\.0"):
             flash_attn_compat.register_transformers()
 
     def test_a_missing_private_name_is_reported(self, monkeypatch):

@@ -1,10 +1,12 @@
-"""Reaching a real flash-attn, whether or not `install()` has put our alias in front of it."""
+"""Reaching a real flash-attn, whether or not our alias or our placeholder stands in front of it."""
 
 import sys
 from contextlib import ExitStack
 from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
+
+from ..integrations.placeholder import LOCAL_VERSION
 
 
 def import_real(name: str) -> ModuleType:
@@ -17,14 +19,16 @@ def import_real(name: str) -> ModuleType:
         for finder in aliases:
             stack.enter_context(finder.suspended())
         module = import_module(name)
-    if module.__name__.partition(".")[0] == "flash_attn_compat":  # someone put us into sys.modules by hand
-        raise ImportError(f"{name} is flash_attn_compat under another name", name=name)
+    # Someone put us into sys.modules by hand, or this very import made the placeholder start the alias.
+    if module.__name__.partition(".")[0] == "flash_attn_compat" or _is_alias(module.__loader__):
+        raise ModuleNotFoundError(f"{name} is flash_attn_compat under another name", name=name)
     return module
 
 
 def real_version(distribution: str) -> str | None:
     """The version of `flash-attn`, `flash-attn-3` or the like, or None if it is not installed. Imports nothing."""
-    return next((found.version for found in metadata.distributions(name=distribution) if not _is_alias(found)), None)
+    versions = (found.version for found in metadata.distributions(name=distribution) if not _is_alias(found))
+    return next((version for version in versions if not version.endswith(f"+{LOCAL_VERSION}")), None)
 
 
 def _is_alias(finder_or_distribution: Any) -> bool:

@@ -14,6 +14,7 @@ _COMMANDS = {
     "replay": "run a call that verify mode saved",
     "bench": "time the kernels against their peers",
     "run": "run a program with `import flash_attn` served by this package",
+    "provide": "install a placeholder named flash-attn, so that pip and `import flash_attn` are satisfied",
 }
 
 
@@ -21,7 +22,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         _PROGRAM,
         usage="%(prog)s [command] [arguments ...]",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=_COMMANDS, help="each has a --help of its own")

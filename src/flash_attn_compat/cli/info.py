@@ -6,6 +6,9 @@ import textwrap
 from typing import Any
 
 from ..diagnostics.machine import describe
+from ..integrations.placeholder import LOCAL_VERSION
+
+_PLACEHOLDER = "flash-attn is the placeholder that `provide` installed; `pip uninstall flash-attn` removes it"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +26,7 @@ def render(machine: dict[str, Any], evidence: bool) -> str:
         ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
         f"Python {machine['python']} on {machine['platform']}",
         *(f"{name}={value}" for name, value in machine["environment"].items()),
+        *[_PLACEHOLDER] * machine["versions"].get("flash-attn", "").endswith(f"+{LOCAL_VERSION}"),
         "",
         "Devices",
         *(_entry(device, name) for device, name in machine["devices"].items()),

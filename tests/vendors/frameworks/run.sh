@@ -1,18 +1,25 @@
 #!/usr/bin/env bash
-# transformers 5 (from .venv), transformers 4.57 and diffusers, each in a process with the alias installed.
+# Five releases of transformers, diffusers and xformers, each in a process with the alias installed.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 here=tests/vendors/frameworks
 # The pytest plugin of .venv's huggingface_hub is missing from the older one that transformers 4 needs.
-export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 HF_HUB_OFFLINE=1
+run() { "$1/bin/python" -m flash_attn_compat run --fa3 -m pytest -q "${@:2}"; }
 
-scripts/side-env transformers4 transformers==4.57.6
-scripts/side-env diffusers diffusers==0.43.0
+for pins in 4.37.2:0.15.2 4.44.2:0.19.1 4.51.3:0.21.4 4.57.6:0.22.1; do
+  version=${pins%:*}
+  scripts/side-env "transformers-$version" --no-deps --no-compile -r $here/hub-0.txt \
+    "transformers==$version" "tokenizers==${pins#*:}"
+done
+scripts/side-env newest --no-deps --no-compile -r $here/newest.txt
 
-.venv/bin/python -m flash_attn_compat run -m pytest -q $here/test_transformers.py
-.venvs/transformers4/bin/python -m flash_attn_compat run -m pytest -q $here/test_transformers.py
-.venvs/diffusers/bin/python -m flash_attn_compat run -m pytest -q $here/test_diffusers.py
+for version in 4.37.2 4.44.2 4.51.3; do
+  run .venvs/transformers-$version $here/test_every_transformers.py
+done
+run .venvs/transformers-4.57.6 $here/test_{every_transformers,transformers}.py
+run .venvs/newest $here/test_{every_transformers,transformers,diffusers,hub_kernels}.py
 
 FLASH_ATTN_SOURCE=$(scripts/flash-attn-source 2.8.3)
 export FLASH_ATTN_SOURCE
-.venv/bin/python -m pytest -q $here/test_upstream.py $here/test_launchers.py
+.venvs/newest/bin/python -m pytest -q $here/test_{upstream,launchers,placeholder}.py

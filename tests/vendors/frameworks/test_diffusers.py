@@ -39,6 +39,13 @@ def test_flash_varlen_honours_a_key_mask():
         assert_close(dispatch_attention_fn(q, k, v, mask), native)
 
 
+def test_xformers_imports_and_chooses_as_it_would_without_the_alias():
+    from xformers.ops.fmha import flash, flash3
+
+    assert flash._flash_attn_cuda is flash3._C_flashattention3 is None
+    import diffusers.models.unets.unet_2d_condition  # noqa: F401 (it imports xformers.ops)
+
+
 def test_a_late_install_says_what_to_do(monkeypatch):
     monkeypatch.delenv("FLASH_ATTN_COMPAT_INSTALL")
     program = "import diffusers, flash_attn_compat; flash_attn_compat.install()"

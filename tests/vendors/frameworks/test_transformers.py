@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import flash_attn_compat
 from tests.integrations.test_transformers import *  # noqa: F403 (the tests run again here, with the fixture below)
-from tests.integrations.test_transformers import MASKS, VERSION_4, assert_same_tokens, batch, pair
+from tests.support.tiny_transformers import MASKS, VERSION_4, assert_same_tokens, batch, pair
 
 
 @pytest.fixture(params=["flash_attention_2", "flash_attn_compat"])

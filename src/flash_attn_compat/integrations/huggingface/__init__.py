@@ -1,15 +1,9 @@
-"""`attn_implementation="flash_attn_compat"` for transformers."""
-
-import warnings
+"""transformers: our own `attn_implementation`, and its flash attention under the alias."""
 
 
 def register_transformers() -> None:
-    """Add `attn_implementation="flash_attn_compat"` to transformers, and put Qwen3-Next on our gated delta rule."""
-    from .. import qwen3_next
-    from . import private
+    """Add `attn_implementation="flash_attn_compat"` to transformers. Under it Qwen3-Next uses our delta rule too."""
+    from . import private, qwen3_next
 
     private.serve_our_name()
-    try:
-        qwen3_next.register()
-    except (ImportError, AttributeError) as error:  # no reason to deny every other model its attention
-        warnings.warn(f"Qwen3-Next keeps transformers' own delta rule: {error}", RuntimeWarning, stacklevel=2)
+    qwen3_next.register()

@@ -1,0 +1,35 @@
+"""Serving `import flash_attn` from this package."""
+
+import sys
+
+from ..after_import import after_import, around_import
+from ..hub_kernels import serve_hub_kernels
+from ..huggingface.availability import serve_transformers
+from .finder import Finder
+from .late import warn_if_late
+
+# On finding flash-attn, these drop PyTorch's kernels for its compiled extension, and refuse most of its versions.
+_BETTER_OFF_WITHOUT = ("xformers.ops.fmha.flash", "mslk.attention.fmha.flash")
+
+
+def serve(*, fa3: bool = False, legacy_unpad: bool = False) -> Finder:
+    """Put the alias in place, or turn on one of its options."""
+    finder = next((finder for finder in sys.meta_path if isinstance(finder, Finder)), None) or _start()
+    if fa3 and not finder.fa3:
+        finder.serve_fa3()
+        serve_transformers(3)
+        after_import("kernels", serve_hub_kernels)
+    if legacy_unpad and not finder.legacy_unpad:
+        finder.legacy_unpad = True
+        if padding := sys.modules.get("flash_attn.bert_padding"):
+            finder.exec_module(padding)
+    return finder
+
+
+def _start() -> Finder:
+    sys.meta_path.insert(0, finder := Finder())
+    warn_if_late(real_is_imported=bool(finder.real))
+    serve_transformers(2, 4)
+    for name in _BETTER_OFF_WITHOUT:
+        around_import(name, lambda module: finder.suspended())
+    return finder

@@ -1,0 +1,61 @@
+"""What an alias module holds: our very functions, so calls pay nothing, and from a real flash-attn what we lack."""
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from packaging.version import Version
+
+from ...backends.real_flash_attn import import_real
+from ..placeholder import placeholder_version
+from .fused import FUSED_MODULES, by_device
+from .names import FA2_VERSION, FA3_VERSION, PACKAGE, module_name
+
+
+def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
+    """The module is one of its own, so that whoever patches it leaves ours alone."""
+    name, file, names = module.__name__, Path(str(module.__file__)), vars(module)
+    real = _real(name) if has_real else None
+    if file != PACKAGE / "__init__.py":
+        ours = import_module(module_name(file))
+        names.update({key: vars(ours)[key] for key in ("__all__", "__doc__", "__getattr__") if key in vars(ours)})
+        for key in _names(ours).keys() | (_names(real).keys() if real else set()):  # some of ours come from __getattr__
+            names[key] = _choose(name, getattr(ours, key, None), getattr(real, key, None))
+    elif real is not None:
+        names.update(_names(real))
+
+    version = placeholder_version() or FA2_VERSION
+    if name == "flash_attn":
+        names["__version__"] = version
+        interface = import_module("flash_attn.flash_attn_interface")
+        names.update({key: getattr(interface, key) for key in interface.__all__ if key.startswith("flash_attn_")})
+    elif "." not in name:
+        names["__version__"] = FA3_VERSION
+    elif name == "flash_attn.bert_padding" and (legacy_unpad or Version(version) < Version("2.7")):
+        names["unpad_input"] = names["unpad_input_legacy"]
+
+
+def _real(name: str) -> ModuleType | None:
+    try:
+        return import_real(name)
+    except Exception:  # a build for another torch or CUDA raises all kinds, and ours serves in its place
+        return None
+
+
+def _names(module: ModuleType) -> dict[str, Any]:
+    """Without a package's submodules, which the alias has to import for itself."""
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if not key.startswith("__")
+        and not (isinstance(value, ModuleType) and value.__name__ == f"{module.__name__}.{key}")
+    }
+
+
+def _choose(module: str, ours: Any, real: Any) -> Any:
+    if real is None or real is ours:
+        return ours
+    if ours is None or getattr(ours, "is_unsupported", False) or isinstance(real, ModuleType):  # its extension
+        return real
+    return by_device(ours, real) if module in FUSED_MODULES and callable(ours) else ours

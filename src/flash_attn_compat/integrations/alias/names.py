@@ -1,0 +1,26 @@
+"""Which of our modules answers to which of flash-attn's names."""
+
+from pathlib import Path
+
+FA2_VERSION = "2.8.3"  # callers compare it as a string, so it has to look like upstream's
+FA3_VERSION = "3.0.0"
+PACKAGE = Path(__file__).parents[2]
+
+# All that we have in these lies at upstream's paths, and so does each module of ours whose name starts with flash_.
+_MIRRORED = ("bert_padding", "cute", "layers", "losses", "modules", "ops", "utils")
+_FA3 = {"flash_attn_interface": "fa3.py", "flash_attn_3": "__init__.py", "flash_attn_3.flash_attn_interface": "fa3.py"}
+
+
+def our_file(name: str, fa3: bool) -> Path | None:
+    """The source of upstream's module `name`, if we have it."""
+    if name in _FA3:
+        return PACKAGE / _FA3[name] if fa3 else None
+    top, *parts = name.split(".")
+    if top != "flash_attn" or (parts and parts[0] not in _MIRRORED and not parts[0].startswith("flash_")):
+        return None
+    path = PACKAGE.joinpath(*parts)
+    return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)
+
+
+def module_name(file: Path) -> str:
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
