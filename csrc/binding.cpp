@@ -86,16 +86,33 @@ void backward(std::string_view instruction_set, int threads, nb::handle request,
   kernels_named(instruction_set).backward(problem, threads);
 }
 
-void delta_rule(std::string_view instruction_set, int threads, nb::handle request, nb::list offsets, nb::handle out,
-                nb::handle state) {
+DeltaProblem delta_problem_from(nb::handle request, nb::list offsets) {
   DeltaProblem problem;
   FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(g), FAC_TENSOR(beta), FAC_TENSOR(initial_state);
   FAC_OPTION(scale), FAC_OPTION(l2norm);
+  for (nb::handle offset : offsets) problem.offsets.push_back(nb::cast<Index>(offset));
+  return problem;
+}
+
+void delta_rule(std::string_view instruction_set, int threads, nb::handle request, nb::list offsets, nb::handle out,
+                nb::handle state) {
+  DeltaProblem problem = delta_problem_from(request, offsets);
   problem.out = result_from(out);
   problem.final_state = tensor_from(state);
-  for (nb::handle offset : offsets) problem.offsets.push_back(nb::cast<Index>(offset));
   const nb::gil_scoped_release release;
   kernels_named(instruction_set).delta_rule(problem, threads);
+}
+
+void delta_rule_backward(std::string_view instruction_set, int threads, nb::handle request, nb::list offsets,
+                         nb::handle dout, nb::handle dfinal_state, nb::handle gradients) {
+  DeltaProblem problem = delta_problem_from(request, offsets);
+  problem.dout = tensor_from(dout);
+  problem.dfinal_state = tensor_from(dfinal_state);
+  const auto gradient = [gradients](const char* name) { return result_from(gradients.attr(name)); };
+  problem.dq = gradient("dq"), problem.dk = gradient("dk"), problem.dv = gradient("dv");
+  problem.dg = gradient("dg"), problem.dbeta = gradient("dbeta"), problem.dinitial_state = gradient("dinitial_state");
+  const nb::gil_scoped_release release;
+  kernels_named(instruction_set).delta_rule_backward(problem, threads);
 }
 
 }  // namespace
@@ -138,6 +155,8 @@ NB_MODULE(_kernels, module) {
   module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("backward", backward);
   module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("delta_rule_backward", delta_rule_backward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none(), nb::arg());
   module.def(
       "peak_gflops",
       [](std::string_view name, int threads, bool narrow) { return kernels_named(name).peak_gflops(narrow, threads); },

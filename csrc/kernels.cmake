@@ -13,12 +13,14 @@ set(SHARED_SOURCES
   attention/problem.cpp
   attention/schedule.cpp
   attention/tiles.cpp
+  delta_rule/schedule.cpp
   runtime/dispatch.cpp
   runtime/processor.cpp
   runtime/threads.cpp
 )
 # Compiled once for each width of vector, because they use fp32 alone.
 set(FLOAT_SOURCES
+  delta_rule/backward.cpp
   delta_rule/forward.cpp
 )
 # Compiled once for each instruction set.

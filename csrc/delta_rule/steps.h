@@ -2,24 +2,15 @@
 #pragma once
 
 #include "delta_rule/task.h"
-#include "runtime/threads.h"
 
 namespace fac::FAC_ISA {
 
-// Rows of a state, `stride` floats apart.
-struct StateRows {
-  float* data;
-  Index stride;
-
-  float* operator[](Index row) const { return data + row * stride; }
-};
-
-// sums = weights @ rows, where element(row, column) gives a vector. It takes Rows at a time.
-template <int Rows, class Element>
+// sums = weights @ rows, where element(row, column) gives a vector. It takes Step rows at a time.
+template <int Step, class Element>
 FAC_INLINE void sum_weighted_rows(Index rows, Index width, const float* weights, float* sums, Element element) {
   std::fill_n(sums, width, 0.0f);
-  for (Index first = 0; first < rows; first += Rows) {
-    with_constant<Rows>(rows - first, [&](auto count) FAC_LAMBDA {
+  for (Index first = 0; first < rows; first += Step) {
+    with_constant<Step>(rows - first, [&](auto count) FAC_LAMBDA {
       for (Index column = 0; column < width; column += kLanes) {
         Floats sum = load(sums + column);
         FAC_UNROLL
@@ -46,27 +37,26 @@ inline void delta_rule_by_steps(const DeltaTask& task, bool next_head_follows) {
     return x && x.dtype == Dtype::float32 && x.stride[3] == 4 && task.columns == width;
   };
   const auto rows_of = [&](const Tensor& x) {
-    return StateRows{reinterpret_cast<float*>(task.state_at(x, 0)), x.stride[2] / 4};
+    return Rows{reinterpret_cast<float*>(task.state_at(x, 0)), x.stride[2] / 4};
   };
   const bool writes_directly = is_direct(problem.final_state);
-  const StateRows next =
-      writes_directly ? rows_of(problem.final_state) : StateRows{scratch.take<float>(head_dim * width), width};
+  const Rows next = writes_directly ? rows_of(problem.final_state) : Rows{scratch.take<float>(head_dim * width), width};
   const bool bypasses_caches = writes_directly && reinterpret_cast<uintptr_t>(next.data) % sizeof(Floats) == 0 &&
                                double(problem.sequences()) * problem.final_state.stride[0] > kMostCachedBytes;
-  StateRows state = next;
-  StateRows upcoming{update, 0};  // in L1 already
+  Rows state = next;
+  Rows upcoming{update, 0};  // in L1 already
   if (task.seqlen && is_direct(problem.initial_state)) {
     state = rows_of(problem.initial_state);
     if (next_head_follows) upcoming = {state.data + problem.initial_state.stride[1] / 4, state.stride};
   } else {
-    for (Index c = 0; c < head_dim; ++c) task.load_state_row(c, next[c]);
+    task.load_state(problem.initial_state, next, head_dim);
   }
 
   for (Index token = 0; token < task.seqlen; ++token, state = next) {
     load_row(problem.q, task.key_at(problem.q, token), head_dim, query);
     load_row(problem.k, task.key_at(problem.k, token), head_dim, key);
     load_row(problem.v, task.value_at(problem.v, token), task.columns, update);
-    task.normalize(query, key);
+    for (float* x : {query, key}) task.normalize(x);
     const float decay = task.decay(token), beta = task.beta(token);
 
     sum_weighted_rows<4>(head_dim, width, key, sums, [=](Index c, Index j) FAC_LAMBDA { return load(state[c] + j); });
@@ -86,11 +76,9 @@ inline void delta_rule_by_steps(const DeltaTask& task, bool next_head_follows) {
     } else {
       write_state([](float* address, Floats value) FAC_LAMBDA { store(address, value); });
     }
-    store_row(problem.out, task.value_at(problem.out, token), task.columns, sums, 1);
+    store_row(problem.out, task.value_at(problem.out, token), task.columns, sums, problem.scale);
   }
-  if (problem.final_state && !writes_directly) {
-    for (Index c = 0; c < head_dim; ++c) task.store_state_row(c, next[c]);
-  }
+  if (!writes_directly) task.store_state(problem.final_state, next);
 }
 
 }  // namespace fac::FAC_ISA

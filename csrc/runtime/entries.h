@@ -23,6 +23,7 @@ void backward(const Problem& problem, int threads);
 // The first build of that chain, which alone compiles what uses only fp32.
 namespace FAC_ROOT {
 void delta_rule(const DeltaProblem& problem, int threads);
+void delta_rule_backward(const DeltaProblem& problem, int threads);
 }
 
 }  // namespace fac

@@ -8,6 +8,12 @@
 namespace fac::FAC_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels{FAC_NAME(FAC_ISA), forward, backward, peak_gflops, read_bandwidth, FAC_ROOT::delta_rule};
+const Kernels kernels{FAC_NAME(FAC_ISA),
+                      forward,
+                      backward,
+                      peak_gflops,
+                      read_bandwidth,
+                      FAC_ROOT::delta_rule,
+                      FAC_ROOT::delta_rule_backward};
 
 }  // namespace fac::FAC_ISA

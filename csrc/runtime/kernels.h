@@ -13,6 +13,7 @@ struct Kernels {
   double (*peak_gflops)(bool narrow, int threads);  // of the fastest instruction for fp32, or for 16-bit types
   double (*read_bandwidth)(int threads);            // GB/s
   void (*delta_rule)(const DeltaProblem&, int threads);
+  void (*delta_rule_backward)(const DeltaProblem&, int threads);
 };
 
 std::vector<const Kernels*> built_kernels();

@@ -87,6 +87,7 @@ Problem attention_from(Fields& fields) {
 DeltaProblem delta_rule_from(Fields& fields) {
   DeltaProblem problem;
   GET(q), GET(k), GET(v), GET(g), GET(beta), GET(initial_state), GET(offsets), GET(out), GET(final_state);
+  GET(dout), GET(dfinal_state), GET(dq), GET(dk), GET(dv), GET(dg), GET(dbeta), GET(dinitial_state);
   GET(scale), GET(l2norm);
   return problem;
 }
@@ -98,6 +99,7 @@ void run(const CallHeader& call, Fields& fields) {
     if (entry == "forward") return kernels->forward(attention_from(fields), call.threads);
     if (entry == "backward") return kernels->backward(attention_from(fields), call.threads);
     if (entry == "delta_rule") return kernels->delta_rule(delta_rule_from(fields), call.threads);
+    if (entry == "delta_rule_backward") return kernels->delta_rule_backward(delta_rule_from(fields), call.threads);
   }
   throw std::invalid_argument("this build has no " + entry + " for " + instruction_set);
 }

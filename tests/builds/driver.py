@@ -35,6 +35,11 @@ class Driver:
         inputs = {**request._asdict(), "offsets": [[offset] for offset in offsets]}
         self._call("delta_rule", instruction_set, inputs, {"out": out, "final_state": final_state})
 
+    def delta_rule_backward(self, instruction_set, _, request, offsets, dout, dfinal_state, gradients):
+        inputs = {**request._asdict(), "offsets": [[offset] for offset in offsets]}
+        inputs |= {"dout": dout, "dfinal_state": dfinal_state}
+        self._call("delta_rule_backward", instruction_set, inputs, gradients._asdict())
+
     def close(self):
         """Leaks are reported at exit."""
         self.process.communicate()

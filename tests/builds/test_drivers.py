@@ -40,8 +40,9 @@ def test_the_bf16_dot_product(driver):
 
 
 def test_delta_rule(driver, seeds):
-    for case, dtype in in_turn([*linear.CASES, *map(linear.random_case, seeds)]):
-        linear.run(case, "cpu", dtype)
+    cut = linear.Case("cut into pieces", lengths=(270, 5), heads_k=1, head_dim_v=70, initial_state=True, l2norm=True)
+    for case, dtype in in_turn([cut, *linear.CASES, *map(linear.random_case, seeds)]):
+        linear.run(case, "cpu", dtype, grad=True)
 
 
 @pytest.mark.parametrize("make_call", [mutants.attention_call, mutants.delta_rule_call])
