@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._upstream.lazy import served_from
 from .core.attention import dialects
 from .core.attention.arguments import Window, make_request, unpack
 from .core.attention.combine import combine
@@ -334,6 +335,10 @@ def _flash_attn_backward(
     )  # fmt: skip
     gradients, softmax_d = backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))
     return *gradients, softmax_d
+
+
+# The other private names.
+__getattr__ = served_from("fa3_names", __name__)
 
 
 def _new_tokens(k: Any, v: Any, cu_seqlens: Any, cos: Any, sin: Any, positions: Any, interleaved: bool) -> NewTokens:

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ._upstream.earlier_releases import backward_with_window_size, forward_with_window_size
+from ._upstream.lazy import served_from
 from .core.attention.arguments import BlockSize, Window, make_request, unpack
 from .core.attention.dropout_mask import dropout_mask
 from .core.attention.kv_cache import attend_with_cache, cache_lengths
@@ -278,6 +280,7 @@ def flash_attn_with_kvcache(
 # Private upstream, but ring attention and diffusers import them. Like upstream's, they ignore autocast.
 
 
+@forward_with_window_size
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -300,6 +303,7 @@ def _flash_attn_forward(
     return forward_pass(request, return_softmax)
 
 
+@forward_with_window_size
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
@@ -335,6 +339,7 @@ def _flash_attn_varlen_forward(
     return forward_pass(request, return_softmax)
 
 
+@backward_with_window_size
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -364,6 +369,7 @@ def _flash_attn_backward(
     return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
 
 
+@backward_with_window_size
 def _flash_attn_varlen_backward(
     dout: Tensor,
     q: Tensor,
@@ -405,6 +411,9 @@ _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+
+# flash-attn 1's functions, and the other private names.
+__getattr__ = served_from("fa2_names", __name__)
 
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:

@@ -84,8 +84,14 @@ def test_the_callers_frequencies_are_kept():
     assigned.inv_freq = mine
     loaded.register_buffer("inv_freq", loaded.inv_freq)  # which puts it in the checkpoint
     loaded.load_state_dict({"inv_freq": mine}, assign=True)
-    for module in assigned, loaded:
-        assert_close(module.half().inv_freq, mine)
+    assert_close((assigned.half().inv_freq, loaded.inv_freq), (mine, mine))
+
+
+def test_a_checkpoint_in_half_precision_does_not_round_the_angles():
+    x, module = torch.randn(1, 300, 3, 1, 8), RotaryEmbedding(8)
+    module.register_buffer("inv_freq", module.inv_freq)
+    module.bfloat16().load_state_dict({"inv_freq": module.inv_freq.bfloat16()})
+    assert_close(module(x.clone()), RotaryEmbedding(8)(x.clone()))
 
 
 def test_positions_in_half_precision_on_request():

@@ -25,7 +25,7 @@ class Model(torch.nn.Module, generation.GenerationMixin):
 def test_generation_matches_the_whole_sequence():
     model, prompt = Model(), torch.randint(16, (1, 4))
     output = model.generate(prompt, 10, return_dict_in_generate=True, output_scores=True, cg=True)
-    logits = model(output.sequences.clone()).logits[:, 3:-1]
+    logits = model(output.sequences).logits[:, 3:-1]
     assert_close(torch.stack(output.scores, 1), logits)
     assert output.sequences.equal(torch.cat([prompt, logits.argmax(-1)], 1))
     assert model.generate(prompt, 10, eos_token_id=int(output.sequences[0, 4])).shape == (1, 5)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import fa3
-from . import models, workloads
+from . import layers, models, workloads
 from .routed import beside_flash_attn
 from .shapes import Shape
 from .sweep import SHAPES
@@ -40,6 +40,7 @@ _tiny = partial(Row, shape=_TINY, peers=("SDPA",), grows=False)
 _autocast = partial(_tiny, setting=partial(torch.autocast, "cpu", torch.bfloat16), arithmetic=torch.bfloat16)
 _medium = partial(Row, setting=_MEDIUM, arithmetic=torch.bfloat16)
 _delta_rule = partial(Row, peers=("transformers",))
+_layer = partial(Row, peers=(layers.PEER,), about=layers.ABOUT, grows=False)
 
 CPU_ROWS = [
     Row("prefill", dense, _PREFILL, _DENSE_PEERS, "{shape}, causal"),
@@ -60,6 +61,9 @@ CPU_ROWS = [
         "delta-rule-train", partial(delta_rule, training=True), Shape(2048, 8, 8, 128), about="{shape}, with backward"
     ),
     _delta_rule("delta-rule-decode", partial(delta_rule, step=True), Shape(1, 16, 16, 128, batch=16), grows=False),
+    _layer("layer-norm", partial(layers.norm, rms=False), Shape(2048, 32, 32, 64)),
+    _layer("rms-norm", partial(layers.norm, rms=True), Shape(2048, 32, 32, 64)),
+    _layer("cross-entropy", layers.loss, Shape(512, 250, 250, 128)),
     _tiny("tiny", dense),
     _tiny("tiny-fa3", partial(dense, function=fa3.flash_attn_func), about="{shape}, FA3's signature"),
     _tiny("tiny-vllm", workloads.through_vllm, about="{shape}, vLLM's signature"),

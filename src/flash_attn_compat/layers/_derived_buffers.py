@@ -52,7 +52,9 @@ class DerivedBuffers(nn.Module):
         for name, buffer in before.items():
             moved, self._buffers[name] = getattr(self, name), buffer
             values = self._values(name, moved.device)
-            self._buffers[name] = values.to(moved.dtype) if self._follows_casts else values
+            # A buffer that the caller made persistent has the dtype of the checkpoints that it is saved to.
+            cast = self._follows_casts or name not in self._non_persistent_buffers_set
+            self._buffers[name] = values.to(moved.dtype) if cast else values
             if not (moved.is_meta or _building_on_meta()):
                 self._unloaded -= {name}
         return self

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._left_out import TENSOR_PARALLEL, left_out
+from .._upstream.left_out import TENSOR_PARALLEL, left_out
 from ..core.checks import check_shape, check_tensor
 
 __all__ = [

@@ -7,7 +7,7 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._left_out import TENSOR_PARALLEL, left_out
+from .._upstream.left_out import TENSOR_PARALLEL, left_out
 from ..core.checks import check_shape, check_tensor
 from ..flash_attn_interface import (
     flash_attn_kvpacked_func,

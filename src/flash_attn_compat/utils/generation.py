@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._earlier_releases import renamed_fields
-from .._left_out import left_out
+from .._upstream.earlier_releases import renamed_fields
+from .._upstream.left_out import left_out
 
 __all__ = [
     "GenerationMixin",
@@ -89,7 +89,6 @@ class DecoderOnlyOutput:
     scores: tuple[Tensor, ...] | None
 
 
-@torch.inference_mode()
 def decode(
     input_ids: Tensor,
     model: Any,
@@ -112,18 +111,19 @@ def decode(
     state = InferenceParams(max_length, len(input_ids))
     tokens, start = [input_ids], time.perf_counter()
     scores: list[Tensor] = []
-    while True:
-        positions = torch.full_like(tokens[-1], state.seqlen_offset, dtype=torch.long) if scores else None
-        output = model(tokens[-1], position_ids=positions, inference_params=state, num_last_tokens=1)
-        scores.append(output.logits[:, -1, :vocab_size])
-        state.seqlen_offset += tokens[-1].shape[1]
-        if teacher_outputs is not None and state.seqlen_offset < teacher_outputs.shape[1]:
-            token = teacher_outputs[:, state.seqlen_offset]
-        else:
-            token = sample(scores[-1], top_k, top_p, temperature)
-        tokens.append(token[:, None])
-        if state.seqlen_offset + 1 >= max_length or (eos_token_id is not None and (token == eos_token_id).all()):
-            break
+    with torch.inference_mode():
+        while True:
+            positions = torch.full_like(tokens[-1], state.seqlen_offset, dtype=torch.long) if scores else None
+            output = model(tokens[-1], position_ids=positions, inference_params=state, num_last_tokens=1)
+            scores.append(output.logits[:, -1, :vocab_size])
+            state.seqlen_offset += tokens[-1].shape[1]
+            if teacher_outputs is not None and state.seqlen_offset < teacher_outputs.shape[1]:
+                token = teacher_outputs[:, state.seqlen_offset]
+            else:
+                token = sample(scores[-1], top_k, top_p, temperature)
+            tokens.append(token[:, None])
+            if state.seqlen_offset + 1 >= max_length or (eos_token_id is not None and (token == eos_token_id).all()):
+                break
     if enable_timing:
         token.cpu()  # waits for the device
         print(f"Generation took {1000 * (time.perf_counter() - start):.0f} ms")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._left_out import left_out
+from ..._upstream.left_out import left_out
 from ...core.checks import check_shape, check_tensor
 from .._norm import check_input, check_like, dropout_add, normalize
 

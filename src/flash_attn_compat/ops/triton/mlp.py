@@ -34,3 +34,6 @@ class FusedDenseSqreluDense(FusedMLP):
             in_features, hidden_features, out_features, bias1, bias2, "sqrelu",
             checkpoint_lvl=checkpoint_lvl, device=device, dtype=dtype,
         )  # fmt: skip
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x)

@@ -1,0 +1,24 @@
+"""The private names in FlashAttention-3's `flash_attn_interface`. `fa3` serves them on first use."""
+
+from typing import Any
+
+from .. import fa3
+from .autograd_function import AttentionFunction
+from .fa2_names import maybe_contiguous, round_multiple
+
+__all__ = ["FlashAttnFunc", "FlashAttnQKVPackedFunc", "FlashAttnVarlenFunc", "maybe_contiguous", "round_multiple"]
+
+
+class FlashAttnQKVPackedFunc(AttentionFunction):
+    call = staticmethod(fa3.flash_attn_qkvpacked_func)
+
+
+class FlashAttnFunc(AttentionFunction):
+    call = staticmethod(fa3.flash_attn_func)
+
+
+class FlashAttnVarlenFunc(AttentionFunction):
+    @staticmethod
+    def call(*args: Any) -> Any:
+        """`apply` takes the two seqused before the two max_seqlen."""
+        return fa3.flash_attn_varlen_func(*args[:5], *args[7:9], *args[5:7], *args[9:])

@@ -1,0 +1,115 @@
+"""The private names give what the public functions give."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from flash_attn_compat import fa3
+from flash_attn_compat import flash_attn_interface as fa2
+from tests.support.formulas import assert_same, leaves
+
+CU, SLOPES = torch.tensor([0, 5, 10], dtype=torch.int32), torch.tensor([0.5, 0.1])
+LENGTHS = CU, CU, 5, 5
+OPTIONS = {"softmax_scale": 0.3, "causal": True, "window_size": (2, 0), "softcap": 1.5, "alibi_slopes": SLOPES}
+
+
+@pytest.fixture
+def call():
+    """(q, k, v, out, dout, gradients) with OPTIONS."""
+    inputs = leaves(*[(2, 5, 2, 8)] * 3, dtype=torch.float32)
+    out, dout = fa2.flash_attn_func(*inputs, **OPTIONS), torch.randn(2, 5, 2, 8)
+    return *(x.detach() for x in (*inputs, out)), dout, list(torch.autograd.grad(out, inputs, dout))
+
+
+@pytest.mark.parametrize(
+    ("release", "given", "taken"),
+    [
+        ("2.0", (), 2),
+        ("2.3", ((2, 0),), 3),
+        ("2.4", ((2, 0), None, False), 3),
+        ("2.6", ((2, 0), 1.5, SLOPES, False), 5),
+        ("2.8", ((2, 0), 1.5, SLOPES, False), 5),
+    ],
+)
+def test_apply_in_each_release(release, given, taken):
+    (qkv,) = leaves((2, 5, 3, 2, 8))
+    expected = fa2.flash_attn_qkvpacked_func(qkv, **dict(list(OPTIONS.items())[:taken]))
+    options, last = (0.0, 0.3, True, *given, False), (True,) * (release == "2.8")
+    table, packed = (None,) * (release >= "2.6"), qkv.flatten(0, 1)
+    for actual in [
+        fa2.FlashAttnQKVPackedFunc.apply(qkv, *options, *last),
+        fa2.FlashAttnKVPackedFunc.apply(qkv[:, :, 0], qkv[:, :, 1:], *options, *last),
+        fa2.FlashAttnFunc.apply(*qkv.unbind(2), *options, *last),
+        fa2.FlashAttnVarlenQKVPackedFunc.apply(packed, CU, 5, *options, *last),
+        fa2.FlashAttnVarlenKVPackedFunc.apply(packed[:, 0], packed[:, 1:], *LENGTHS, *options, *last),
+        fa2.FlashAttnVarlenFunc.apply(*packed.unbind(1), *LENGTHS, *options, *table, *last),
+    ]:
+        assert_same(actual.view_as(expected), expected, [qkv])
+
+
+def test_apply_in_fa3():
+    qkv = torch.randn(2, 5, 3, 2, 8)
+    expected = fa3.flash_attn_qkvpacked_func(qkv, 0.3, True)
+    assert_close(fa3.FlashAttnQKVPackedFunc.apply(qkv, 0.3, True), expected)
+    assert_close(fa3.FlashAttnFunc.apply(*qkv.unbind(2), 0.3, True), expected)
+    actual = fa3.FlashAttnVarlenFunc.apply(*qkv.flatten(0, 1).unbind(1), CU, CU, None, None, 5, 5, 0.3, True)
+    assert_close(actual, expected.flatten(0, 1))
+
+
+def test_a_subclass_runs_its_own_passes_and_cannot_inherit_ours():
+    class Doubles(fa2.FlashAttnFunc):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    out = Doubles.apply(torch.ones(1, requires_grad=True))
+    assert out == 2
+    with pytest.raises(NotImplementedError, match="no backward"):
+        out.backward()
+
+
+def test_the_extension(call):
+    q, k, v, out, dout, gradients = call
+    gpu, buffer, mask = fa2.flash_attn_gpu, torch.empty_like(q), (True, 2, 0, 1.5)
+    _, lse, _, rng = gpu.fwd(q, k, v, buffer, SLOPES, 0.0, 0.3, *mask, False, None)
+    assert_close(buffer, out)
+    assert_close(
+        gpu.bwd(dout, q, k, v, out, lse, *[None] * 3, SLOPES, 0.0, 0.3, *mask, False, None, rng)[:3], gradients
+    )
+    assert_close(gpu.fwd_kvcache(q, k, v, *[None] * 8, SLOPES, None, 0.3, *mask, True, 0), [out, lse])
+
+    dout, q, k, v, out, *gradients = (x.flatten(0, 1) for x in (dout, q, k, v, out, *gradients))
+    options = SLOPES, 5, 5, 0.0, 0.3, False, *mask, False
+    actual, lse, _, rng = gpu.varlen_fwd(q, k, v, None, CU, CU, None, None, None, *options, None)
+    assert_close(actual, out)
+    assert_close(gpu.varlen_bwd(dout, q, k, v, out, lse, *[None] * 3, CU, CU, *options, None, rng)[:3], gradients)
+    with pytest.raises(NotImplementedError, match="generator"):
+        gpu.varlen_fwd(q, k, v, None, CU, CU, None, None, None, *options, torch.Generator())
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_passes_as_they_were_before_2_7(call, ragged):
+    q, k, v, out, dout, *gradients = (x.flatten(0, int(ragged)) for x in (*call[:5], *call[5]))
+    forward, backward = (getattr(fa2, f"_flash_attn{'_varlen' * ragged}_{name}") for name in ("forward", "backward"))
+    lengths = LENGTHS * ragged
+    actual, _, _, _, _, lse, _, _ = forward(q, k, v, *lengths, 0.0, **OPTIONS, return_softmax=False)
+    assert_close(actual, out)
+    dq, dk, dv, _ = backward(dout, q, k, v, out, lse, torch.empty_like(q), None, None, *lengths, 0.0, **OPTIONS)
+    assert_close([dq, dk, dv], gradients)
+
+
+def test_the_block_size_normalises_the_dropout_mask():
+    q, k, v = torch.randn(3, 1, 300, 1, 8)
+    weights = fa2.flash_attn_func(q, k, v, 0.5, return_attn_probs=True)[2][0, 0, :300, :300].abs()
+    scores = q[0, :, 0] @ k[0, :, 0].T / 8**0.5
+    blocks = scores.split(fa2._get_block_size_n("cpu", 8, True, False), 1)
+    assert_close(weights, torch.cat([(block - block.amax(1, keepdim=True)).exp() for block in blocks], 1))
+
+
+def test_a_fresh_process():
+    """Registering the operators lasts for the process, and would clash with a real flash-attn's."""
+    subprocess.run([sys.executable, "-m", "tests.upstream.fresh_process"], cwd=Path(__file__).parents[2], check=True)
