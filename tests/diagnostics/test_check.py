@@ -114,3 +114,17 @@ def test_nan_and_exceptions_are_reported_in_strict_json(command, break_vanilla):
 def test_checking_nothing_is_not_a_pass(command, backend):
     run = command("check", "--device", "cpu", "--backend", backend, "--feature", "softcap")
     assert run.code == 2 and f"nothing ran on {backend}" in run.err
+
+
+@pytest.mark.parametrize("trials", [attention_trials, delta_rule_trials])
+def test_five_percent_is_more_than_any_trial_allows(trials, monkeypatch):
+    """For every output and gradient of every trial, in the loosest dtype."""
+
+    def too_large(call, got, want, tolerance):
+        return compare(call, {name: x * 1.05 for name, x in got.items()}, want, tolerance)
+
+    compare = trials.compare
+    monkeypatch.setattr(trials, "compare", too_large)
+    for feature in trials.NAMES:
+        for name, error, allowed in trials.measure(feature, "vanilla", torch.bfloat16, torch.device("cpu")):
+            assert error > allowed or name.startswith("the share dropped"), name

@@ -1,4 +1,5 @@
 import json
+import math
 import pickle
 from pathlib import Path
 
@@ -105,3 +106,15 @@ def test_a_bad_file_gets_a_clear_message(name, tmp_path, command):
 def test_a_backend_that_declines_says_why(command):
     run = command("replay", SAVED / "v1-packed.safetensors", "--backend", "torch")
     assert run.code == 2 and "torch declines: softcap is not supported" in run.out
+
+
+@pytest.mark.parametrize("path", VERSION_1, ids=lambda path: path.stem)
+def test_an_edited_option_is_replayed_or_refused_by_name(path, tmp_path, command):
+    tensors, metadata = contents(path)
+    options = json.loads(metadata["options"])
+    edits = {bool: [False, True], int: [-7, 0, 2**70], float: [-1.0, 0.5, 1e300, math.nan], str: ["nothing"]}
+    for name, old in options.items():
+        for value in edits[type(old)]:
+            save_file(tensors, tmp_path / "call", metadata | {"options": json.dumps(options | {name: value})})
+            run = command("replay", tmp_path / "call")
+            assert run.code in (0, 1) or " is damaged: " in run.err, (name, value)

@@ -7,6 +7,8 @@ import torch
 import flash_attn_compat as fa
 from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.dispatch.op import interceptors
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.support.attention import CASES, prepare, random_case
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -58,6 +60,45 @@ def test_the_tolerance_follows_the_dtype_unless_given(break_vanilla):
             attend(CASES["plain"])
         with pytest.raises(fa.VerificationError):
             attend(CASES["plain"])
+
+
+@pytest.mark.parametrize("magnitude", [1, 3000])
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("no-")])
+def test_an_error_of_five_percent_is_caught_in_every_kind_of_call(break_vanilla, name, magnitude):
+    break_vanilla(after=lambda result: result.out.mul_(1.05))
+    with pytest.raises(fa.VerificationError, match="the output is off"), fa.verify():
+        attend(replace(CASES[name], magnitude=magnitude), torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("field", "index", "report"),
+    [
+        ("out", (0, 7, 1), "sequence 1, head 1, row 2: the output is off"),
+        ("final_state", (1, 0), "sequence 1, head 0, row .: the final state is off"),
+    ],
+)
+def test_the_delta_rule_is_verified_saved_and_replayed(field, index, report, dtype, monkeypatch, tmp_path, command):
+    def run(backend):
+        gates = -torch.rand(1, 80, 2) / 9, torch.rand(1, 80, 2)
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True, "cu_seqlens": torch.tensor([0, 5, 80])}
+        chunk_gated_delta_rule(*torch.randn(3, 1, 80, 2, 16).to(dtype), *gates, **options, backend=backend)
+
+    def wrong(request):
+        result = forward(request)
+        getattr(result, field)[index] *= 1.05 if field == "final_state" else 2
+        return result
+
+    forward = DELTA_RULE.reference.forward
+    monkeypatch.setattr(DELTA_RULE.reference, "forward", wrong)
+    with (
+        pytest.raises(fa.VerificationError, match=f"gated delta rule call 2 .*\\n  at {report}"),
+        fa.verify(tmp_path / "call"),
+    ):
+        run("cpu")
+        run("vanilla")
+    replayed = command("replay", tmp_path / "call")
+    assert replayed.code == 1 and "cpu on cpu: agrees" in replayed.out and "vanilla on cpu: FAILS" in replayed.out
 
 
 def test_a_wrong_lse_is_reported(break_vanilla):

@@ -150,18 +150,21 @@ def test_an_empty_row_gets_zero_gradients_even_through_its_lse():
 
 def test_a_second_derivative_raises():
     q, k, v = dense(5)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
+    with pytest.raises(NotImplementedError, match=r"no second derivative; pin .*vanilla"):
         torch.func.grad(lambda q: torch.func.grad(lambda q: loss(causal(q, k, v)))(q).sum())(q)
     (dq,) = torch.autograd.grad(causal(q.requires_grad_(), k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
+    with pytest.raises(NotImplementedError, match=r"no second derivative; pin .*vanilla"):
         dq.sum().backward()
 
 
 def test_a_forward_derivative_raises():
     q, k, v = dense(5)
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+    with pytest.raises(NotImplementedError, match=r"no forward-mode derivative .* pin .*vanilla"):
         torch.func.jvp(lambda q: causal(q, k, v), (q,), (q,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+    with (
+        forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match=r"no forward-mode derivative .* pin .*vanilla"),
+    ):
         causal(forward_ad.make_dual(q, q.clone()), k, v)
 
 

@@ -121,3 +121,13 @@ def test_a_compiled_call_follows_the_pin_and_checks_its_input():
 def test_meta_tensors_give_shapes():
     out, lse, _ = fa.flash_attn_func(*(x.to("meta") for x in dense(19)), return_attn_probs=True)
     assert (out.shape, lse.shape, out.device.type) == ((3, 19, 6, 16), (3, 6, 19), "meta")
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["kvpacked", "qkvpacked", "sparse", "fa3", "varlen", "vllm", "varlen-qkvpacked"])
+def test_a_jit_trace_passes_its_own_check_and_takes_longer_input(name):
+    call = CALLS[name]
+    example, longer = call.inputs(19, True), call.inputs(90, True)
+    tensors = sum(map(torch.is_tensor, example))  # max_seqlen is a constant of the trace
+    traced = torch.jit.trace(lambda *inputs: call.fn(*inputs, *example[tensors:]), example[:tensors])
+    assert_close(observe(traced, longer[:tensors])[:2], observe(call.fn, longer)[:2])

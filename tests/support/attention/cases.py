@@ -31,11 +31,23 @@ class Case:
     sparse_heads: str = "kv"  # q, kv or one
     block: tuple = (32, 32)
     num_splits: int = 0
+    rotary: str = ""  # interleaved or halves, with append
+    freed_pages: bool = False  # those that no query sees are -1 in the table
+    deterministic: bool = False
+    # Only FA3's signatures have these four, and they lack ALiBi, dropout, quantised caches and sparsity.
+    chunk: int = 0
+    qv: bool = False
+    descales: bool = False
+    unused_queries: int = 0  # NaN tokens after each packed sequence, which seqused_q leaves out
     seed: int = 0
 
     @property
+    def fa3(self):
+        return bool(self.chunk or self.qv or self.descales or self.unused_queries)
+
+    @property
     def differentiable(self):
-        return self.layout != "cache" and not self.page_size and not self.quantized
+        return self.layout != "cache" and not (self.page_size or self.quantized or self.qv or self.descales)
 
 
 def dense(seqlen_q, seqlen_k, **options):
@@ -109,6 +121,20 @@ CASES = {
     "chunked-prefill": replace(CHUNKED, append=20),
     "chunked-prefill-pages": replace(CHUNKED, append=20, page_size=128),
     "chunked-prefill-leftpad": replace(CHUNKED, append=9, leftpad=True, batch_idx=True, window=(25, 0)),
+    "decode-rotary": replace(DECODE, lengths=((1, 300), (1, 1), (1, 77)), append=1, rotary="interleaved"),
+    "chunked-prefill-rotary": replace(CHUNKED, append=20, rotary="halves", page_size=256),
+    "decode-freed-pages": replace(DECODE, window=(15, 0), page_size=16, freed_pages=True),
+    "decode-freed-large-pages": replace(DECODE, window=(40, 0), page_size=256, freed_pages=True),
+    "varlen-freed-pages": replace(UNEVEN, causal=True, window=(20, 0), page_size=5, freed_pages=True),
+    "deterministic": dense(150, 150, causal=True, deterministic=True),
+    "chunk": dense(90, 130, chunk=48),
+    "chunk-window": dense(130, 90, chunk=32, causal=True, window=(20, 0)),
+    "decode-chunk": replace(DECODE, chunk=64, causal=True, page_size=16, freed_pages=True),
+    "qv": dense(20, 90, qv=True, heads=(4, 1), head_dim_v=256, causal=True),
+    "decode-qv": replace(DECODE, qv=True, heads=(16, 1), head_dim_v=512, page_size=128),
+    "descales": dense(50, 90, descales=True, softcap=8.0),
+    "decode-descales": replace(DECODE, descales=True, page_size=16, sinks=True),
+    "varlen-unused-queries": replace(UNEVEN, unused_queries=3, causal=True, sinks=True),
     **{
         f"decode-{kind}-{grain}{'-pages' * bool(pages)}": replace(
             DECODE, quantized=kind, granularity=grain, page_size=pages
@@ -185,11 +211,23 @@ def random_case(seed):
         seed=seed,
     )
     if layout != "cache":
-        return replace(case, dropout=sometimes(0.15 * case.differentiable, 0.25, 0.0))
+        case = replace(case, dropout=sometimes(0.15 * case.differentiable, 0.25, 0.0))
+    else:
+        case = replace(
+            case,
+            batch_idx=rng.random() < 0.3,
+            leftpad=rng.random() < 0.3,
+            append=sometimes(0.5 * (not quantized), min(3, *(keys for _, keys in lengths)), 0),
+            num_splits=rng.choice([0, 0, 1, 4]),
+        )
+    case = replace(case, freed_pages=bool(case.page_size) and rng.random() < 0.5)
+    if case.alibi or case.dropout or quantized or case.sparse or (layout == "varlen" and case.page_size):
+        return case
+    qv = rng.random() < 0.1
     return replace(
         case,
-        batch_idx=rng.random() < 0.3,
-        leftpad=rng.random() < 0.3,
-        append=sometimes(0.5 * (not quantized), min(3, *(keys for _, keys in lengths)), 0),
-        num_splits=rng.choice([0, 0, 1, 4]),
+        chunk=sometimes(0.15, rng.randint(1, 100), 0),
+        qv=qv,
+        descales=not qv and rng.random() < 0.1,
+        unused_queries=sometimes(0.2 * (layout == "varlen"), 2, 0),
     )

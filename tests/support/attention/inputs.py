@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat import fa3
 
 from . import oracle
 
@@ -23,6 +24,7 @@ class Call:
     keys: torch.Tensor = None  # what k stands for once the call has run, in float64
     values: torch.Tensor = None
     masks: list = field(default_factory=list)
+    queries: torch.Tensor = None  # what q stands for once it is rotated
 
 
 def build(case, dtype):
@@ -30,23 +32,26 @@ def build(case, dtype):
     (heads, heads_k), batch = case.heads, len(case.lengths)
     q_lengths, k_lengths = [q for q, _ in case.lengths], [k for _, k in case.lengths]
     options = {"causal": case.causal, "window_size": case.window, "softmax_scale": case.scale, "softcap": case.softcap}
+    functions = fa3 if case.fa3 else fa
     if case.layout == "varlen":
-        fn, names = fa.flash_attn_varlen_func, ("q", "k", "v")
-        options |= {"cu_seqlens_q": _offsets(q_lengths), "max_seqlen_q": max(q_lengths, default=0)}
+        fn, names = functions.flash_attn_varlen_func, ("q", "k", "v")
+        rooms = [length + case.unused_queries for length in q_lengths]
+        options |= {"cu_seqlens_q": _offsets(rooms), "max_seqlen_q": max(rooms, default=0)}
+        options |= {"seqused_q": torch.tensor(q_lengths, dtype=torch.int32)} if case.unused_queries else {}
         options |= {"cu_seqlens_k": _offsets(k_lengths), "max_seqlen_k": max(k_lengths, default=0)}
-        q_shape, q_places = _packed(q_lengths, case.tail)
+        q_shape, q_places = _packed(q_lengths, case.tail, case.unused_queries)
     else:
         cached = case.layout == "cache"
-        fn = fa.flash_attn_with_kvcache if cached else fa.flash_attn_func
+        fn = functions.flash_attn_with_kvcache if cached else functions.flash_attn_func
         names = ("q", "k_cache", "v_cache") if cached else ("q", "k", "v")
         q_shape, q_places = (batch, q_lengths[0]), [(b, torch.arange(q_lengths[0])) for b in range(batch)]
     k_shape, k_places = _place_keys(case, k_lengths, options)
 
     q = _filled((*q_shape, heads, case.head_dim), q_places, dtype) * case.magnitude
-    call = Call(fn, {"q": q}, options, q_places, k_places)
+    call = Call(fn, {"q": q}, options, q_places, k_places, queries=q)
     call.keys = _add_keys(call, case, names[1], (*k_shape, heads_k, case.head_dim), dtype)
     call.values = _add_keys(call, case, names[2], (*k_shape, heads_k, case.head_dim_v or case.head_dim), dtype)
-    call.masks = [oracle.visible(*pair, case.causal, case.window) for pair in case.lengths]
+    call.masks = [oracle.visible(*pair, case.causal, case.window, case.chunk) for pair in case.lengths]
     if case.sparse:
         _add_sparsity(call, case, q_shape)
     if case.alibi:
@@ -57,6 +62,18 @@ def build(case, dtype):
         options["dropout_p"] = case.dropout
     if case.num_splits:
         options["num_splits"] = case.num_splits
+    if case.deterministic:
+        options["deterministic"] = True
+    if case.chunk:
+        options["attention_chunk"] = case.chunk
+    if case.qv:
+        options["qv"] = _filled((*q_shape, heads, call.values.shape[-1]), q_places, dtype)
+    if case.descales:
+        options |= {f"{name}_descale": torch.rand(batch, heads_k) + 0.4 for name in "qkv"}
+    if case.rotary:
+        _add_rotary(call, case, dtype)
+    if case.fa3 and case.page_size:
+        options["page_table"] = options.pop("block_table")
     return call
 
 
@@ -76,8 +93,8 @@ def _offsets(lengths):
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
-def _packed(lengths, tail):
-    starts = _offsets(lengths).tolist()
+def _packed(lengths, tail, gap=0):
+    starts = _offsets([length + gap for length in lengths]).tolist()
     return (starts[-1] + tail,), [(start + torch.arange(n),) for start, n in zip(starts, lengths, strict=False)]
 
 
@@ -101,6 +118,11 @@ def _place_keys(case, lengths, options):
     in_use = torch.zeros_like(table, dtype=torch.bool)
     for row, end in zip(rows, ends, strict=True):
         in_use[row, : math.ceil(end / case.page_size)] = True
+    if case.freed_pages:
+        for row, slot, pair in zip(rows, slots, case.lengths, strict=True):
+            needed = oracle.visible(*pair, case.causal, case.window, case.chunk).any(0)
+            needed[len(slot) - max(case.append, 1) :] = True
+            in_use[row, : int(slot[needed].min()) // case.page_size if len(slot) else 0] = False
     options["block_table"] = table.where(in_use, -1).int()
     pages = [(table[row, s // case.page_size], s % case.page_size) for row, s in zip(rows, slots, strict=True)]
     return (table.numel(), case.page_size), pages
@@ -118,7 +140,7 @@ def _add_keys(call, case, name, shape, dtype):
     if not case.quantized:
         call.tensors[name], exact = x, x.double().clone()
         if case.append:
-            newest = [tuple(i[-case.append :] if torch.is_tensor(i) else i for i in at) for at in call.k_places]
+            newest = [_newest(place, case.append) for place in call.k_places]
             call.options[name[0]] = torch.stack([x[place] for place in newest])
             for place in newest:
                 x[place] = math.nan
@@ -137,6 +159,22 @@ def _add_keys(call, case, name, shape, dtype):
         scale = scale.masked_fill(x[..., :1].isnan(), math.nan)
     call.tensors[name], call.options[f"{name[0]}_scale"] = stored.to(STORAGE[case.quantized]), scale
     return steps.double() * scale.double()
+
+
+def _add_rotary(call, case, dtype):
+    """For causal calls and single queries, whose positions follow the first new slot."""
+    angles = torch.rand(1024, case.head_dim // 4) * 7
+    cos, sin, interleaved = angles.cos().to(dtype), angles.sin().to(dtype), case.rotary == "interleaved"
+    call.options |= {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
+    call.queries = call.queries.clone()
+    for first, q_place, k_place in zip(call.options["cache_seqlens"], call.q_places, call.k_places, strict=True):
+        for x, place in (call.queries, q_place), (call.keys, _newest(k_place, case.append)):
+            positions = first + torch.arange(len(x[place]))
+            x[place] = oracle.rotated(x[place], cos[positions], sin[positions], interleaved).to(dtype).to(x.dtype)
+
+
+def _newest(place, count):
+    return tuple(i[-count:] if torch.is_tensor(i) else i for i in place)
 
 
 def _add_sparsity(call, case, q_shape):

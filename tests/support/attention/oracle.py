@@ -5,10 +5,20 @@ import math
 import torch
 
 
-def visible(seqlen_q, seqlen_k, causal=False, window=(-1, -1)):
+def visible(seqlen_q, seqlen_k, causal=False, window=(-1, -1), chunk=0):
     left, right = window[0], 0 if causal else window[1]
-    offset = torch.arange(seqlen_k) - (torch.arange(seqlen_q)[:, None] + seqlen_k - seqlen_q)
-    return ((offset >= -left) | (left < 0)) & ((offset <= right) | (right < 0))
+    key, diagonal = torch.arange(seqlen_k), torch.arange(seqlen_q)[:, None] + seqlen_k - seqlen_q
+    mask = ((key - diagonal >= -left) | (left < 0)) & ((key - diagonal <= right) | (right < 0))
+    return mask & (key // chunk == diagonal // chunk) if chunk else mask
+
+
+def rotated(x, cos, sin, interleaved):
+    """x (S, H, D), with each pair of channels as a complex number. cos and sin are (S, n)."""
+    x, pairs = x.double().clone(), torch.arange(cos.shape[1])
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    product = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(cos.double(), sin.double())[:, None]
+    x[..., real], x[..., imaginary] = product.real, product.imag
+    return x
 
 
 def attention(q, k, v, mask, scale=None, softcap=0.0, slopes=None, sinks=None, keep=None):

@@ -36,7 +36,7 @@ def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline
         pytest.skip("; ".join(route.declined[backend]))
     result = call.fn(**kwargs, backend=backend)
     out, got_lse, dropout_mask = (*result, None)[:3] if isinstance(result, tuple) else (result, None, None)
-    leaves = {"q": call.tensors["q"].double(), "k": call.keys, "v": call.values, "s_aux": call.options.get("s_aux")}
+    leaves = {"q": call.queries, "k": call.keys, "v": call.values, "s_aux": call.options.get("s_aux")}
     leaves = {name: x.detach().double().requires_grad_(backward) for name, x in leaves.items() if x is not None}
     want, want_lse, real_rows = _expected(case, call, leaves, dropout_mask)
 
@@ -44,16 +44,19 @@ def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline
     score_error = 2e-6 * case.magnitude * (dtype != torch.float64)
     tolerance = max(TOLERANCE[dtype], score_error)
     assert out.dtype == dtype and out.is_contiguous()
-    assert_close("out", out, want, tolerance)
+    longest = max((keys for _, keys in case.lengths), default=0)
+    assert_close("out", out, want, tolerance, least=(longest + 1) ** -0.5)  # an average of many values is small
     if got_lse is not None:
-        assert got_lse.dtype == torch.float32
+        assert got_lse.dtype == (torch.float64 if case.fa3 and dtype == torch.float64 else torch.float32)
         got_lse, empty = got_lse.detach().cpu(), want_lse == -math.inf
-        assert torch.equal(got_lse == math.inf, empty), "the LSE must be +inf exactly where a row sees no key"
+        mark = -math.inf if case.fa3 else math.inf
+        assert torch.equal(got_lse == mark, empty), f"the LSE must be {mark} exactly where a row sees no key"
         lse_tolerance = 1e-5 if dtype.itemsize > 2 else 1e-3
         assert_close("lse", got_lse.masked_fill(empty, 0), want_lse.masked_fill(empty, 0), lse_tolerance)
     if case.append:
         for name, expected in ("k_cache", call.keys), ("v_cache", call.values):
-            torch.testing.assert_close(kwargs[name].cpu().double(), expected, rtol=0, atol=0, equal_nan=True)
+            rounding = 4 * torch.finfo(dtype).eps if case.rotary and name == "k_cache" else 0
+            torch.testing.assert_close(kwargs[name].cpu().double(), expected, rtol=0, atol=rounding, equal_nan=True)
     if backward:
         dout = torch.randn(want.shape).to(dtype)
         grads = torch.autograd.grad(out, [kwargs[name] for name in leaves], dout.where(real_rows, math.nan).to(device))
@@ -86,8 +89,14 @@ def _expected(case, call, leaves, dropout_mask):
         if case.dropout:
             seqlen_q, seqlen_k = case.lengths[b]
             keep = (~dropout_mask[b, :, :seqlen_q, :seqlen_k].cpu().signbit()).double() / (1 - case.dropout)
+        queries, keys, values = q[q_place], leaves["k"][k_place], leaves["v"][k_place]
+        if case.descales:
+            q_descale, k_descale, v_descale = (call.options[f"{name}_descale"][b, :, None] for name in "qkv")
+            keys, values = keys * (q_descale * k_descale), values * v_descale
+        if case.qv:  # more channels of the query, which meet the values as more channels of the keys
+            queries, keys = torch.cat([queries, call.options["qv"][q_place]], -1), torch.cat([keys, values], -1)
         out[q_place], row_lse = oracle.attention(
-            q[q_place], leaves["k"][k_place], leaves["v"][k_place], call.masks[b], case.scale, case.softcap,
+            queries, keys, values, call.masks[b], case.scale, case.softcap,
             slopes[b] if case.alibi == "batch" else slopes, leaves.get("s_aux"), keep,
         )  # fmt: skip
         lse[q_place], real_rows[q_place] = row_lse.detach().T, True

@@ -32,6 +32,7 @@ def attention(request: Request) -> Result:
     diagonal = queries.position + (seqlens_k - seqlens_q)[queries.sequence]
     visible = _visible(request, queries, keys, diagonal, seqlens_k[queries.sequence])
 
+    keys = keys._replace(used=visible.any(2).any(1))
     q, k, v = (_heads_first(request, x, tokens) for x, tokens in ((q, queries), (k, keys), (v, keys)))
     scores = q @ k.transpose(2, 3)
     if request.qv is not None:
@@ -59,7 +60,7 @@ def attention(request: Request) -> Result:
         heads, key = torch.arange(request.heads, device=q.device)[:, None, None], keys.position[:, None, None]
         kept = dropout.kept(request.seed, request.dropout_p, sequence, heads, query, key)
         weights = weights * kept / (1 - request.dropout_p)
-    out = weights @ v
+    out = (weights @ v).masked_fill(empty, 0)
     if request.v_descale is not None:
         out = out * _per_query(request, request.v_descale, queries)
 
@@ -96,6 +97,7 @@ def _locate(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None, pads: 
         lengths = torch.ones_like(sequence).sum(1)
     if pads is not None:
         position, lengths = position - pads[sequence], lengths - pads
+    lengths = torch.nn.functional.pad(lengths, (0, 1))  # for the padding of a batch that has no sequence
     return Tokens(sequence, position, (position >= 0) & (position < lengths[sequence])), lengths
 
 
@@ -116,7 +118,7 @@ def _visible(request: Request, queries: Tokens, keys: Tokens, diagonal: Tensor, 
 
 
 def _heads_first(request: Request, x: Tensor, tokens: Tokens) -> Tensor:
-    """(row, query head, token, channel). Padding is zeroed, because it may hold NaN."""
+    """(row, query head, token, channel). Tokens that take no part are zeroed, because they may hold NaN."""
     x = x.reshape(*tokens.used.shape, *x.shape[-2:]).masked_fill(~tokens.used[..., None, None], 0).transpose(1, 2)
     return _for_each_head(request, x.to(request.compute_dtype) if x.is_floating_point() else x)
 

@@ -168,4 +168,4 @@ def _first_visible_key(request: Request, sequence: Sequence) -> int:
     diagonal = sequence.seqlen_k - sequence.seqlen_q
     in_window = diagonal - request.window_left if request.window_left >= 0 else 0
     in_chunk = diagonal - diagonal % request.attention_chunk if request.attention_chunk else 0
-    return max(in_window, in_chunk, 0)
+    return max(in_window, in_chunk, 0) if sequence.seqlen_q else sequence.seqlen_k

@@ -1,0 +1,41 @@
+"""Inputs on which a backend could lose precision, or hide a NaN, without a word."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import flash_attn_compat as fa
+from flash_attn_compat import fa3
+from tests.support.attention import oracle
+
+BACKENDS = ["cpu", "torch", "vanilla"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_descales_are_multiplied_in_fp32(dtype, backend):
+    q, k, v = torch.randn(3, 1, 20, 1, 16)
+    descale = torch.full((1, 1), 1.3 * 2**-13, dtype=dtype)
+    got = fa3.flash_attn_func(q / descale, k / descale, v, q_descale=descale, k_descale=descale, backend=backend)
+    assert_close(got, fa3.flash_attn_func(q, k, v))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
+def test_a_nan_reaches_all_that_it_reaches_in_the_oracle(name, dtype, backend):
+    tensors = dict(zip(["q", "k", "v", "dout"], torch.randn(4, 40, 2, 16).to(dtype), strict=True))
+    tensors[name][7, 1, 3] = torch.nan
+    *inputs, dout = tensors.values()
+    inputs = [x.requires_grad_() for x in inputs]
+    ours = fa.flash_attn_func(*(x[None] for x in inputs), backend=backend)[0]
+    exact = oracle.attention(*inputs, oracle.visible(40, 40))[0].to(dtype)
+    got, want = ((out, *torch.autograd.grad(out, inputs, dout)) for out in (ours, exact))
+    for x, expected in zip(got, want, strict=True):
+        assert x[expected.isnan()].isnan().all() and x[:, 0].isfinite().all()
+
+
+def test_the_references_weights_add_up_to_one_however_large_the_scores():
+    q, k, v = (x.bfloat16() for x in torch.randn(3, 1, 48, 1, 128) * torch.tensor([1e4, 1e4, 1]).view(3, 1, 1, 1, 1))
+    (dv,) = torch.autograd.grad(fa.flash_attn_func(q, k, v.requires_grad_(), backend="vanilla").sum(), v)
+    assert_close(dv.float().sum(1), torch.full((1, 1, 128), 48.0))

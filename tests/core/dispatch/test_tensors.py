@@ -1,0 +1,125 @@
+"""Tensors that are not plain memory give the right answer or a clear error."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import flash_attn_compat as fa
+from flash_attn_compat.core.dispatch.tensors import overlap
+from flash_attn_compat.linear import chunk_gated_delta_rule
+
+BACKENDS = ["cpu", "torch", "vanilla"]
+
+
+def attention_inputs():
+    tensors = {name: torch.randn(2, 9, 2, 8) for name in "qkv"} | {
+        "alibi_slopes": torch.rand(2),
+        "s_aux": torch.rand(2),
+    }
+    return fa.flash_attn_func, tensors
+
+
+def append_inputs():
+    tensors = {name: torch.randn(2, 9, 2, 8) for name in ("k_cache", "v_cache")}
+    tensors |= {name: torch.randn(2, 1, 2, 8) for name in "qkv"} | {"cache_seqlens": torch.tensor([3, 8])}
+    return fa.flash_attn_with_kvcache, tensors | {"rotary_cos": torch.rand(9, 4), "rotary_sin": torch.rand(9, 4)}
+
+
+def delta_rule_inputs():
+    tensors = {name: torch.randn(2, 9, 2, 8) / 4 for name in "qkv"} | {"initial_state": torch.randn(2, 2, 8, 8)}
+    tensors |= {"g": -torch.rand(2, 9, 2), "beta": torch.rand(2, 9, 2)}
+    return lambda **given: chunk_gated_delta_rule(**given)[0], tensors
+
+
+ARGUMENTS = [(make, name) for make in (attention_inputs, append_inputs, delta_rule_inputs) for name in make()[1]]
+FLOATS = [(make, name) for make, name in ARGUMENTS if name != "cache_seqlens"]
+
+
+def negated_view(x):
+    """The values of x, over memory that holds their opposites."""
+    return torch.complex(x, -x).conj().imag
+
+
+def copies(tensors):
+    return {name: x.clone() for name, x in tensors.items()}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+@pytest.mark.parametrize(("make", "name"), FLOATS)
+def test_a_lazily_negated_tensor_is_read_and_written_with_its_sign(make, name, backend):
+    function, plain = make()
+    lazy = copies(plain) | {name: negated_view(plain[name])}
+    assert_close(function(**lazy, backend=backend), function(**plain, backend=backend))
+    assert_close(lazy, plain)
+
+
+@pytest.mark.parametrize(("make", "name"), [pair for pair in FLOATS if "cache" not in pair[1]])
+def test_a_zero_tensor_has_no_memory_and_reads_as_zeros(make, name):
+    function, tensors = make()
+    got = function(**copies(tensors) | {name: torch._efficientzerotensor(tensors[name].shape)})
+    assert_close(got, function(**tensors | {name: torch.zeros_like(tensors[name])}))
+
+
+@pytest.mark.parametrize("lazy", [negated_view, lambda x: torch._efficientzerotensor(x.shape)])
+def test_so_does_the_gradient_of_the_output(lazy):
+    q = torch.randn(1, 9, 2, 8, requires_grad=True)
+    dout = lazy(torch.randn_like(q))
+    got, want = (torch.autograd.grad(fa.flash_attn_func(q, q, q), q, x) for x in (dout, dout + torch.zeros_like(q)))
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("share", [0, 0.9])
+@pytest.mark.parametrize(("make", "name"), ARGUMENTS)
+def test_a_freed_or_shrunk_storage_raises(make, name, share, autocast):
+    function, tensors = make()
+    storage = tensors[name].untyped_storage()
+    storage.resize_(int(storage.nbytes() * share))
+    with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match=f"^{name} needs .* freed or resized"):
+        function(**tensors)
+
+
+@pytest.mark.parametrize("name", ["k", "out"])
+def test_a_storage_that_is_freed_before_the_backward_pass_raises(name):
+    q, k = torch.randn(1, 9, 2, 8, requires_grad=True), torch.randn(1, 9, 2, 8)
+    out = fa.flash_attn_func(q, k, q)
+    dout = torch.ones_like(out)
+    {"k": k, "out": out}[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} needs .* freed or resized"):
+        out.backward(dout)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", "qkv")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_mkldnn,
+        lambda x: torch.nested.nested_tensor(list(x)),
+        lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
+    ],
+    ids=["sparse", "mkldnn", "nested", "jagged"],
+)
+def test_other_layouts_raise(name, convert):
+    function, tensors = attention_inputs()
+    with pytest.raises(TypeError, match=f"^{name} .* it must be a dense tensor"):
+        function(**tensors | {name: convert(tensors[name])})
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("training", [False, True])
+def test_slopes_that_are_a_parameter_are_a_constant(backend, training):
+    function, tensors = attention_inputs()
+    tensors["q"].requires_grad_(training)
+    got = function(**tensors | {"alibi_slopes": torch.nn.Parameter(tensors["alibi_slopes"])}, backend=backend)
+    assert torch.equal(got, function(**tensors, backend=backend)) and got.requires_grad == training
+
+
+def test_overlap_is_exact():
+    buffer = torch.arange(6 * 8 * 4).view(6, 8, 4)
+    views = [buffer[:3], buffer[3:], buffer[:, ::2], buffer[:, 1::2], buffer[..., :1], buffer[2:4, :, 3:], buffer[:0]]
+    for a in views:
+        for b in views:
+            assert overlap(a, b) == bool(set(a.flatten().tolist()) & set(b.flatten().tolist()))
+    assert not overlap(buffer, buffer.clone())
