@@ -12,7 +12,6 @@ from .flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from .integrations import after_import, flop_counter
 from .integrations.huggingface import register_transformers
 from .integrations.installation import install
 from .quantization import dequantize_kv, quantize_kv
@@ -34,5 +33,3 @@ __all__ = [
     "use_backend",
     "verify",
 ]
-
-after_import.after_import("torch.utils.flop_counter", flop_counter.register)

@@ -18,8 +18,9 @@ def test_every_name_is_there():
 
 
 def test_dispatch_modes():
-    with FlopCounterMode(display=False):
+    with FlopCounterMode(display=False) as counter:
         assert torch_private.has_dispatch_mode()
+        assert torch_private.flop_formulas() == [counter.flop_registry]
     assert not torch_private.has_dispatch_mode()
 
 
@@ -78,6 +79,6 @@ def test_attention_works_without_them():
 def test_no_other_file_uses_one():
     """The redirection of CUDA replaces parts of PyTorch, and keeps those in a file of its own."""
     package = Path(flash_attn_compat.__file__).parent
-    private = re.compile(r"\btorch(\.[a-z]\w*)*\._[A-Za-z]|\._schema\b|\._init_fn\b")
+    private = re.compile(r"\btorch(?!\.ops)(\.[a-z]\w*)*\._[A-Za-z]|\._schema\b|\._init_fn\b")
     users = {file.name for file in package.rglob("*.py") if private.search(file.read_text(encoding="utf-8"))}
     assert users <= {"torch_private.py", "private.py"}

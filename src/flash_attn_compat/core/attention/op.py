@@ -14,6 +14,7 @@ from ..dispatch.op import Op
 from .checks import check, query_axes
 from .features import without_gradient
 from .request import Facts, Gradients, Request, Result, Saved
+from .sequences import sequences
 
 if TYPE_CHECKING:
     from .sharding import Sharding
@@ -50,6 +51,15 @@ class Attention(Op[Request, Facts, Result]):
         if seed is None:
             seed = q.new_empty(0, dtype=torch.int64) if request.seed is None else request.seed.clone()
         return out, lse.contiguous(), seed
+
+    def flops(self, request: Request) -> tuple[int, int]:
+        """As for PyTorch's own attention, every query-key pair of a sequence counts, masked or not."""
+        if type(request.q) is Tensor and not request.q.is_meta:
+            pairs = sum(sequence.seqlen_q * sequence.seqlen_k for sequence in sequences(request))
+        else:  # the lengths cannot be read, so their bounds count
+            pairs = request.q.shape[:-2].numel() * request.seqlen_k
+        scores, values = (2 * pairs * request.heads * size for size in (request.head_dim, request.head_dim_v))
+        return scores + values * (1 if request.qv is None else 2), 3 * scores + 2 * values
 
     def keep(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return outputs

@@ -31,6 +31,11 @@ class DeltaRule(Op[Request, Facts, Result]):
             state = request.q.new_empty(shape, dtype=request.compute_dtype)
         return out, state
 
+    def flops(self, request: Request) -> tuple[int, int]:
+        """Each token reads the state with k, writes to it, and reads it with q."""
+        forward = 3 * 2 * request.v.numel() * request.head_dim
+        return forward, 2 * forward
+
     def gradients(
         self, request: Request, kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
     ) -> dict[str, Tensor]:

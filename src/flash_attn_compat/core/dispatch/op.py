@@ -62,11 +62,11 @@ class Op(ABC, Generic[Request, Facts, Result]):
         self.profiler_name = f"{NAMESPACE}::{forward_name}"
         self.forward = Operator(
             forward_name, [self.request_type], self._real_forward, self._fake_forward,
-            outputs=len(self.result_type._fields),
+            outputs=len(self.result_type._fields), flops=lambda request: self.flops(request)[0],
         )  # fmt: skip
         self.backward = Operator(
             backward_name, [self.saved_type, self.request_type], self._real_backward, self._fake_backward,
-            outputs=len(self.gradients_type._fields),
+            outputs=len(self.gradients_type._fields), flops=lambda saved, request: self.flops(request)[1],
         )  # fmt: skip
         self.forward.differentiate(self._save, self._gradients, _NO_FORWARD_MODE)
         self.backward.differentiate(lambda *arguments: None, _refuse_second_derivative, _NO_FORWARD_MODE)
@@ -94,6 +94,10 @@ class Op(ABC, Generic[Request, Facts, Result]):
     @abstractmethod
     def run_backward(self, kernel: Any, saved: Any, request: Request) -> tuple[Tensor, ...]:
         """The body of `self.backward`."""
+
+    @abstractmethod
+    def flops(self, request: Request) -> tuple[int, int]:
+        """What FlopCounterMode counts for the forward and for the backward pass."""
 
     def keep(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Which outputs `gradients` needs."""

@@ -18,7 +18,7 @@ _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 class Operator:
     """One operator for all devices. `real` routes inside it, out of the compiler's sight.
 
-    It is called with one named tuple of each type in `parts`, and so are `real` and `fake`.
+    It is called with one named tuple of each type in `parts`, and so are `real`, `fake` and `flops`.
     """
 
     def __init__(
@@ -30,8 +30,9 @@ class Operator:
         *,
         outputs: int,
         mutates: Collection[str] = (),
+        flops: Callable[..., int] | None = None,
     ) -> None:
-        self.parts = parts
+        self.parts, self.flops = parts, flops
         types = {field: spelled for part in parts for field, spelled in field_types(part).items()}
         added = [field for field in _ADDED_FIELDS if field in types]
         self.names = [field for field in types if field not in added] + added
@@ -55,8 +56,14 @@ class Operator:
         torch.library.register_fake(self.overload, run_fake, lib=_LIBRARY)
 
     def __call__(self, *parts: tuple[Any, ...]) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            for formulas in torch_private.flop_formulas():
+                formulas[self.overload.overloadpacket] = self._count_flops
         values = [value for part in parts for value in part]
         return self.overload(*[values[place] for place in self.places])
+
+    def _count_flops(self, *arguments: Any, out_val: Any) -> int:
+        return 0 if self.flops is None else self.flops(*self.unpack(arguments))
 
     def unpack(self, arguments: Sequence[Any]) -> list[Any]:
         """The named tuples again. The dispatcher leaves out trailing arguments that have their defaults."""

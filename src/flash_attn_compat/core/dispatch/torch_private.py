@@ -40,6 +40,7 @@ profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record
 # The OpenMP runtime that PyTorch uses is found through this library. Without it, the kernel starts its own threads.
 library_path: str | None = _find("_C.__file__", None)
 
+_dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 _exclude_dispatch_key = _find("_C._SetExcludeDispatchKeyGuard", None)
 _autograd_key = _find("_C.DispatchKey.AutogradFunctionality", None)
@@ -48,6 +49,12 @@ _autograd_key = _find("_C.DispatchKey.AutogradFunctionality", None)
 def in_forward_mode() -> bool:
     """Whether a tensor may carry a tangent. The public way is to ask each tensor."""
     return not _has_dual_level or forward_ad._current_level >= 0
+
+
+def flop_formulas() -> list[dict[Any, Any]]:
+    """Each running FlopCounterMode's table of formulas. Registering one in public would import Triton with us."""
+    tables = (getattr(getattr(mode, "counter", mode), "flop_registry", None) for mode in _dispatch_modes())
+    return [table for table in tables if table is not None]
 
 
 def autograd_inside_operator() -> AbstractContextManager[Any] | None:

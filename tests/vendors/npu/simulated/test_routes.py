@@ -8,7 +8,7 @@ import torch
 import flash_attn_compat as fa
 from flash_attn_compat.backends.npu import operators, tiles
 from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.attend import attend
+from flash_attn_compat.core.attention.op import ATTENTION
 from tests.support.attention import CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 
@@ -172,8 +172,8 @@ def test_attention_chunk_and_used_lengths(sparse):
     tensors |= {"seqused_q": torch.tensor([400, 0, 90]), "seqused_k": torch.tensor([330, 9, 400])}
     tensors |= {"s_aux": torch.randn(2)} | ({"block_mask": torch.rand(1, 2, 4, 4) < 0.7} if sparse else {})
     options = {"attention_chunk": 300, "needs_lse": True, "block_size": 128 if sparse else None}
-    got = attend(make_request(**{name: x.to("npu") for name, x in tensors.items()}, **options, backend="npu"))
-    want = attend(make_request(**tensors, **options, backend="vanilla"))
+    got = ATTENTION.run(make_request(**{name: x.to("npu") for name, x in tensors.items()}, **options, backend="npu"))
+    want = ATTENTION.run(make_request(**tensors, **options, backend="vanilla"))
     torch.testing.assert_close((got.out.cpu(), got.lse.cpu()), (want.out, want.lse), atol=2**-10, rtol=2**-10)
 
 
