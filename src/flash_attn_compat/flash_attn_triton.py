@@ -78,12 +78,12 @@ def flash_attn_qkvpacked_func(
 
 
 class FlashAttnFunc(AttentionFunction):
-    call = staticmethod(flash_attn_func)
+    apply = staticmethod(flash_attn_func)
 
 
 class FlashAttnKVPackedFunc(AttentionFunction):
-    call = staticmethod(flash_attn_kvpacked_func)
+    apply = staticmethod(flash_attn_kvpacked_func)
 
 
 class FlashAttnQKVPackedFunc(AttentionFunction):
-    call = staticmethod(flash_attn_qkvpacked_func)
+    apply = staticmethod(flash_attn_qkvpacked_func)

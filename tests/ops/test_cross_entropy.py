@@ -11,9 +11,9 @@ LABELS = torch.tensor([3, -100, 0, 10, 3, -100, 7])
 EVERYTHING = {"label_smoothing": 0.2, "logit_scale": 0.7, "lse_square_scale": 0.05}
 
 
-@pytest.fixture(autouse=True)
-def several_chunks(monkeypatch):
-    monkeypatch.setattr(module, "_CPU_CHUNK", 1)
+@pytest.fixture(autouse=True, params=[1, 2**10], ids=["in chunks", "at once"])
+def chunk(request, monkeypatch):
+    monkeypatch.setattr(module, "_CPU_CHUNK", request.param)
 
 
 @pytest.mark.parametrize("options", [{}, *({name: value} for name, value in EVERYTHING.items()), EVERYTHING], ids=str)
@@ -48,11 +48,11 @@ def test_reductions(reduction, reduce):
 
 def test_masked_logits_and_an_empty_batch():
     logits = torch.randn(7, 11)
-    logits[:, 1], logits[1] = -torch.inf, -torch.inf
+    logits[:, 1], logits[1, 0] = -torch.inf, -torch.inf
     logits.requires_grad_()
     actual, expected = CrossEntropyLoss()(logits, LABELS), torch.nn.functional.cross_entropy(logits, LABELS)
-    assert_close(actual, expected)
-    assert_close(torch.autograd.grad(actual, logits)[0], torch.autograd.grad(expected, logits)[0].nan_to_num())
+    assert_same(actual, expected, [logits])
+    assert CrossEntropyLoss()(logits, torch.ones_like(LABELS)) == torch.inf
     assert CrossEntropyLoss(reduction="sum")(logits[:0], LABELS[:0]) == 0
 
 

@@ -29,3 +29,11 @@ packed, lengths, buffers = qkv.detach().flatten(1, 2), (cu_seqlens, cu_seqlens, 
 out, lse, _, _ = ops._flash_attn_varlen_forward(*packed, *lengths, *options[:3])
 ops._flash_attn_varlen_backward(dout.flatten(0, 1), *packed, out, lse, *buffers, *lengths, *options)
 assert_close((out, buffers), (expected.flatten(0, 1), gradient.flatten(1, 2)))
+
+
+@torch.library.custom_op("flash_attn::_flash_attn_forward", mutates_args=())
+def a_projects_own(q: torch.Tensor) -> torch.Tensor:
+    return -q
+
+
+assert_close(a_projects_own(dout), -dout)

@@ -111,5 +111,5 @@ def test_the_block_size_normalises_the_dropout_mask():
 
 
 def test_a_fresh_process():
-    """Registering the operators lasts for the process, and would clash with a real flash-attn's."""
+    """Registering the operators lasts for the process."""
     subprocess.run([sys.executable, "-m", "tests.upstream.fresh_process"], cwd=Path(__file__).parents[2], check=True)

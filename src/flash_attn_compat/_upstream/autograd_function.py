@@ -6,16 +6,16 @@ from typing import Any, NoReturn
 import torch
 
 
-class AttentionFunction(torch.autograd.Function):
-    """`apply` makes the public call, which has gradients already. A subclass with both passes of its own runs them."""
+class AttentionFunction:
+    """`apply` is the public call, which has gradients already. A subclass with passes of its own runs those."""
 
-    call: Callable[..., Any]
+    apply: Callable[..., Any]
 
-    @classmethod
-    def apply(cls, *args: Any) -> Any:
-        if cls.forward is AttentionFunction.forward and cls.backward is AttentionFunction.backward:
-            return cls.call(*args)
-        return super().apply(*args)
+    def __init_subclass__(cls) -> None:
+        if "apply" not in vars(cls) and vars(cls).keys() & {"forward", "backward"}:
+            passes = {"forward": staticmethod(cls.forward), "backward": staticmethod(cls.backward)}
+            function: Any = type(cls.__name__, (torch.autograd.Function,), passes)
+            cls.apply = function.apply
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> NoReturn:

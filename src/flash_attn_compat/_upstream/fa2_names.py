@@ -49,8 +49,8 @@ _OPTIONS = [*_EARLY, _2_6, (*_2_6, "is_grad_enabled")]
 _PAGED_OPTIONS = [*_EARLY, (*_2_4, "block_table"), (*_2_6, "block_table"), (*_2_6, "block_table", "is_grad_enabled")]
 
 
-def _call(function: Callable[..., Any], leading: int, layouts: list[tuple[str, ...]] = _OPTIONS) -> Any:
-    def call(*args: Any) -> Any:
+def _applying(function: Callable[..., Any], leading: int, layouts: list[tuple[str, ...]] = _OPTIONS) -> Any:
+    def apply(*args: Any) -> Any:
         names = next((names for names in layouts if leading + len(names) == len(args)), None)
         if names is None:
             raise TypeError(f"apply got {len(args)} arguments; it takes {leading} and then {', '.join(layouts[-1])}")
@@ -58,31 +58,31 @@ def _call(function: Callable[..., Any], leading: int, layouts: list[tuple[str, .
         with torch.set_grad_enabled(options.pop("is_grad_enabled", True) and torch.is_grad_enabled()):
             return function(*args[:leading], **options)
 
-    return staticmethod(call)
+    return staticmethod(apply)
 
 
 class FlashAttnQKVPackedFunc(AttentionFunction):
-    call = _call(interface.flash_attn_qkvpacked_func, 1)
+    apply = _applying(interface.flash_attn_qkvpacked_func, 1)
 
 
 class FlashAttnKVPackedFunc(AttentionFunction):
-    call = _call(interface.flash_attn_kvpacked_func, 2)
+    apply = _applying(interface.flash_attn_kvpacked_func, 2)
 
 
 class FlashAttnFunc(AttentionFunction):
-    call = _call(interface.flash_attn_func, 3)
+    apply = _applying(interface.flash_attn_func, 3)
 
 
 class FlashAttnVarlenQKVPackedFunc(AttentionFunction):
-    call = _call(interface.flash_attn_varlen_qkvpacked_func, 3)
+    apply = _applying(interface.flash_attn_varlen_qkvpacked_func, 3)
 
 
 class FlashAttnVarlenKVPackedFunc(AttentionFunction):
-    call = _call(interface.flash_attn_varlen_kvpacked_func, 6)
+    apply = _applying(interface.flash_attn_varlen_kvpacked_func, 6)
 
 
 class FlashAttnVarlenFunc(AttentionFunction):
-    call = _call(interface.flash_attn_varlen_func, 7, _PAGED_OPTIONS)
+    apply = _applying(interface.flash_attn_varlen_func, 7, _PAGED_OPTIONS)
 
 
 def _get_block_size_n(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

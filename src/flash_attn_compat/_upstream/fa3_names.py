@@ -10,15 +10,15 @@ __all__ = ["FlashAttnFunc", "FlashAttnQKVPackedFunc", "FlashAttnVarlenFunc", "ma
 
 
 class FlashAttnQKVPackedFunc(AttentionFunction):
-    call = staticmethod(fa3.flash_attn_qkvpacked_func)
+    apply = staticmethod(fa3.flash_attn_qkvpacked_func)
 
 
 class FlashAttnFunc(AttentionFunction):
-    call = staticmethod(fa3.flash_attn_func)
+    apply = staticmethod(fa3.flash_attn_func)
 
 
 class FlashAttnVarlenFunc(AttentionFunction):
     @staticmethod
-    def call(*args: Any) -> Any:
-        """`apply` takes the two seqused before the two max_seqlen."""
+    def apply(*args: Any) -> Any:
+        """It takes the two seqused before the two max_seqlen."""
         return fa3.flash_attn_varlen_func(*args[:5], *args[7:9], *args[5:7], *args[9:])

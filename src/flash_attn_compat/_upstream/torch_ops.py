@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from torch.library import Library
+from torch.library import CustomOpDef, custom_op
 
 from .. import flash_attn_interface as interface
 
@@ -27,11 +27,12 @@ _SCHEMAS = {
 }
 
 
-@cache  # which also keeps the library, and so the operators, alive
-def register() -> Library:
-    """Define upstream's four operators, which decompose into ours. A real flash-attn could then not be imported."""
-    library = Library("flash_attn", "FRAGMENT")
+@cache  # which also keeps the operators alive
+def register() -> list[CustomOpDef]:
+    """Define upstream's four operators. As with any `custom_op`, a project's own definitions may replace them."""
+    operators = []
     for name, schema in _SCHEMAS.items():
-        library.define(name + schema)
-        library.impl(name, getattr(interface, name), "CompositeImplicitAutograd")
-    return library
+        function, written = getattr(interface, name), ("dq", "dk", "dv") if name.endswith("backward") else ()
+        operators.append(custom_op(f"flash_attn::{name}", function, mutates_args=written, schema=schema))
+        operators[-1].register_fake(function)
+    return operators

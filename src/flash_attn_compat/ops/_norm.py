@@ -29,6 +29,8 @@ def dropout_add(
 ) -> Summed:
     """dropout(x * rowscale * layerscale) + dropout(x1) + residual. `name` is what the caller calls x."""
     check_input(name, x)
+    if None is residual is x1 is rowscale is layerscale and not dropout_p and not residual_in_fp32:
+        return Summed(x, x, None, None)
     check_like("residual", residual, x)
     check_like("x1", x1, x)
     check_channels("layerscale", layerscale, x)
@@ -74,7 +76,7 @@ def normalize(
     check_channels(names[1], bias, x)
     if zero_centered_weight:
         weight = cast(weight, torch.promote_types(weight.dtype, torch.float32)) + 1
-    common = torch.promote_types(x.dtype, weight.dtype)
+    common = x.dtype if x.dtype == weight.dtype else torch.promote_types(x.dtype, weight.dtype)
     weight, bias = cast(weight, common), None if bias is None else cast(bias, common)
     if is_rms_norm:
         out = F.rms_norm(cast(x, common), weight.shape, weight, eps)

@@ -1,7 +1,7 @@
 """Cross-entropy in fp32, a few rows at a time, so that no fp32 copy of the logits is ever held."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,8 @@ from ...utils.distributed import all_gather_raw
 
 __all__ = ["CrossEntropyLoss", "cross_entropy_loss"]
 
-# Logits at a time. On a CPU they stay in the cache, and elsewhere they outweigh the cost of launching kernels.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**26
+# Logits at a time. A CPU thread's share stays in the cache, and a GPU's outweighs the cost of launching kernels.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**26
 
 
 def cross_entropy_loss(
@@ -43,24 +43,20 @@ def cross_entropy_loss(
         raise ValueError(f"label_smoothing is {label_smoothing}; it must be from 0 to 1")
     if not logit_scale > 0:
         raise ValueError(f"logit_scale is {logit_scale}; it must be positive")
-    rank, ranks = (0, 1) if process_group is None else (dist.get_rank(process_group), process_group.size())
-    vocab_size, counted = ranks * logits.shape[1], labels != ignore_index
-    invalid = counted & ((labels < 0) | (labels >= vocab_size))
-    if labels.is_cpu and not torch.compiler.is_compiling() and invalid.any():
-        row = int(invalid.nonzero()[0])
-        raise ValueError(
-            f"labels[{row}] is {int(labels[row])}; it must be from 0 to {vocab_size - 1}, "
-            f"or ignore_index, {ignore_index}"
-        )
-    lse, target = _LseAndTarget.apply(
-        logits, labels.long() - rank * logits.shape[1], counted, precomputed_lse if logit_scale == 1 else None,
-        logit_scale, 1 - label_smoothing, label_smoothing / vocab_size, process_group if ranks > 1 else None,
-    )  # fmt: skip
-    lse = lse.where(counted, 0)
-    z_losses = lse_square_scale * lse.square()
-    losses = lse - target.where(counted, 0)
-    losses = losses + z_losses if lse_square_scale else losses
-    return losses.masked_fill(invalid, torch.nan), z_losses.detach()
+    if process_group is not None and process_group.size() == 1:
+        process_group = None
+    vocab_size = logits.shape[1] * (1 if process_group is None else process_group.size())
+    ignored = labels == ignore_index
+    columns = labels.long().masked_fill(ignored, 0)
+    _check_labels(columns, vocab_size, ignore_index)
+    if logits.numel() <= 2 * _CPU_CHUNK and process_group is None and precomputed_lse is None and not lse_square_scale:
+        # Too small for chunks to repay their extra calls.
+        scaled = logits.to(_wide(logits)) if logit_scale == 1 else logits.to(_wide(logits)) * logit_scale
+        options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        losses = torch.nn.functional.cross_entropy(scaled, labels.long(), reduction="none", **options)
+        return losses, torch.zeros_like(losses)
+    loss = _Loss(logit_scale, 1 - label_smoothing, label_smoothing / vocab_size, lse_square_scale, process_group)
+    return _CrossEntropy.apply(logits, columns, ignored, precomputed_lse if logit_scale == 1 else None, loss)
 
 
 class CrossEntropyLoss:
@@ -69,73 +65,101 @@ class CrossEntropyLoss:
     apply = staticmethod(cross_entropy_loss)
 
 
-class _LseAndTarget(torch.autograd.Function):
-    """Each row's log-sum-exp, and its target: `on_label` times the label's logit, plus `on_all` times every logit."""
+class _Loss(NamedTuple):
+    """Of x = scale * logits: lse(x) + z * lse(x) ** 2 - on_label * x[label] - on_all * sum(x)."""
 
+    scale: float
+    on_label: float
+    on_all: float
+    z: float
+    group: "dist.ProcessGroup | None"
+
+
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        logits: Tensor,
-        columns: Tensor,
-        counted: Tensor,
-        lse: Tensor | None,
-        scale: float,
-        on_label: float,
-        on_all: float,
-        group: "dist.ProcessGroup | None",
+        ctx: Any, logits: Tensor, labels: Tensor, ignored: Tensor, lse: Tensor | None, loss: _Loss
     ) -> tuple[Tensor, Tensor]:
-        dtype = torch.promote_types(logits.dtype, torch.float32)
-        held = (columns >= 0) & (columns < logits.shape[1])  # else another rank has the label, or it is ignored
-        columns = columns.where(held, 0)[:, None]
-        target = on_label * logits.gather(1, columns)[:, 0].to(dtype).where(held, 0)
-        if on_all:
-            target += on_all * torch.cat([logits[rows].sum(1, dtype=dtype) for rows in _chunks(logits)])
-        target *= scale
-        if lse is None:
-            lse = torch.cat([_log_sum_exp(logits[rows].to(dtype), scale) for rows in _chunks(logits)])
+        dtype, columns, held = _wide(logits), labels[:, None], None
+        if loss.group is not None:
+            width = logits.shape[1]
+            columns, held = columns % width, columns // width == dist.get_rank(loss.group)
+        chosen = logits.gather(1, columns).to(dtype) * loss.scale
+        if lse is not None:
+            lse = lse.to(dtype)[:, None]
+        elif loss.group is None and not loss.z:
+            # A logit less its log-probability is the LSE. The label's is precise enough for the loss, and at hand.
+            logs = [_in_place(torch.log_softmax, x).gather(1, columns[rows]) for rows, x in _chunks(logits, loss.scale)]
+            lse = chosen.clamp(min=torch.finfo(dtype).min) - torch.cat(logs)
         else:
-            lse = lse.to(dtype, copy=True)
-        if group is not None:
-            shares = all_gather_raw(torch.stack([lse, target])[None], group)[0]
-            lse, target = shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
-        # An ignored row gets no gradient even if its logits are all -inf.
-        ctx.save_for_backward(logits, columns, held, lse.where(counted, torch.inf))
-        ctx.factors = scale, on_label, on_all
-        return lse, target
+            tops = [x.amax(1) - _in_place(torch.log_softmax, x).amax(1) for _, x in _chunks(logits, loss.scale)]
+            lse = torch.cat(tops)[:, None]
+        target = loss.on_label * (chosen if held is None else chosen.where(held, 0))
+        if loss.on_all:
+            target += loss.on_all * torch.cat([x.sum(1, keepdim=True) for _, x in _chunks(logits, loss.scale)])
+
+        slope = None  # of the loss in the LSE of the logits held here, where that is not 1
+        if loss.group is not None:
+            shares = all_gather_raw(torch.stack([lse, target])[None], loss.group)[0]
+            own, lse, target = lse, shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
+            slope = (own - lse).exp()
+        losses, z_losses = (lse - target)[:, 0], lse.new_zeros(len(lse))
+        if loss.z:
+            z_losses = (loss.z * lse[:, 0].square()).masked_fill(ignored, 0)
+            losses, slope = losses + z_losses, (1 + 2 * loss.z * lse) * (1 if slope is None else slope)
+        ctx.save_for_backward(logits, columns, ignored, held, slope)
+        ctx.mark_non_differentiable(z_losses)
+        ctx.loss = loss
+        return losses.masked_fill(ignored, 0), z_losses
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_lse: Tensor, d_target: Tensor) -> tuple[Tensor | None, ...]:
-        logits, columns, held, lse = ctx.saved_tensors
-        scale, on_label, on_all = ctx.factors
-        d_lse, d_target, shift = scale * d_lse[:, None], scale * d_target[:, None], -lse[:, None]
-        d_label = on_label * d_target * held[:, None]
+    def backward(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor, None, None, None, None]:
+        (logits, columns, ignored, held, slope), loss = ctx.saved_tensors, ctx.loss
+        d_losses = loss.scale * d_losses.masked_fill(ignored, 0)[:, None]
+        d_lse = d_losses if slope is None else d_losses * slope
+        d_chosen = -loss.on_label * (d_losses if held is None else d_losses * held)
         d_logits = torch.empty_like(logits)
-        for rows in _chunks(logits):
-            gradient = torch.add(shift[rows], logits[rows], alpha=scale).exp_().mul_(d_lse[rows])
-            if on_all:
-                gradient.add_(d_target[rows], alpha=on_all)
-            d_logits[rows] = gradient.scatter_add_(1, columns[rows], d_label[rows])
-        return d_logits, *[None] * 7
+        for rows, x in _chunks(logits, loss.scale):
+            gradient = _in_place(torch.softmax, x).mul_(d_lse[rows])
+            if loss.on_all:
+                gradient.sub_(d_losses[rows], alpha=loss.on_all)
+            d_logits[rows] = gradient.scatter_add_(1, columns[rows], d_chosen[rows])
+        return d_logits, None, None, None, None
 
 
-def _log_sum_exp(logits: Tensor, scale: float) -> Tensor:
-    """By way of `log_softmax`, which PyTorch fuses and `logsumexp` it does not."""
-    logits = logits if scale == 1 else logits * scale
-    top = logits.amax(1)
-    return (top - logits.log_softmax(1).amax(1)).where(top > -torch.inf, top)
-
-
-def _chunks(logits: Tensor) -> Iterator[slice]:
-    if torch.compiler.is_compiling():
-        yield slice(None)
+def _chunks(logits: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows at a time, scaled and widened in one buffer, which the caller may overwrite."""
+    batch, width = logits.shape
+    if torch.compiler.is_compiling() or not batch:
+        yield slice(None), logits.to(_wide(logits)) * scale
         return
-    # PyTorch gives each thread whole rows.
-    threads = torch.get_num_threads()
-    width = logits.shape[1]
-    step = threads * max(1, _CPU_CHUNK // width) if logits.is_cpu else max(1, _ACCELERATOR_CHUNK // width)
-    for start in range(0, max(len(logits), 1), step):
-        yield slice(start, start + step)
+    # On a CPU, PyTorch gives each thread whole rows.
+    step = torch.get_num_threads() * -(-_CPU_CHUNK // width) if logits.is_cpu else -(-_ACCELERATOR_CHUNK // width)
+    buffer = logits.new_empty(min(step, batch), width, dtype=_wide(logits))
+    for start in range(0, batch, step):
+        rows = slice(start, start + step)
+        x = buffer[: batch - start].copy_(logits[rows])
+        yield rows, x if scale == 1 else x.mul_(scale)
+
+
+def _in_place(softmax: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """PyTorch fuses these, and not `logsumexp`. Only on a CPU is a second buffer expensive."""
+    return softmax(x, 1, out=x) if x.is_cpu and not torch.compiler.is_compiling() else softmax(x, 1)
+
+
+def _wide(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def _check_labels(labels: Tensor, vocab_size: int, ignore_index: int) -> None:
+    """Only where reading them stalls no device and breaks no graph."""
+    if labels.is_cpu and not torch.compiler.is_compiling() and len(labels):
+        for label in map(int, labels.aminmax()):
+            if not 0 <= label < vocab_size:
+                raise ValueError(
+                    f"labels holds {label}; it must hold 0 to {vocab_size - 1}, or ignore_index, {ignore_index}"
+                )
 
 
 def _check(logits: Tensor, labels: Tensor, lse: Tensor | None) -> None:
