@@ -16,7 +16,7 @@ from flash_attn_compat.bench.rows import CPU_ROWS, MODEL_ROWS, ROWS, SWEEP_ROWS
 from flash_attn_compat.bench.shapes import Shape
 from flash_attn_compat.core.dispatch.router import Route
 
-pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:`past_key_values`")
 SMALL = Shape(50, 4, 2, 16, batch=2, quick=True)
 LIMITS = {"fp32_gflops": 1.0, "bf16_gflops": 2.0, "fp16_gflops": 2.0, "read_gb_per_s": 1.0}
 
@@ -56,6 +56,11 @@ def test_whole_models_agree_with_every_stock_setting(bench):
     assert status == 0 and len(records) == len(MODEL_ROWS) // 2
     for record in records:
         assert record["backend"] == "cpu" and all(peer["difference"] < 1e-4 for peer in record["peers"])
+
+
+def test_a_row_can_compare_memory(bench, monkeypatch):
+    monkeypatch.setattr(measure, "added_megabytes", lambda call, device: 7)
+    assert bench("rms-norm")[1].splitlines()[-1].replace(" ", "") == "|rms-norm|7|torch.nn.functional:7|"
 
 
 def test_each_call_of_the_new_length_row_has_a_new_length(monkeypatch):

@@ -35,7 +35,7 @@ def compare(row: Row, shape: Shape, variation: str, seconds: float, limits: Reco
             peer["skipped"] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
         peer["difference"] = _difference(result, to_ours(theirs)) if to_ours else None
-        if to_ours and not peer["difference"] <= _AGREEMENT[arithmetic]:
+        if to_ours and not peer["difference"] <= _AGREEMENT[arithmetic] * workload.layers**0.5:
             peer["disagrees"] = True
         else:
             calls[name] = call
@@ -52,6 +52,8 @@ def compare(row: Row, shape: Shape, variation: str, seconds: float, limits: Reco
         "shape": str(shape), "dtype": shape.dtype_name, "backend": _backend(workload.ours),
         "ms": ours * 1e3, "samples": samples, "gflops": workload.flops / ours / 1e9, "peers": peers,
     }  # fmt: skip
+    if row.weighs_memory:
+        record["added_mb"] = {name: added_megabytes(call, shape.device) for name, call in calls.items()}
     if rate and shape.device == "cpu" and limit in limits:
         record["limit"] = {"of": limit, "share": rate / limits[limit]}
     return record

@@ -33,7 +33,7 @@ def prompt(shape: Shape) -> Workload:
         switched = _with_attention(model, attention)
         return lambda: switched(tokens, logits_to_keep=1).logits
 
-    return Workload(on(_OURS), {"SDPA": lambda: Peer(on("sdpa"))})
+    return _workload(model, on(_OURS), {"SDPA": lambda: Peer(on("sdpa"))})
 
 
 def decode(shape: Shape) -> Workload:
@@ -64,7 +64,7 @@ def decode(shape: Shape) -> Workload:
         "SDPA, static cache": lambda: Peer(on("sdpa", static)),
         "eager": lambda: Peer(on("eager", library.DynamicCache)),
     }
-    return Workload(on(_OURS, static), rivals)
+    return _workload(model, on(_OURS, static), rivals)
 
 
 def ragged(shape: Shape) -> Workload:
@@ -85,7 +85,7 @@ def ragged(shape: Shape) -> Workload:
         "SDPA, packed": lambda: Peer(partial(states, stock, packed, position_ids=positions)),
         "SDPA, one by one": lambda: Peer(lambda: [states(stock, x[None])[0] for x in prompts], torch.cat),
     }
-    return Workload(partial(states, ours, packed, position_ids=positions), rivals)
+    return _workload(model, partial(states, ours, packed, position_ids=positions), rivals)
 
 
 def image(shape: Shape) -> Workload:
@@ -97,7 +97,11 @@ def image(shape: Shape) -> Workload:
         switched = _with_attention(model, attention)
         return lambda: switched(pixels).last_hidden_state
 
-    return Workload(on(_OURS), {"SDPA": lambda: Peer(on("sdpa"))})
+    return _workload(model, on(_OURS), {"SDPA": lambda: Peer(on("sdpa"))})
+
+
+def _workload(model: Any, ours: Call, peers: dict[str, Callable[[], Peer]]) -> Workload:
+    return Workload(ours, peers, layers=model.config.num_hidden_layers)
 
 
 def _smollm2(shape: Shape) -> Any:

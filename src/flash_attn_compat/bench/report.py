@@ -13,6 +13,7 @@ Lines = Iterator[list[str]]
 def render(results: dict[str, Any]) -> str:
     comparisons = results["comparisons"]
     sections = results | {table: [x for x in comparisons if x["table"] == table] for table in _COMPARISONS}
+    sections["peaks"] = [record for record in comparisons if "added_mb" in record]
     tables = [_table(lines(sections[name])) for name, lines in (_COMPARISONS | _OTHERS).items() if sections.get(name)]
     notes = dict.fromkeys(note for record in comparisons for note in _notes(record))
     return "\n\n".join(filter(None, [_machine(results["machine"]), *tables, _summary(sections["sweep"]), *notes]))
@@ -98,6 +99,13 @@ def _notes(record: Record) -> Iterator[str]:
             yield f"{peer['name']} DISAGREES with us on {title(record)}, by {peer['difference']:.1e}."
 
 
+def _peaks(records: list[Record]) -> Lines:
+    yield ["Row", "Our added memory, MB", "The peers'"]
+    for record in records:
+        megabytes = {name: _mb(added) for name, added in record["added_mb"].items()}
+        yield [title(record), megabytes.pop("ours"), "; ".join(map(": ".join, megabytes.items()))]
+
+
 def _overhead(records: list[Record]) -> Lines:
     yield ["The smallest call", *records[0]["us"]]
     yield ["Microseconds", *(f"{us:.1f}" for us in records[0]["us"].values())]
@@ -144,4 +152,4 @@ _COMPARISONS: dict[str, Callable[[list[Record]], Lines]] = {
     "models": _by_dtype,
     "sweep": _by_dtype,
 }
-_OTHERS = {"overhead": _overhead, "scaling": _scaling, "growth": _growth, "memory": _memory}
+_OTHERS = {"peaks": _peaks, "overhead": _overhead, "scaling": _scaling, "growth": _growth, "memory": _memory}

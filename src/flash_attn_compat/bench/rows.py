@@ -23,6 +23,7 @@ class Row(NamedTuple):
     peers: tuple[str, ...]  # among the workload's
     about: str = "{shape}"  # the workload in words, as a format string
     grows: bool = True  # whether more tokens are the same workload, only larger
+    weighs_memory: bool = False  # whether to compare peak memory as well as time
     table: str = "kernels"
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # in force for us and for the peers
     arithmetic: torch.dtype | None = None  # the precision that the setting allows, if lower than the inputs'
@@ -40,7 +41,7 @@ _tiny = partial(Row, shape=_TINY, peers=("SDPA",), grows=False)
 _autocast = partial(_tiny, setting=partial(torch.autocast, "cpu", torch.bfloat16), arithmetic=torch.bfloat16)
 _medium = partial(Row, setting=_MEDIUM, arithmetic=torch.bfloat16)
 _delta_rule = partial(Row, peers=("transformers",))
-_layer = partial(Row, peers=(layers.PEER,), about=layers.ABOUT, grows=False)
+_layer = partial(Row, peers=(layers.PEER,), about=layers.ABOUT, grows=False, weighs_memory=True)
 
 CPU_ROWS = [
     Row("prefill", dense, _PREFILL, _DENSE_PEERS, "{shape}, causal"),

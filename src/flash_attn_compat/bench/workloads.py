@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     peers: dict[str, Callable[[], Peer]]  # built only when needed
     flops: float = 0  # of the visible pairs alone
     bytes_read: float = 0  # where memory is the limit
+    layers: int = 1  # whose rounding errors add up
 
 
 @contextmanager
