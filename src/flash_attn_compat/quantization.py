@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from .core.attention.quantization import QUANTIZED, decode, encode, fit_scale, unpacked_shape
-from .core.checks import FLOATS, check_dtype, check_scale
+from .core.attention.quantization import QUANTIZED, decode, encode, fit_scale, largest_magnitude, unpacked_shape
+from .core.checks import FLOATS, check_dtype, check_scale, check_tensor
 
 __all__ = ["dequantize_kv", "quantize_kv"]
 
 _DTYPES = {form.name: dtype for dtype, form in QUANTIZED.items()}
 # Which of the axes (..., token, head, channel) share one scale. -3 stands for the token axis and all before it.
 _SHARED_AXES = {"tensor": (-3, -2, -1), "head": (-3, -1), "channel": (-3,), "token": (-1,)}
+_SMALL, _PIECES = 2**16, 32
 
 
 def quantize_kv(
@@ -27,17 +28,26 @@ def quantize_kv(
         raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(map(repr, _DTYPES))}")
     if granularity not in _SHARED_AXES:
         raise ValueError(f"granularity is {granularity!r}; it must be one of {', '.join(map(repr, _SHARED_AXES))}")
+    check_tensor("x", x)
     check_dtype("x", x, FLOATS)
     if x.dim() < 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (..., tokens, heads, head_dim)")
     if storage == torch.int32 and x.shape[-1] % 8:
         raise ValueError(f"x has head_dim {x.shape[-1]}; int4 needs a multiple of 8")
-    x = x.detach()
+    # In pieces along the longest token axis, since the fp32 temporaries of a whole cache are several times its size.
+    along = max(range(-x.dim(), -2), key=x.size)
+    count = _PIECES if x.numel() > _SMALL else 1
+    pieces = x.detach().tensor_split(count, along)
     if scale is None:
-        shared = _SHARED_AXES[granularity]
-        scale = fit_scale(x, [axis for axis in range(-x.dim(), 0) if max(axis, -3) in shared], storage)
+        shared = [axis for axis in range(-x.dim(), 0) if max(axis, -3) in _SHARED_AXES[granularity]]
+        largest = torch.cat([largest_magnitude(piece, shared) for piece in pieces], along)
+        scale = fit_scale(largest.amax(along, keepdim=True) if along in shared else largest, storage)
     check_scale("scale", scale, x.shape)
-    return encode(x, scale, storage), scale
+    scales = scale.expand(*x.shape[:-1], -1 if scale.dim() else 1).tensor_split(count, along)
+    stored = x.new_empty(*x.shape[:-1], x.shape[-1] // (8 if storage == torch.int32 else 1), dtype=storage)
+    for target, piece, piece_scale in zip(stored.tensor_split(count, along), pieces, scales, strict=True):
+        target.copy_(encode(piece, piece_scale.detach(), storage))
+    return stored, scale
 
 
 def dequantize_kv(stored: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

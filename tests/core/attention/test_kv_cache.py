@@ -1,11 +1,13 @@
 """Appending, rotary embedding and quantised storage. The conformance suite covers reading a cache."""
 
 import math
+from itertools import accumulate
 
 import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat import quantization
 from tests.support.attention import oracle
 
 KINDS = ["int8", "int4", "fp8"]
@@ -138,3 +140,19 @@ def test_autocast_does_not_quantise_new_tokens_twice():
     scales = dict.fromkeys(["k_scale", "v_scale"], torch.ones(()))
     with torch.autocast("cpu"), pytest.raises(TypeError, match=r"k has dtype torch\.int8"):
         fa.flash_attn_with_kvcache(q, cache, cache, q.char(), q.char(), cache_seqlens=0, **scales)
+
+
+@pytest.mark.parametrize(
+    ("granularity", "shape"),
+    [("token", (45, 16, 4, 32)), ("channel", (1, 700, 4, 32)), ("head", (700, 4, 32)), ("tensor", (2, 3, 99, 4, 32))],
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_large_cache_is_quantised_in_pieces_to_the_same_bits(kind, granularity, shape, monkeypatch):
+    x = torch.randn(shape).bfloat16()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        stored, scale = fa.quantize_kv(x, kind, granularity)
+    changes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    assert stored.nbytes <= max(accumulate(changes)) <= 2 * x.nbytes
+    monkeypatch.setattr(quantization, "_PIECES", 1)
+    whole, whole_scale = fa.quantize_kv(x, kind, granularity)
+    assert torch.equal(stored.view(torch.int8), whole.view(torch.int8)) and torch.equal(scale, whole_scale)

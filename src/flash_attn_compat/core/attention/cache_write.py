@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..dispatch.tensors import check_writable, overlap
 from .new_tokens import NewTokens, queries_advance
-from .quantization import encode, fit_scale, indexable, scales_at, without_repeats
+from .quantization import encode, fit_scale, indexable, largest_magnitude, scales_at, without_repeats
 from .request import Request
 from .rotary import rotate
 from .sequences import key_slots, locate_tokens
@@ -98,7 +98,8 @@ def _writes(cache: Tensor, scale: Tensor | None, slots: Any, values: Tensor) -> 
     if (own := _own_scales(cache, scale)) is None:
         scale = scales_at(scale, cache, slots)
     else:
-        scale = fit_scale(values, [axis for axis in (-2, -1) if own.shape[axis] == 1], cache.dtype).to(own.dtype)
+        largest = largest_magnitude(values, [axis for axis in (-2, -1) if own.shape[axis] == 1])
+        scale = fit_scale(largest, cache.dtype).to(own.dtype)
         yield own, scale
     yield indexable(cache), indexable(encode(values, scale, cache.dtype))
 

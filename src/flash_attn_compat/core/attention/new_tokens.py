@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..checks import FLOATS, INDICES, check_device, check_dtype, check_shape
+from ..dispatch.fields import tensor_fields
 from .request import Request
 from .sequences import in_range, read_offsets, sequences
 
@@ -15,7 +16,7 @@ class NewTokens(NamedTuple):
 
     k_new: Any  # (B, new, Hk, D), or (total_new, Hk, D) with cu_seqlens_k_new
     v_new: Any
-    cu_seqlens_k_new: Tensor | None = None
+    cu_seqlens_k_new: Any | None = None
     rotary_cos: Tensor | None = None  # (positions, rotary_dim / 2)
     rotary_sin: Tensor | None = None
     rotary_seqlens: Tensor | None = None  # (B,) the first new position; by default the first new slot
@@ -23,10 +24,10 @@ class NewTokens(NamedTuple):
 
     def tensors(self) -> dict[str, Any]:
         """The tensor arguments that were given, by field."""
-        return {name: x for name, x in zip(_TENSOR_FIELDS, tuple(self), strict=False) if x is not None}
+        return {name: getattr(self, name) for name in _TENSOR_FIELDS if getattr(self, name) is not None}
 
 
-_TENSOR_FIELDS = NewTokens._fields[:-1]
+_TENSOR_FIELDS = tensor_fields(NewTokens)
 
 
 def check_shapes(request: Request, new: NewTokens) -> None:

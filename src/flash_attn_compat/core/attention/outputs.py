@@ -34,7 +34,7 @@ def check_output(out: Tensor, request: Request, new: NewTokens | None) -> None:
     check_buffer("out", out, out_shape(request.q, request.v), request.q.dtype, request.q.device)
     if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
         raise ValueError("out is a leaf that requires a gradient; it cannot be written in place")
-    inputs = ATTENTION.tensors(request) | ({} if new is None else new.tensors())
+    inputs = {**ATTENTION.tensors(request), **({} if new is None else new.tensors())}
     if runs_eagerly((out, *inputs.values())):
         for field, x in inputs.items():
             if overlap(out, x):

@@ -74,10 +74,13 @@ def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (nibbles << shifts).sum(-1, dtype=torch.int32)
 
 
-def fit_scale(values: Tensor, shared_axes: list[int], dtype: torch.dtype) -> Tensor:
-    """The fp32 scale that maps the largest finite magnitude to the format's top; 1 where all values are zero."""
+def largest_magnitude(values: Tensor, shared_axes: list[int]) -> Tensor:
+    """Of the finite values along these axes, in fp32."""
     largest = values.float().abs().nan_to_num(nan=0, posinf=0)
-    if shared_axes:
-        reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
-        largest = reduce(largest, shared_axes, keepdim=True)
+    reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
+    return reduce(largest, shared_axes, keepdim=True) if shared_axes else largest
+
+
+def fit_scale(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    """The scale that maps a largest magnitude to the format's top; 1 where all values are zero."""
     return (largest / QUANTIZED[dtype].highest).where(largest > 0, 1)
