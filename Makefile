@@ -3,7 +3,8 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 KERNEL_SOURCES := CMakeLists.txt $(shell find csrc -type f)
-VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch
+VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch \
+  test-onnx test-projects test-triton test-gpu
 
 .PHONY: demo test test-builds lint bench $(VENDOR_TESTS)
 

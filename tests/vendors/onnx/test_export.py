@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3
+from tests.test_docs import ROOT, snippets
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SLOPES, SINKS = torch.tensor([0.1, 0.2, 0.3, 0.4]), torch.tensor([1.0, -1.0, 2.0, 0.0])
@@ -82,6 +83,12 @@ CALLS = {
 def test_calls(name, dynamo, tmp_path):
     function, example, others = CALLS[name]
     check(Wrapped(function), example, others, tmp_path / "call.onnx", dynamo)
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(*snippets(ROOT / "docs" / "export.md"), {})
+    onnx.checker.check_model("attention.onnx")
 
 
 def test_a_real_model_with_padding(tmp_path):
