@@ -83,6 +83,8 @@ def test_alibi_slopes():
         ({"rotary_emb_dim": 16}, {}, "rotary_emb_dim"),
         ({"rotary_emb_dim": 8, "cross_attn": True}, {}, "rotary_emb_dim"),
         ({}, {"x": torch.ones(6, 24)}, "x"),
+        ({}, {"x": torch.ones(2, 6, 23)}, "x"),
+        ({"cross_attn": True}, {"x_kv": torch.ones(2, 6, 23)}, "x_kv"),
         ({}, {"x_kv": torch.ones(2, 6, 24)}, "x_kv"),
         ({}, {"key_padding_mask": torch.ones(2, 5)}, "key_padding_mask"),
         (FLASH, {"key_padding_mask": torch.ones(2, 6)}, "key_padding_mask"),

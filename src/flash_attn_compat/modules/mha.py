@@ -223,10 +223,14 @@ class MHA(nn.Module):
         others: dict[str, Any],
     ) -> None:
         masked, ragged = key_padding_mask is not None, cu_seqlens is not None
-        check_tensor("x", x)
-        check_shape("x", x, **dict.fromkeys(["total"] if ragged else ["batch", "seqlen"]), embed_dim=None)
         if not self.cross_attn:
             _refuse("cross_attn=False", x_kv=x_kv is not None, mixer_subset=mixer_subset is not None)
+        axes = dict.fromkeys(["total"] if ragged else ["batch", "seqlen"])
+        inputs = [("x", x, self.Wq if self.cross_attn else self.Wqkv)]
+        for name, tensor, projection in inputs if x_kv is None else [*inputs, ("x_kv", x_kv, self.Wkv)]:
+            check_tensor(name, tensor)
+            # Callers replace projections, with ones of another width or with adapters.
+            check_shape(name, tensor, **axes, embed_dim=getattr(projection, "in_features", None))
         if self.use_flash_attn:
             _refuse("use_flash_attn=True", key_padding_mask=masked)
         else:
