@@ -18,16 +18,32 @@ if not ROUTES:
     pytest.skip("no accelerator is present", allow_module_level=True)
 
 
+# What a backend that is present must take in fp16, so that declining everything does not pass.
+ESSENTIAL = {"tilelang": {"indices-plain", "mask-causal", "mask-varlen"}}
+EVERYDAY = {"plain", "gqa", "causal", "window-causal", "varlen-causal", "decode", "decode-append"}
+
+
 # Some kernels serve a call only without its LSE and its gradients.
 @pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("device", "backend"), ROUTES)
 def test_cases(device, backend, name, dtype, training):
-    run(CASES[name], backend, dtype, device, backward=training, lse=training)
+    essential = name in ESSENTIAL.get(backend, EVERYDAY) and dtype == torch.float16 and not training
+    may_decline = backend != "vanilla" and (not essential or lacks_kernels(device, backend))
+    run(CASES[name], backend, dtype, device, backward=training, lse=training, may_decline=may_decline)
+
+
+def lacks_kernels(device, backend):
+    """Before Ampere only PyTorch has kernels, and TileLang has none for AMD."""
+    if device.type != "cuda" or backend == "torch":
+        return False
+    return backend == "tilelang" if torch.version.hip else torch.cuda.get_device_capability(device) < (8, 0)
 
 
 @pytest.mark.parametrize("seed", range(90))
 @pytest.mark.parametrize(("device", "backend"), ROUTES)
 def test_random_calls(device, backend, seed):
-    run(random_case(seed), backend, DTYPES[seed % 3], device, backward=seed % 2 == 0, lse=seed % 2 == 0)
+    training = seed % 2 == 0
+    options = {"backward": training, "lse": training, "may_decline": backend != "vanilla"}
+    run(random_case(seed), backend, DTYPES[seed % 3], device, **options)

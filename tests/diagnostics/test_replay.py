@@ -67,7 +67,7 @@ def test_what_is_written_is_what_the_pinned_files_hold(tmp_path):
         assert metadata == old_metadata
         torch.testing.assert_close(tensors, old_tensors, rtol=0, atol=0)
         fields |= {*json.loads(metadata["options"]), *(name.removeprefix("request.") for name in tensors)}
-    assert fields >= set(Request._fields) - {"dialect"}
+    assert fields >= set(Request._fields) - {"dialect", "fp8_q"}
 
 
 def edited(path, tensors=(), drop="", **metadata):

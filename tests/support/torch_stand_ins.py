@@ -1,4 +1,4 @@
-"""CPU kernels for PyTorch's CUDA attention operators, registered under their real schemas.
+"""CPU kernels for PyTorch's GPU attention operators, registered under their real schemas.
 
 They enforce the limits and reproduce the quirks that PyTorch's C++ source shows, and leave NaN wherever the real
 kernels leave memory unwritten. They share no code with the package.
@@ -26,12 +26,19 @@ class Sequence(NamedTuple):
 
 @contextmanager
 def installed():
-    kernels = [flash_forward, flash_backward, efficient_forward, efficient_backward]
+    kernels = {
+        "_flash_attention_forward": flash_forward,
+        "_flash_attention_backward": flash_backward,
+        "_efficient_attention_forward": efficient_forward,
+        "_efficient_attention_backward": efficient_backward,
+        "_scaled_dot_product_flash_attention": sdpa_forward,
+        "_scaled_dot_product_flash_attention_backward": sdpa_backward,
+        "_scaled_dot_product_cudnn_attention": cudnn_forward,
+        "_scaled_dot_product_cudnn_attention_backward": cudnn_backward,
+    }
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for kernel in kernels:
-            library.impl("_{}_attention_{}".format(*kernel.__name__.split("_")), _unobserved(kernel), "CPU")
-        if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
-            library.impl("_flash_attention_forward_no_dropout_inplace", flash_forward_into, "CPU")
+        for name, kernel in kernels.items():
+            library.impl(name, _unobserved(kernel), "CPU")
         calls.clear()
         yield
 
@@ -57,16 +64,16 @@ def flash_forward(
     lse = torch.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), math.nan)
     state = torch.randint(2**40, (2,))
     out = _forward(q, k, v, lse, _flash_sequences(q, k, *layout), scale, dropout_p, state, empty=math.inf)
+    if block_table is not None:  # the paged kernel writes the LSE in layouts that the host does not read
+        _check_early_exits(q, cu_q, max_q, seqused_k)
+        lse.fill_(math.nan)
     return out, lse, state.view(torch.uint64), torch.empty((), dtype=torch.uint64), q.new_empty(0)
 
 
-def flash_forward_into(out, q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, *args, **kwargs):
-    assert out.shape == q.shape and not dropout_p
-    _check_flash(q, out)
-    rows, lse, *_ = _unobserved(flash_forward)(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, *args, **kwargs)
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        out[: cu_q[-1]] = rows[: cu_q[-1]]
-    return lse
+def _check_early_exits(q, cu_q, max_q, seqused_k):
+    """For a sequence without keys, the paged kernel writes the LSE where a padded batch would have it."""
+    for b, (queries, keys) in enumerate(zip(cu_q.diff(), seqused_k, strict=True)):
+        assert keys or not queries or (b + 1) * max_q <= len(q), "a write past the end of the LSE"
 
 
 def flash_backward(
@@ -89,7 +96,7 @@ def efficient_forward(
     lse = torch.full((batch, q.shape[2], _lse_length(max_q) * with_lse), math.nan)
     state = torch.randint(2**40, (2,))
     found = _efficient_sequences(q, k, bias, cu_q, cu_k, max_q, mask_type, seqlen_k)
-    return _forward(q, k, v, lse, found, scale, dropout_p, state, empty=None), lse, *state, max_q, 0
+    return _forward(q, k, v, lse, found, scale, dropout_p, state, empty=None), lse / _lse_unit(), *state, max_q, 0
 
 
 def efficient_backward(
@@ -104,8 +111,61 @@ def efficient_backward(
     for sequence in found:
         assert (lse[sequence.lse[0], :, sequence.lse[-1].stop :] == math.inf).all(), "the LSE is padded with +inf"
         assert len(k[sequence.k]) <= max_k
-    state = torch.stack([seed, offset])
+    state, lse = torch.stack([seed, offset]), lse * _lse_unit()
     return *_backward(q, k, v, out, lse, dout, found, scale, dropout_p, state, writes_keyless=False), None
+
+
+def sdpa_forward(q, k, v, dropout_p=0.0, causal=False, debug=False, scale=None):
+    """The flash kernel of ROCm and XPU."""
+    _check_sdpa_flash(q, k, v)
+    out, lse = _heads_first_forward(q, k, v, dropout_p, causal, scale)
+    return out, lse / _lse_unit(), None, None, q.shape[2], k.shape[2], None, None, None
+
+
+def sdpa_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout_p, causal, seed, offset, scale=None):
+    _check_sdpa_flash(q, k, v, out, dout)
+    assert lse.is_contiguous() and (max_q, max_k) == (q.shape[2], k.shape[2])
+    return _heads_first_backward(dout, q, k, v, out, lse * _lse_unit(), causal, scale)
+
+
+def cudnn_forward(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, debug=False, scale=None):
+    _check_aligned(q, k, v)
+    assert bias is None and with_lse and q.dtype.itemsize == 2
+    out, lse = _heads_first_forward(q, k, v, dropout_p, causal, scale)
+    return out, lse[..., None], None, None, q.shape[2], k.shape[2], None, None, None
+
+
+def cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, p, causal, scale=None):
+    _check_aligned(q, k, v, out, dout)
+    assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and dout.stride() == out.stride() and not p
+    return _heads_first_backward(dout, q, k, v, out, lse[..., 0], causal, scale)
+
+
+def _top_left(q, causal):
+    return [Sequence((b,), (b,), (b,), -1, 0 if causal else None, False) for b in range(len(q))]
+
+
+def _heads_first_forward(q, k, v, dropout_p, causal, scale):
+    assert not dropout_p and len(q) == len(k) and not (causal and q.shape[2] != k.shape[2])
+    lse, inputs = torch.full(q.shape[:3], math.nan), (x.transpose(1, 2) for x in (q, k, v))
+    return _forward(*inputs, lse, _top_left(q, causal), scale, 0, None, empty=None).transpose(1, 2), lse
+
+
+def _heads_first_backward(dout, q, k, v, out, lse, causal, scale):
+    dout, q, k, v, out = (x.transpose(1, 2) for x in (dout, q, k, v, out))
+    grads = _backward(q, k, v, out, lse, dout, _top_left(q, causal), scale, 0, None, writes_keyless=False)
+    return tuple(x.transpose(1, 2) for x in grads)
+
+
+def _check_sdpa_flash(*tensors):
+    _check_flash(*tensors)
+    if not torch.version.hip:
+        assert all(x.shape[-1] in (64, 128, 192) and x.transpose(1, 2).is_contiguous() for x in tensors)
+
+
+def _lse_unit():
+    """ROCm's kernels kept the LSE in base 2 until AOTriton 0.11, which came with ROCm 7."""
+    return math.log(2) if torch.version.hip and torch.version.hip < "7" else 1
 
 
 def _lse_length(queries):
@@ -139,7 +199,7 @@ def _check_efficient(q, k, v, bias, cu_q, dropout_p):
 
 
 def _flash_sequences(q, k, cu_q, cu_k, max_q, max_k, causal, left, right, seqused_k=None, table=None):
-    _check_indices(cu_q, cu_k, seqused_k, table)
+    _check_indices(cu_q, cu_k, seqused_k, None if table is None else table[0])
     assert (cu_q is None) == (cu_k is None) == (q.dim() == 4)
     max_k = k.shape[1] if cu_q is None else max_k
     left, right = (-1 if side >= max_k else side for side in (left, right))
@@ -189,6 +249,7 @@ def _scores(q, k, v, sequence, scale, dropout_p, generator):
     scores = q @ k.mT * scale + (0 if sequence.bias is None else sequence.bias)
     if sequence.left >= 0:
         scores = scores.masked_fill(ahead < -sequence.left, -math.inf)
+        v[:, : max(columns - rows - sequence.left, 0) // 256 * 256] = 0  # tiles before the window are not loaded
     if sequence.right is not None:
         scores = scores.masked_fill(ahead > sequence.right, -math.inf)
     keep = (torch.rand(scores.shape, generator=generator) >= dropout_p) / (1 - dropout_p) if dropout_p else 1
@@ -200,7 +261,7 @@ def _generator(dropout_p, state):
 
 
 def _forward(q, k, v, lse, sequences, scale, dropout_p, state, empty):
-    out, generator = torch.full_like(q, math.nan), _generator(dropout_p, state)
+    out, generator = q.new_full((*q.shape[:-1], v.shape[-1]), math.nan), _generator(dropout_p, state)
     for sequence in sequences:
         *_, values, scores, keep = _scores(q, k, v, sequence, scale, dropout_p, generator)
         total = scores.logsumexp(-1)

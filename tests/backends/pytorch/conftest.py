@@ -1,7 +1,11 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
+from torch.torch_version import TorchVersion
 
+from flash_attn_compat.backends.common import sdpa
 from flash_attn_compat.backends.pytorch import attention as pytorch
+from flash_attn_compat.backends.pytorch import operators
 from flash_attn_compat.backends.pytorch.attention import Hardware
 from flash_attn_compat.core.attention.op import ATTENTION
 from tests.support import torch_stand_ins as stand_ins
@@ -13,19 +17,36 @@ MACHINES = {
     "a100": Hardware("nvidia", (8, 0), True),
     "rtx4090": Hardware("nvidia", (8, 9), True),
     "windows": Hardware("nvidia", (8, 9), False),
-    "b200": Hardware("nvidia", (10, 0), True),
+    "h100": Hardware("nvidia", (9, 0), True),  # where SDPA prefers cuDNN
     "rocm": Hardware("rocm"),
+    "rocm6": Hardware("rocm"),  # with torch 2.8
+    "xpu": Hardware("xpu"),
     "mps": Hardware("other"),
 }
+
+
+def _fits_sdpa(facts):
+    return facts.q.dtype.itemsize == 2 and facts.head_dim % 8 == 0 and facts.head_dim == facts.head_dim_v <= 192
+
+
+def _forget():
+    ATTENTION.forget_plans()
+    operators.lse_is_in_base_2.cache_clear()
 
 
 @pytest.fixture
 def machine(request, monkeypatch):
     """The backend takes CPU tensors to be on the named machine, whose operators have stand-ins."""
-    monkeypatch.setattr(pytorch, "hardware", lambda device, width: MACHINES[request.param])
-    if request.param == "rocm":
-        monkeypatch.setattr(torch.version, "hip", "7.0")
-    ATTENTION.forget_plans()
+    name = request.param
+    monkeypatch.setattr(pytorch, "hardware", lambda device, width: MACHINES[name])
+    monkeypatch.setattr(sdpa, "has_flash_kernel", _fits_sdpa)
+    if name == "h100":
+        monkeypatch.setattr(sdpa, "preferred_kernel", lambda x: SDPBackend.CUDNN_ATTENTION if _fits_sdpa(x) else None)
+    if name.startswith("rocm"):
+        monkeypatch.setattr(torch.version, "hip", "6.4" if name == "rocm6" else "7.0")
+    if name == "rocm6":
+        monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0"))
+    _forget()
     with stand_ins.installed():
-        yield request.param
-    ATTENTION.forget_plans()
+        yield name
+    _forget()

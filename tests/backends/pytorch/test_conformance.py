@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash_attn_compat.backends.pytorch import nvidia_flash, pieces
-from flash_attn_compat.core.attention.attend import attend
+from flash_attn_compat.backends.pytorch import attention, pieces
+from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.attention.request import Request
 from tests.support.attention import CASES, random_case, run
 
-SERVED = {name: c for name, c in CASES.items() if not (c.softcap or c.dropout or c.quantized or c.sparse)}
+SERVED = {name: c for name, c in CASES.items() if not (c.softcap or c.dropout or c.quantized or c.sparse or c.qv)}
 QUICK = {name: case for name, case in SERVED.items() if name != "causal-long"}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -42,7 +42,7 @@ def test_accelerators(name, machine, dtype):
 @pytest.mark.parametrize("machine", ["cpu", "a100", "t4", "rocm", "mps"], indirect=True)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(seed, machine):
-    case = replace(random_case(seed), softcap=0.0, dropout=0.0, quantized="", sparse="")
+    case = replace(random_case(seed), softcap=0.0, dropout=0.0, quantized="", sparse="", qv=False)
     check(case, machine, DTYPES[seed % 3])
 
 
@@ -52,18 +52,34 @@ def test_without_the_lse(name, machine):
     run(QUICK[name], "torch", torch.float16, backward=False, lse=False, may_decline=False)
 
 
+@pytest.mark.parametrize("machine", ["h100", "rocm", "rocm6", "xpu"], indirect=True)
+@pytest.mark.parametrize(
+    "name", ["gqa", "mqa", "head-dim-40", "one-query", "sinks", "scale-negative", "strides-sliced"]
+)
+def test_plain_calls_on_the_kernels_that_sdpa_chooses(name, machine):
+    run(CASES[name], "torch", torch.bfloat16, may_decline=False)
+    run(CASES[name], "torch", torch.float16, backward=False, lse=False, may_decline=False)
+
+
+@pytest.mark.parametrize("machine", ["rocm6"], indirect=True)
+@pytest.mark.parametrize("name", ["plain", "varlen-uneven-sinks"])
+def test_an_lse_in_base_2(name, machine):
+    run(CASES[name], "torch", torch.float32, may_decline=False)
+
+
 @pytest.mark.parametrize("machine", ["a100"], indirect=True)
-@pytest.mark.parametrize("name", [name for name in QUICK if name.startswith("varlen")])
-def test_a_flash_operator_that_takes_no_output(name, machine, monkeypatch):
-    monkeypatch.setattr(nvidia_flash, "_FORWARD_INTO", None)
-    check(QUICK[name], machine, torch.float16)
+@pytest.mark.parametrize("name", ["decode-pages-256", "varlen-pages-256"])
+@pytest.mark.parametrize(("lse", "sinks"), [(True, False), (False, True), (False, False)])
+def test_the_paged_kernels_lse_is_never_relied_on(name, lse, sinks, machine):
+    run(replace(CASES[name], sinks=sinks), "torch", torch.float16, lse=lse, may_decline=False)
 
 
 @pytest.mark.parametrize("machine", ["cpu", "mps"], indirect=True)
 @pytest.mark.parametrize("name", ["plain", "causal-more-queries", "alibi-causal", "varlen-uneven-window"])
 def test_small_pieces(name, machine, monkeypatch):
-    monkeypatch.setattr(pieces, "_MAX_SCORES", 5000)
-    monkeypatch.setattr(pieces, "MAX_BATCH", 1)
+    for module in attention, pieces:
+        monkeypatch.setattr(module, "MAX_SCORES", 5000)
+        monkeypatch.setattr(module, "MAX_BATCH", 1)
     check(CASES[name], machine, torch.float32)
 
 
@@ -96,6 +112,6 @@ def test_layouts_beyond_fa2_agree_with_vanilla(name, backward, machine):
     request = Request(*inputs, s_aux=torch.randn(4), softmax_scale=0.25, needs_lse=True, **options)
     dout, results = torch.randn(shapes[0]).half(), []
     for backend in "torch", "vanilla":
-        out, lse, _ = attend(request._replace(backend=backend))
+        out, lse, _ = ATTENTION.run(request._replace(backend=backend))
         results.append([out, lse, *(torch.autograd.grad(out, inputs, dout) if backward else ())])
     torch.testing.assert_close(*results, atol=4e-3, rtol=4e-3)

@@ -4,17 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flash_attn_compat as fa
+from flash_attn_compat.backends.common import sdpa
 from flash_attn_compat.backends.pytorch import attention as pytorch
 from flash_attn_compat.core.attention.arguments import make_request
 from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.diagnostics import self_test
 from tests.support import torch_stand_ins as stand_ins
-from tests.support.attention import CASES, Case, prepare
+from tests.support.attention import CASES, Case, prepare, run
 
 HALF, BF16, FLOAT = torch.float16, torch.bfloat16, torch.float32
 FLASH = "flash" if torch.__version__ >= "2.7" else "efficient"  # the backend leaves out torch 2.6's flash operator
@@ -33,7 +35,12 @@ def call(case, dtype, backward=False, **options):
     ("machine", "dtype", "case", "options", "operator", "operator_dtype"),
     [
         pytest.param("a100", BF16, CASES["varlen-window"], {}, "flash", BF16, marks=needs_flash),
-        ("b200", HALF, CASES["head-dim-v-smaller"], {}, FLASH, HALF),
+        ("h100", HALF, CASES["head-dim-v-smaller"], {}, FLASH, HALF),
+        ("h100", BF16, CASES["mqa"], {}, "cudnn" if torch.__version__ >= "2.9" else FLASH, BF16),
+        ("h100", BF16, CASES["one-query"], {}, FLASH, BF16),
+        ("h100", BF16, CASES["mqa"], {"deterministic": True}, "efficient", BF16),
+        ("rocm", BF16, CASES["mqa"], {}, "sdpa", BF16),
+        ("xpu", BF16, CASES["head-dim-80"], {}, "sdpa", BF16),
         ("a100", BF16, CASES["head-dim-256"], {}, FLASH, BF16),
         ("rtx4090", BF16, CASES["head-dim-256"], {}, "efficient", BF16),
         ("a100", BF16, CASES["head-dim-320"], {}, "efficient", BF16),
@@ -93,7 +100,7 @@ class NoHostReads(TorchFunctionMode):
 
 @pytest.mark.parametrize("machine", ["a100", "t4"], indirect=True)
 @pytest.mark.parametrize(
-    "name", ["sinks", "varlen-uneven-sinks", "varlen-pages-16", "varlen-pages-256", "decode-rows", "decode-pages-5"]
+    "name", ["sinks", "varlen-uneven-sinks", "varlen-pages-16", "decode-rows", "decode-pages-5", "decode-descales"]
 )
 def test_nvidia_reads_nothing_on_the_host(machine, name):
     made, kwargs = prepare(CASES[name], HALF)
@@ -127,16 +134,16 @@ class Shapes(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         # The meta kernel of _efficient_attention_backward lacks the schema's `out`, so no call can bind to it.
-        if "_attention_" in func.__name__ and "efficient_attention_backward" not in func.__name__:
+        if "_attention" in func.__name__ and "efficient_attention_backward" not in func.__name__:
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
             for ours, theirs in zip(tree_leaves(result)[:3], tree_leaves(func(*args, **kwargs)), strict=False):
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+                assert ours is None or (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             self.compared += 1
         return result
 
 
-@pytest.mark.parametrize("machine", ["a100", "t4"], indirect=True)
-@pytest.mark.parametrize("name", ["head-dim-7", "alibi", "varlen-uneven-causal", "varlen-pages-256"])
+@pytest.mark.parametrize("machine", ["a100", "t4", "h100"], indirect=True)
+@pytest.mark.parametrize("name", ["gqa", "head-dim-7", "alibi", "varlen-uneven-causal", "varlen-pages-256"])
 def test_calls_pass_the_real_meta_kernels(machine, name):
     made, kwargs = prepare(CASES[name], HALF, lse=False)
     options = {key: x for key, x in kwargs.items() if key not in made.tensors}
@@ -190,11 +197,45 @@ def test_devices_are_told_apart(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, device.index))
     assert pytorch.hardware(torch.device("cuda:5"), 64)[:2] == ("nvidia", (7, 5))
-    assert [pytorch.hardware(torch.device(name), 64).family for name in ("cpu", "mps", "xpu")] == [
-        "cpu",
-        "other",
-        "other",
-    ]
+    assert [pytorch.hardware(torch.device(name), 64).family for name in ("cpu", "mps")] == ["cpu", "other"]
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch, "empty", lambda *shape, dtype, device: torch.zeros(shape, dtype=dtype))
     assert pytorch.hardware(torch.device("cuda"), 64).family == "other"  # this build has no efficient kernel
+
+
+def test_sdpa_is_asked_about_tensors_like_the_calls(monkeypatch):
+    q, k = torch.zeros(2, 40, 4, 64), torch.zeros(2, 40, 2, 64)
+    facts = ATTENTION.facts(make_request(q, k, k, causal=True)._replace(needs_grad=True))
+    assert sdpa.preferred_kernel(facts) is None and not sdpa.has_flash_kernel(facts)
+    asked = []
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: not asked.append(params))
+    assert isinstance(sdpa.preferred_kernel(facts), SDPBackend)
+    (params,) = asked
+    assert (params.query.shape, params.key.shape) == ((2, 4, 40, 64), (2, 2, 40, 64))
+    assert params.is_causal and params.enable_gqa and params.query.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("machine", "missing", "left"),
+    [
+        ("h100", ("cudnn",), FLASH),
+        ("h100", ("cudnn", "_flash_attention_backward"), "efficient"),
+        ("h100", ("attention",), "scaled_dot_product_attention"),
+        ("rocm", ("flash",), "efficient"),
+        ("cpu", ("for_cpu",), "scaled_dot_product_attention"),
+    ],
+    indirect=["machine"],
+)
+def test_a_release_without_an_operator_takes_the_next_way(machine, missing, left, monkeypatch):
+    aten = torch.ops.aten
+
+    class Without:
+        def __getattr__(self, name):
+            if any(part in name for part in missing):
+                raise AttributeError(name)
+            return getattr(aten, name)
+
+    monkeypatch.setattr(torch.ops, "aten", Without())
+    made, kwargs = prepare(CASES["mqa"], HALF, lse=False)
+    assert fa.explain(made.fn, **kwargs, backend="torch").details == (left,)
+    run(CASES["mqa"], "torch", HALF, backward=False, lse=False, may_decline=False)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from flash_attn_compat.backends import real_flash_attn as vendor
+from flash_attn_compat.backends.common import sdpa
 from flash_attn_compat.backends.flash import attention as flash
 from flash_attn_compat.backends.tilelang import toolchain
 from flash_attn_compat.core.attention.op import ATTENTION
@@ -58,6 +59,8 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu not in ("MI300", "MPS"))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: divmod(GPUS[gpu], 10))
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+        monkeypatch.setattr(sdpa, "preferred_kernel", lambda facts: None)
+        monkeypatch.setattr(sdpa, "has_flash_kernel", lambda facts: False)
         monkeypatch.setattr(toolchain, "missing", lambda: None)
         monkeypatch.setattr(sys.modules[__name__], "device", torch.device("mps" if gpu == "MPS" else "cuda", 0))
         flash.forget_packages()

@@ -60,9 +60,16 @@ def slots(row, first, end, table, page_size):
     positions = torch.arange(first, end)
     if table is None:
         return row, positions
-    pages = table[row, positions // page_size].long()
-    require((pages >= 0).all(), "CUDA error: illegal memory access")
-    return pages, positions % page_size
+    return table[row, positions // page_size].long(), positions % page_size
+
+
+def loaded(cache, at, softmax):
+    """A kernel follows the table for every tile of 128 keys that some query sees, and must find a page there."""
+    seen = softmax.visible.any(0)
+    if torch.is_tensor(at[0]) and seen.any():
+        first = int(seen.nonzero()[0]) // 128 * 128
+        require((at[0][first:] >= 0).all(), "CUDA error: illegal memory access")
+    return cache[at].masked_fill(~seen[:, None, None], 0)
 
 
 def rotate(x, cos, sin, positions, interleaved):

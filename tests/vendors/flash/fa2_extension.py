@@ -1,10 +1,12 @@
 """A CPU stand-in for flash_attn_2_cuda: its five functions, with the limits and the quirks of csrc/flash_attn."""
 
 import math
+import sys
 from importlib.metadata import version
 from itertools import pairwise
 
 import torch
+from packaging.version import Version
 
 from .arithmetic import (
     Softmax,
@@ -12,6 +14,7 @@ from .arithmetic import (
     check_operands,
     check_rotary,
     kernel,
+    loaded,
     offsets_of,
     require,
     rotate,
@@ -53,9 +56,10 @@ class Options:
             softmax.keep = (torch.rand(q.shape[1], *offsets.shape, generator=generator) >= self.p) / (1 - self.p)
         return softmax
 
-    def forward(self, b, q, k, v):
+    def forward(self, b, q, k, v, at):
         require(k.shape == v.shape and k.shape[-1] == q.shape[-1], "k and v must have the head size of q")
-        out, lse = self.softmax(b, q, k).forward(q, k, v)
+        softmax = self.softmax(b, q, k[at])
+        out, lse = softmax.forward(q, loaded(k, at, softmax), loaded(v, at, softmax))
         return out, lse.masked_fill(lse == -math.inf, math.inf)
 
     def results(self, q, k, v, out, lse):
@@ -70,7 +74,7 @@ def fwd(q, k, v, out, slopes, p, scale, causal, left, right, softcap, return_sof
     options = Options(q, len(q), q.shape[1], k.shape[1], slopes, p, scale, causal, left, right, softcap)
     out, lse = torch.empty_like(q), torch.empty(len(q), q.shape[2], q.shape[1])
     for b in range(len(q)):
-        out[b], lse[b] = options.forward(b, q[b], k[b], v[b])
+        out[b], lse[b] = options.forward(b, q[b], k, v, (b,))
     return options.results(q, k, v, out, lse)
 
 
@@ -94,8 +98,8 @@ def varlen_fwd(
         out.zero_(), lse.fill_(-math.inf)
     for b, ((start, end), (first, last)) in enumerate(zip(pairwise(cu_q), pairwise(cu_k), strict=True)):
         end, length = min(end, start + max_q), last - first if seqused_k is None else seqused_k[b]
-        keys = slice(first, first + length) if table is None else slots(b, 0, length, table, k.shape[1])
-        out[start:end], lse[:, start:end] = options.forward(b, q[start:end], k[keys], v[keys])
+        keys = (slice(first, first + length),) if table is None else slots(b, 0, length, table, k.shape[1])
+        out[start:end], lse[:, start:end] = options.forward(b, q[start:end], k, v, keys)
     if table is not None:  # the split kernel's early exit writes its LSE at the offsets of a padded batch
         unwritten(lse)
     return options.results(q, k, v, out, lse)
@@ -120,8 +124,8 @@ def varlen_bwd(
     check_indices(len(cu_q), cu_q, cu_k)
     require(lse.is_contiguous() and lse.dtype == torch.float32, "the kernel takes the LSE as a bare pointer")
     options = Options(q, len(cu_q) - 1, 2, max_k, slopes, p, scale, causal, left, right, softcap, rng)
-    for x in dq, dk, dv:  # with GQA, dk and dv are sums over scratch memory, whatever they held
-        x.fill_(0 if zero_tensors else math.nan)
+    if q.shape[1] > k.shape[1] and not zero_tensors:  # dk and dv are then sums over scratch memory
+        unwritten(dk), unwritten(dv)
     for b, (i, j) in enumerate(zip(pairwise(cu_q), pairwise(cu_k), strict=True)):
         i, j = slice(*i), slice(*j)
         dq[i], dk[j], dv[j] = options.softmax(b, q[i], k[j]).backward(q[i], k[j], v[j], out[i], dout[i], lse[:, i])
@@ -146,6 +150,10 @@ def fwd_kvcache(
     if cos is not None:
         check_rotary(q, cos, sin)
         require(len(cos) >= capacity, "cos/sin seqlen must be at least the seqlen of KV cache")
+    if torch.version.hip and seqlens is None:
+        seqlens = torch.zeros(batch)
+    if table is not None and seqlens is not None and Version(sys.modules["flash_attn"].__version__).release > (2, 8, 3):
+        raise RuntimeError("this release reads cache_seqlens on the host, which breaks the capture of a graph")
     options = Options(q, batch, seqlen_q, capacity, slopes, 0, scale, causal, left, right, softcap)
     out, lse = torch.empty_like(q), torch.empty(batch, q.shape[2], seqlen_q)
     for b in range(batch):
@@ -160,5 +168,5 @@ def fwd_kvcache(
             at = slots(row, seen, end, table, page_size)
             k_cache[at], v_cache[at] = keys[seen - old :], v[b, seen - old :]
         at = slots(row, first, end, table, page_size)
-        out[b], lse[b] = options.forward(b, queries, k_cache[at], v_cache[at])
+        out[b], lse[b] = options.forward(b, queries, k_cache, v_cache, at)
     return out, lse

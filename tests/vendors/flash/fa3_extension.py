@@ -13,6 +13,7 @@ from .arithmetic import (
     check_operands,
     check_rotary,
     kernel,
+    loaded,
     offsets_of,
     require,
     rotate,
@@ -43,7 +44,7 @@ def window(causal, left, right, seqlen_q, seqlen_k):
 
 def attend(
     q, k, v, k_new, v_new, qv, out, cu_q, cu_k, cu_new, used_q, used_k, max_q, max_k, table, rows, leftpad,
-    cos, sin, positions, scale, causal, left, right, chunk, softcap, interleaved, sinks=None,
+    cos, sin, positions, scale, causal, left, right, chunk, softcap, interleaved, sinks=None, descales=None,
 ):  # fmt: skip
     batch = len(q) if cu_q is None else len(cu_q) - 1
     check_operands(*(x for x in (q, k, v, k_new, v_new, qv, out) if x is not None))
@@ -79,7 +80,11 @@ def attend(
         else:
             j = tokens(b, k, cu_k, used_k)
         softmax = softmax_of(queries, k[j], scale, softcap, left, right, chunk)
-        out[i], row_lse = softmax.forward(queries, k[j], v[j], None if qv is None else qv[i], sinks)
+        keys, values = loaded(k, j, softmax), loaded(v, j, softmax)
+        if descales is not None:
+            q_descale, k_descale, v_descale = (x[b, :, None].double() for x in descales)
+            keys, values = keys * q_descale * k_descale, values * v_descale
+        out[i], row_lse = softmax.forward(queries, keys, values, None if qv is None else qv[i], sinks)
         lse[i] = row_lse.T
     return out, lse.mT.contiguous()
 
@@ -110,9 +115,17 @@ def fwd(
         require(allowed and torch.cuda.get_device_capability()[0] == 9, "this V headdim is not supported")
     require(qv is None or (size <= 64 and size_v >= 256), "q_v is only supported for head_size <= 64, hdim_v >= 256")
     require(num_splits <= 256, "num_splits > 256 not supported")
+    descales = None
+    if q.dtype == torch.float8_e4m3fn:  # the other kernels ignore the descales
+        require(torch.cuda.get_device_capability()[0] == 9, "fp8 needs Hopper")
+        require(k.dtype == v.dtype == q.dtype and size % 16 == size_v % 16 == 0, "head_size should be a multiple of 16")
+        shape = (len(q) if cu_q is None else len(cu_q) - 1, k.shape[-2])
+        descales = [torch.ones(shape) if x is None else x for x in (q_descale, k_descale, v_descale)]
+        require(all(x.shape == shape and x.dtype == torch.float32 for x in descales), "descales must be fp32 (b, h_k)")
+        q, k, v = (x.bfloat16() for x in (q, k, v))
     results = attend(
         q, k, v, k_new, v_new, qv, out, cu_q, cu_k, cu_new, used_q, used_k, max_q, max_k, table, rows, leftpad,
-        cos, sin, positions, scale, causal, left, right, chunk, softcap, interleaved,
+        cos, sin, positions, scale, causal, left, right, chunk, softcap, interleaved, descales=descales,
     )  # fmt: skip
     return *results, None, None
 

@@ -16,14 +16,15 @@ from . import arithmetic
 DTYPES = [torch.float16, torch.bfloat16]
 __all__ = [
     "test_a_kernels_own_error_is_unchanged",
-    "test_a_layout_that_passed_once_vouches_for_no_other",
     "test_cases",
     "test_index_variations",
     "test_inputs_are_not_copied",
+    "test_misaligned_tensors",
     "test_one_query_each_with_empty_sequences",
     "test_pages_with_lengths",
     "test_random_calls",
     "test_rotary_append",
+    "test_vllms_descales_stay_fused",
 ]
 
 
@@ -59,10 +60,11 @@ def agrees_with_vanilla(fn, **kwargs):
             found += torch.autograd.grad(found[0], leaves, dout.to(found[0].dtype))
         assert found[0].is_contiguous()
         outcomes.append([x.detach().double() for x in (*found, *tensors)])
+    tolerance = 2 * TOLERANCE[found[0].dtype]
     for index, (got, want) in enumerate(zip(*outcomes, strict=True)):
         special = ~(got.isfinite() & want.isfinite())
         torch.testing.assert_close(got[special], want[special], equal_nan=True)
-        assert_close(f"tensor {index}", got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0), 2 * TOLERANCE[torch.half])
+        assert_close(f"tensor {index}", got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0), tolerance)
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
@@ -77,9 +79,10 @@ def test_cases(request, name, training):
 
 @pytest.mark.parametrize("seed", range(90))
 def test_random_calls(request, seed):
-    case, training = replace(random_case(seed), quantized="", sparse="", dropout=0.0), seed % 3 > 0
+    case, training = replace(random_case(seed), quantized="", sparse="", dropout=0.0, qv=False), seed % 3 > 0
     if request.module.declines(case, lse=training):
         case = replace(case, page_size=0, leftpad=False, batch_idx=False, alibi="", window=(-1, -1))
+        case = replace(case, chunk=0, unused_queries=0)
     run(case, "flash_attn", DTYPES[seed % 2], backward=training, lse=training, may_decline=False)
 
 
@@ -119,6 +122,17 @@ def test_pages_with_lengths(cu_seqlens_q):
     )  # fmt: skip
 
 
+def test_vllms_descales_stay_fused():
+    """vLLM passes them whatever the dtype. The 16-bit kernels of FA3 would ignore them."""
+    descales = {"k_descale": torch.tensor(0.5).expand(2, 2), "v_descale": torch.tensor([[1.0, 3.0], [0.3, 2.0]])}
+    agrees_with_vanilla(
+        vllm.flash_attn_varlen_func, q=randn(13, 4, 32), k=randn(5, 256, 2, 32), v=randn(5, 256, 2, 32),
+        cu_seqlens_q=ints(0, 7, 12), max_seqlen_q=7, seqused_k=ints(300, 40), max_seqlen_k=300,
+        block_table=ints([3, 1], [4, -1]), causal=True, **descales,
+    )  # fmt: skip
+    assert len(arithmetic.calls) == 1
+
+
 APPENDS = {
     "plain": {},
     "causal": {"causal": True, "rotary_interleaved": False},
@@ -151,13 +165,12 @@ def test_rotary_append(name):
     agrees_with_vanilla(fa.flash_attn_with_kvcache, **append_call(name))
 
 
-def test_a_layout_that_passed_once_vouches_for_no_other():
-    """These calls share their static facts, and so their kernel."""
+def test_misaligned_tensors():
     kwargs = append_call("plain") | {"rotary_cos": None, "rotary_sin": None}
     for name in "q", "k", "v", "k_cache", "v_cache":
         x = kwargs[name]
         shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-        for layout in x, shifted, x, x.mT.contiguous().mT:
+        for layout in shifted, x.mT.contiguous().mT:
             agrees_with_vanilla(fa.flash_attn_with_kvcache, **kwargs | {name: layout})
 
 

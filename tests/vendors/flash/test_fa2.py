@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.support.attention import Case, prepare, run
+from flash_attn_compat import flash_attn_interface
+from tests.support.attention import CASES, Case, prepare, run
 from tests.support.attention.oracle import visible
 
 from . import arithmetic, fa2_extension, shared
@@ -28,6 +29,8 @@ def moves_the_window(seqlen_q, seqlen_k, causal, window):
 
 
 def declines(case, lse):
+    if case.chunk or case.qv or case.unused_queries:
+        return True
     if case.page_size:
         padded = case.head_dim % 8 or case.head_dim_v not in (0, case.head_dim)
         return case.page_size % 256 or padded or case.leftpad or (case.layout == "varlen" and (lse or case.sinks))
@@ -71,6 +74,32 @@ def test_rocm_gets_lengths_as_offsets(monkeypatch):
     assert args[5].tolist() == [0, 300, 340] and args[6] is None
 
 
+@pytest.mark.skipif(fa2_extension.OLD, reason="ROCm needs 2.7.3")
+def test_rocm_sees_a_cache_that_has_no_lengths(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    q, k, v = randn(2, 1, 4, 32), randn(2, 16, 2, 32), randn(2, 16, 2, 32)
+    shared.agrees_with_vanilla(fa.flash_attn_with_kvcache, q=q, k_cache=k, v_cache=v)
+
+
+@pytest.mark.parametrize("name", ["decode-pages-256", "speculative", "decode-freed-large-pages"])
+def test_pages_avoid_the_host_read_of_later_releases(name, monkeypatch):
+    monkeypatch.setattr("flash_attn.__version__", "2.8.4")
+    run(CASES[name], "flash_attn", torch.half, lse=False, may_decline=False)
+    assert not shared.served(CASES[name], torch.half, lse=True)
+
+
+@pytest.mark.parametrize("return_softmax", [False, True])
+def test_separate_passes_repeat_the_dropout(return_softmax):
+    """As ring attention calls them. FA2 takes both, unless the forward pass must show its mask."""
+    q, k, v = randn(1, 32, 1, 32), randn(1, 32, 1, 32), torch.eye(32).half()[None, :, None]
+    options = 0.5, 0.2, False, -1, -1, 0.0, None
+    out, lse, _, state = flash_attn_interface._flash_attn_forward(q, k, v, *options, return_softmax)
+    grads = [torch.empty_like(q) for _ in "qkv"]
+    flash_attn_interface._flash_attn_backward(v, q, k, v, out, lse, *grads, *options, False, state)
+    assert [name for name, *_ in arithmetic.calls] == ([] if return_softmax else ["fwd", "bwd"])
+    torch.testing.assert_close(grads[2].squeeze(), out.squeeze().T)
+
+
 def test_append_is_one_call():
     shared.check_fused_append(position_of_new_k=3)
 
@@ -98,7 +127,7 @@ def test_compiled():
 
 def test_without_its_extension_the_package_is_skipped():
     """A new process has no stand-in, so this is a real wheel that fails to import."""
-    script = "from flash_attn_compat.backends import flash; print(flash.BACKEND.unavailable())"
+    script = "from flash_attn_compat.backends.flash import attention as flash; print(flash.BACKEND.unavailable())"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "FA2 is installed but fails to import (ModuleNotFoundError: No module named 'flash_attn_2_cuda')" in printed
 
@@ -106,7 +135,7 @@ def test_without_its_extension_the_package_is_skipped():
 def test_behind_the_import_alias():
     script = (
         "import sys, torch, flash_attn_compat as fa\n"
-        "from flash_attn_compat.backends import flash\n"
+        "from flash_attn_compat.backends.flash import attention as flash\n"
         "from tests.vendors.flash import arithmetic, fa2_extension\n"
         "sys.modules['flash_attn_2_cuda'], flash.BACKEND.devices = fa2_extension, ('cpu',)\n"
         "torch.cuda.get_device_capability = lambda device: (8, 0)\n"

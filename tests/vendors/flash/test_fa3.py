@@ -30,7 +30,8 @@ if not EARLY:
 def declines(case, lse):
     size, size_v = case.head_dim, case.head_dim_v or case.head_dim
     exact = size % 8 == size_v % 8 == 0 and (size == size_v or (size <= 64 < size_v and not EARLY))
-    return case.alibi or (case.page_size and not exact)
+    too_new = EARLY and (case.chunk or case.qv)
+    return case.alibi or too_new or (case.page_size and not exact) or (case.chunk and lse and case.differentiable)
 
 
 def test_append_is_one_call():
@@ -67,6 +68,19 @@ def test_chunks_and_qv():
     else:
         shared.agrees_with_vanilla(fa3.flash_attn_func, q=q, k=k, v=v, attention_chunk=8, causal=True)
         shared.check_qv()
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_fp8_goes_to_the_fp8_kernels(append, gpu):
+    q, k_cache, v_cache, k, v = (randn(2, n, 2, 32).to(torch.float8_e4m3fn) for n in (3, 30, 30, 3, 3))
+    kwargs = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": ints(20, 7), "causal": True}
+    kwargs |= {f"{name}_descale": torch.rand(2, 2) + 0.5 for name in "qkv"} | ({"k": k, "v": v} if append else {})
+    shared.agrees_with_vanilla(fa3.flash_attn_with_kvcache, **kwargs)
+    ((_, args, _),) = arithmetic.calls
+    assert args[0].dtype == q.dtype and args[1].dtype == q.dtype
+    assert explain(fa3.flash_attn_func, q.bfloat16(), k_cache, v_cache, backend="flash_attn").backend is None
+    gpu(80)
+    assert explain(fa3.flash_attn_with_kvcache, **kwargs, backend="flash_attn").backend is None
 
 
 def test_a_build_without_some_kernels(monkeypatch):

@@ -7,6 +7,8 @@ import pytest
 import torch
 from flash_attn.cute import interface
 
+from tests.support.attention import Case
+
 from . import fa3_extension, shared
 from .arithmetic import kernel
 from .shared import *  # noqa: F403
@@ -63,11 +65,19 @@ def stand_ins(monkeypatch):
 
 def declines(case, lse):
     irregular = case.head_dim % 16 or case.head_dim_v % 16
+    if case.chunk or (case.qv and case.head_dim_v != 512):
+        return True
     return case.alibi or case.leftpad or (irregular if case.page_size else case.batch_idx)
 
 
 def test_used_tokens():
     shared.check_used_tokens()
+
+
+def test_a_backward_pass_that_exceeds_shared_memory_is_declined(gpu):
+    gpu(120)
+    sizes = [n for n in (128, 160, 168, 256) if shared.served(Case(head_dim=n), torch.half, backward=True)]
+    assert sizes == [128, 160] and shared.served(Case(head_dim=256), torch.half)
 
 
 def test_qv():

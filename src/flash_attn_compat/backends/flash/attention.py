@@ -1,29 +1,20 @@
 """The real flash-attn: each call goes to the installed generation best suited to it."""
 
-from typing import NamedTuple
-
 import torch
 
 from ...core.attention.backend import Backend, Kernel
-from ...core.attention.features import features_of
 from ...core.attention.request import Facts
 from . import packages
 from .fa2 import FA2
 from .fa3 import FA3
 from .fa4 import FA4
 from .generation import Generation
-from .packages import NOT_INSTALLED, Gpu, Package, Unusable
+from .packages import NOT_INSTALLED, Package, Unusable
 
 GENERATIONS: tuple[type[Generation], ...] = (FA2, FA3, FA4)
 # By major compute capability. Elsewhere FA2 is the one that was tuned for the GPU.
 _FASTEST_FIRST = {9: (FA3, FA4, FA2), 10: (FA4, FA2), 11: (FA4, FA2)}
 _loaded: dict[type[Generation], Package | str] = {}
-
-
-class Choice(NamedTuple):
-    generation: type[Generation] | None
-    gpu: Gpu
-    passed_over: list[str]
 
 
 def _load(generation: type[Generation]) -> Package | str:
@@ -36,20 +27,20 @@ def _load(generation: type[Generation]) -> Package | str:
     return _loaded[generation]
 
 
-def _choose(facts: Facts) -> Choice:
-    """Generations after the chosen one stay unloaded: FA4 takes seconds to import."""
-    gpu, features = packages.gpu_of(facts.q.device), features_of(facts)
-    reasons: list[str] = []
+def _choose(facts: Facts) -> tuple[Generation | None, list[str]]:
+    """The generation, and why those before it decline. Those after it stay unloaded: FA4 takes seconds to import."""
+    gpu, reasons = packages.gpu_of(facts.q.device), list[str]()
     candidates = [g for g in _FASTEST_FIRST.get(gpu.arch // 10, GENERATIONS) if g.runs_on(gpu)]
     if not candidates:
-        return Choice(None, gpu, [f"it needs sm_80 or newer, and this GPU is {gpu}"])
+        return None, [f"it needs sm_80 or newer, and this GPU is {gpu}"]
     for generation in candidates:
         package = _load(generation)
-        why = [package] if isinstance(package, str) else generation.declines(facts, features, gpu, package)
-        if not why:
-            return Choice(generation, gpu, reasons)
+        if isinstance(package, str):
+            why = [package]
+        elif not (why := (kernel := generation(facts, gpu, package)).declines()):
+            return kernel, reasons
         reasons += [f"{generation.name} {reason}" for reason in why]
-    return Choice(None, gpu, reasons)
+    return None, reasons
 
 
 def forget_packages() -> None:
@@ -78,21 +69,19 @@ class FlashAttn(Backend):
             reasons.append("softmax_scale must be positive")
         if reasons or facts.q.dtype not in self.dtypes:
             return reasons
-        choice = _choose(facts)
-        return [] if choice.generation else choice.passed_over
+        kernel, passed_over = _choose(facts)
+        return [] if kernel else passed_over
 
     def details(self, facts: Facts | None = None) -> list[str]:
         if facts is None:
             return [_status(generation) for generation in GENERATIONS]
-        generation, _, passed_over = _choose(facts)
-        return [_status(generation), *passed_over] if generation else []
+        kernel, passed_over = _choose(facts)
+        return [_status(type(kernel)), *passed_over] if kernel else []
 
     def kernel(self, facts: Facts) -> Kernel:
-        generation, gpu, _ = _choose(facts)
-        assert generation is not None
-        package = _load(generation)
-        assert isinstance(package, Package)
-        return generation(facts, gpu, package)
+        kernel, _ = _choose(facts)
+        assert kernel is not None
+        return kernel
 
 
 def _status(generation: type[Generation]) -> str:

@@ -1,7 +1,6 @@
 """FlashAttention-2, from 2.6 on: Ampere and newer, and ROCm."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,24 +8,21 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...core.attention.new_tokens import NewTokens
-from ...core.attention.request import Facts, Request
+from ...core.attention.request import AnyCall, Facts, Request
+from ..common import sdpa
+from ..common.layouts import even_offsets, key_lengths, with_packed_queries
+from ..common.results import reads_lse, zero_padding
+from ..common.tensors import compact
 from .generation import COMMON_FEATURES, Generation
 from .packages import Gpu, Package, Unusable, import_module, package
 
 _OLDEST = Version("2.6")
 _SOFTCAP_BACKWARD = Version("2.6.2")
 _BLACKWELL_AND_ROCM = Version("2.7.3")
+_LAST_WITHOUT_HOST_READ = (2, 8, 3)  # later releases read cache_seqlens in every paged flash_attn_with_kvcache
 _LARGE_SHARED_MEMORY = (80, 90, 100, 103)
 _MAX_BATCH = 2**16 - 1  # an axis of the launch grid
 _MAX_SPLITS = 128
-# Each of FA2's arguments, and the field that it takes.
-_DENSE = {"q": "q", "k": "k", "v": "v", "alibi_slopes": "alibi_slopes"}
-_VARLEN = _DENSE | {"cu_seqlens_q": "cu_seqlens_q", "cu_seqlens_k": "cu_seqlens_k", "block_table": "block_table"}
-_CACHED = {
-    "q": "q", "k_cache": "k", "v_cache": "v", "k": "k_new", "v": "v_new", "alibi_slopes": "alibi_slopes",
-    "rotary_cos": "rotary_cos", "rotary_sin": "rotary_sin", "rotary_interleaved": "rotary_interleaved",
-    "cache_seqlens": "seqused_k", "cache_batch_idx": "cache_batch_idx", "block_table": "block_table",
-}  # fmt: skip
 
 
 class FA2(Generation):
@@ -51,8 +47,8 @@ class FA2(Generation):
     def runs_on(gpu: Gpu) -> bool:
         return gpu.rocm or gpu.arch >= 80
 
-    @staticmethod
-    def limits(facts: Facts, gpu: Gpu, package: Package) -> Iterator[str]:
+    def limits(self) -> Iterator[str]:
+        facts, gpu, package = self.facts, self.gpu, self.package
         paged, varlen = facts.block_table is not None, facts.cu_seqlens_q is not None
         if (gpu.rocm or gpu.arch > 90) and package.version < _BLACKWELL_AND_ROCM:
             yield f"needs version {_BLACKWELL_AND_ROCM} or later on {gpu}"
@@ -62,7 +58,7 @@ class FA2(Generation):
             yield f"takes at most {_MAX_BATCH} sequences"
         if not paged and varlen != (facts.cu_seqlens_k is not None):
             yield "needs both cu_seqlens_q and cu_seqlens_k, or neither"
-        if _uses_kvcache(facts) and (facts.needs_grad or facts.dropout_p):
+        if _is_cached(facts) and (facts.needs_grad or facts.dropout_p):
             yield "has no backward pass or dropout over a cache"
         if facts.cache_leftpad is not None and (paged or varlen or gpu.rocm):
             yield "does not support cache_leftpad with block_table or varlen, or on ROCm"
@@ -73,8 +69,8 @@ class FA2(Generation):
                 yield "does not support seqused_k in the backward pass, or on ROCm without pages"
             elif not paged and "seqused_k" not in package.parameters["varlen_forward"]:
                 yield "needs version 2.6.2 or later for seqused_k"
-        if varlen and paged and (facts.needs_lse or facts.s_aux is not None):
-            yield "misplaces the LSE of a paged varlen call, so it cannot return it or add s_aux"
+        if paged and reads_lse(facts) and not self._uses_kvcache():
+            yield "misplaces the LSE of this paged call, so it cannot return it or add s_aux"
         if facts.dropout_p and (facts.softcap or paged):
             yield "does not support dropout with softcap or block_table"
         if facts.softcap and gpu.rocm:
@@ -86,112 +82,115 @@ class FA2(Generation):
             yield f"has no backward pass with dropout above head size 192 on {gpu}"
         if not varlen and _clips_window(facts):
             yield "misplaces window_size when the queries outnumber the keys by two or more"
+        if not (facts.backend or gpu.rocm) and sdpa.chooses_cudnn(facts):
+            yield f"is not tuned for {gpu}, where PyTorch prefers cuDNN"
 
-    def configure(self, gpu: Gpu) -> None:
-        facts, (_, functions, parameters, _) = self.facts, self.package
-        self.varlen, self.cached = facts.cu_seqlens_q is not None, _uses_kvcache(facts)
-        # A varlen call names its own bound on the keys. One that covers the queries too keeps the window in place.
-        seqlen_k = max(facts.seqlen_k, facts.seqlen_q) if self.varlen else facts.capacity
-        left, right = (side if side < seqlen_k else -1 for side in (facts.window_left, facts.window_right))
-        if facts.alibi_slopes is not None and self.reads_lse and (left, right) == (-1, 0):
-            # The causal kernel adds slope * key, which shifts the LSE. A window that hides nothing gets the true form.
-            left = seqlen_k - 1
-        options: dict[str, Any] = {"softmax_scale": facts.softmax_scale, "softcap": facts.softcap, "causal": right == 0}
-        window = (left, right or -1)
+    def appends(self, new: NewTokens) -> bool:
+        return self._uses_kvcache() and new.cu_seqlens_k_new is None and new.rotary_seqlens is None
 
-        # Only a row with no key needs its LSE converted, and a dense call tells whether it has one.
-        ragged = self.varlen or self.cached
-        self.has_empty_rows = ragged or (right >= 0 and facts.seqlen_q > facts.seqlen_k + right)
-        self.folds_heads = self.takes_offsets = False
-        self.adapts = facts.alibi_slopes is not None or facts.dropout_p > 0
-        if self.cached:
-            splits = min(facts.num_splits, _MAX_SPLITS)
-            options.update(window_size=window, num_splits=splits, return_softmax_lse=True)
-            leftpad = {} if facts.cache_leftpad is None else {"cache_leftpad": "cache_leftpad"}
-            self.bind_forward("kvcache", _CACHED | leftpad, options)
-            return
-
-        forward, backward = ("varlen_forward", "varlen_backward") if self.varlen else ("forward", "backward")
-        fields = dict(_VARLEN if self.varlen else _DENSE)
-        options["dropout_p"] = facts.dropout_p
-        if "window_size" in parameters[forward]:
-            options["window_size"] = window
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        state = None
+        if self._uses_kvcache():
+            out, lse = self._kvcache(request, new)
+        elif request.cu_seqlens_q is None and request.block_table is None:
+            # 2.6 returns the padded inputs too, before the LSE.
+            out, *_, lse, _, state = self.package.call(
+                "forward", q=request.q, k=request.k, v=request.v, dropout_p=request.dropout_p, return_softmax=False,
+                **self._options("forward", request),
+            )  # fmt: skip
+        elif request.cu_seqlens_q is not None and _folds_groups(request):
+            out, lse = self._one_query_each(request, request.cu_seqlens_q)
         else:
-            options["window_size_left"], options["window_size_right"] = window
-        if self.varlen:
-            options.update(max_seqlen_q=facts.seqlen_q, max_seqlen_k=seqlen_k)
-            if "zero_tensors" in parameters[forward]:
-                options["zero_tensors"], self.masks_lse = True, False
-            else:
-                self.masks_out = self.masks_gradients = True
-            self.needs_lengths &= facts.cu_seqlens_k is None
-            self.drops_offsets = False
-            if facts.seqused_k is not None or self.needs_lengths:
-                paged = facts.block_table is not None
-                # Pages need only lengths, which some builds take as offsets alone.
-                self.takes_offsets = paged and (gpu.rocm or "seqused_k" not in parameters[forward])
-                if not self.takes_offsets:
-                    fields["seqused_k"] = "seqused_k"
-                if not self.takes_offsets and facts.cu_seqlens_k is None:
-                    fields["cu_seqlens_k"] = "cu_seqlens_q"  # required, though pages ignore it
-            plain = left < 0 and right <= 0 and not facts.dropout_p and facts.alibi_slopes is None
-            self.folds_heads = plain and facts.seqlen_q == 1 and facts.heads > facts.heads_k
-            self.adapts |= self.folds_heads or self.takes_offsets
-        self.bind_forward(forward, fields, options | {"return_softmax": False})
-        self.call_backward = partial(functions[backward], **options, deterministic=facts.deterministic)
+            out, lse, state = self._varlen(with_packed_queries(request))
+            out = out.reshape(request.out_shape)
+        if reads_lse(request):
+            lse = lse.masked_fill_(lse == torch.inf, -torch.inf)
+        return out, lse, state if request.dropout_p else None
 
-    def fuses(self, new: NewTokens) -> bool:
-        return self.cached and new.cu_seqlens_k_new is None and new.rotary_seqlens is None and self.can_append(new)
+    def run_backward(self, request: Request, lse: Tensor, **tensors: Tensor) -> None:
+        role, layout = "backward", dict[str, Any]()
+        if request.cu_seqlens_q is not None:
+            role, layout = "varlen_backward", self._offsets(request)
+        self.package.call(
+            role, **tensors, **layout, **self._options(role, request),
+            softmax_lse=lse.where(lse != -torch.inf, torch.inf), deterministic=request.deterministic,
+            dropout_p=request.dropout_p, rng_state=request.seed if request.dropout_p else None,
+        )  # fmt: skip
+        if request.heads > request.heads_k:  # these are then sums over scratch memory, whatever that held
+            zero_padding(tensors["dk"], request.cu_seqlens_k)
+            zero_padding(tensors["dv"], request.cu_seqlens_k)
 
-    def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
-        if request.alibi_slopes is not None:
-            request = request._replace(alibi_slopes=_slopes(request.alibi_slopes))
-        if self.takes_offsets:
-            assert request.seqused_k is not None
-            offsets = torch.nn.functional.pad(request.seqused_k.cumsum(0, dtype=torch.int32), (1, 0))
-            request = request._replace(cu_seqlens_k=offsets)
-        results = self._one_query_each(request, new) if self.folds_heads else self.call_forward(request, new, None)
-        # The LSE is followed by S_dmask and rng_state, and in 2.6 preceded by the padded inputs.
-        lse = results[1 if self.cached else -3]
-        if self.reads_lse and self.has_empty_rows:
-            lse.nan_to_num_(nan=torch.nan, posinf=-torch.inf, neginf=-torch.inf)
-        return results[0], lse, results[-1] if request.dropout_p else None
+    def _uses_kvcache(self) -> bool:
+        reads_on_host = self.package.version.release > _LAST_WITHOUT_HOST_READ and not self.gpu.rocm
+        return _is_cached(self.facts) and not (reads_on_host and self.facts.block_table is not None)
 
-    def run_backward(self, request: Request, **tensors: Tensor) -> tuple[Tensor, ...]:
-        lse = tensors.pop("lse")
-        if self.has_empty_rows:
-            lse = lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
-        arguments: dict[str, Any] = {"softmax_lse": lse, "rng_state": request.seed if request.dropout_p else None}
-        arguments["alibi_slopes"] = None if request.alibi_slopes is None else _slopes(request.alibi_slopes)
-        if self.varlen:
-            arguments.update(cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k)
-        gradients = self.gradient_buffers(tensors, zeroed=False)
-        self.call_backward(**tensors, **gradients, **arguments)
-        return tuple(gradients.values())
+    def _kvcache(self, request: Request, new: NewTokens) -> Any:
+        return self.package.call(
+            "kvcache", q=request.q, k_cache=request.k, v_cache=request.v, k=new.k_new, v=new.v_new,
+            cache_seqlens=key_lengths(request),  # ROCm's build takes None for an empty cache
+            cache_batch_idx=request.cache_batch_idx, cache_leftpad=request.cache_leftpad,
+            block_table=request.block_table, rotary_cos=new.rotary_cos, rotary_sin=new.rotary_sin,
+            rotary_interleaved=new.rotary_interleaved, num_splits=min(request.num_splits, _MAX_SPLITS),
+            return_softmax_lse=True, **self._options("kvcache", request),
+        )  # fmt: skip
 
-    def _one_query_each(self, request: Request, new: NewTokens) -> Any:
-        """With max_seqlen_q = 1, FA2 folds a GQA group into rows and takes token i for sequence i, offsets unread.
+    def _varlen(self, request: Request) -> tuple[Tensor, Tensor, Tensor]:
+        known, lengths = self.package.parameters["varlen_forward"], request.seqused_k
+        if request.block_table is not None and (self.gpu.rocm or "seqused_k" not in known):
+            offsets = torch.nn.functional.pad(key_lengths(request).cumsum(0, dtype=torch.int32), (1, 0))
+            request, lengths = request._replace(cu_seqlens_k=offsets), None  # these builds take lengths as offsets
+        elif request.block_table is not None:
+            request = request._replace(cu_seqlens_k=request.cu_seqlens_q)  # required, though pages ignore it
+        out, *_, lse, _, state = self.package.call(
+            "varlen_forward", q=request.q, k=request.k, v=request.v, **self._offsets(request), seqused_k=lengths,
+            block_table=request.block_table, dropout_p=request.dropout_p, return_softmax=False,
+            zero_tensors=True if "zero_tensors" in known else None, **self._options("varlen_forward", request),
+        )  # fmt: skip
+        return out if "zero_tensors" in known else zero_padding(out, request.cu_seqlens_q), lse, state
 
-        That path is its fast decode, so keep it, and make the assumption true where a sequence is empty.
-        """
-        assert request.cu_seqlens_q is not None
-        q, starts, total = request.q, request.cu_seqlens_q[:-1], len(request.q)
-        tokens = starts.where(starts < request.cu_seqlens_q[1:], total)  # an empty sequence's goes to a spare row
-        one_each = torch.arange(len(starts) + 1, dtype=torch.int32, device=q.device)
-        request = request._replace(q=q[tokens.clamp(max=total - 1)], cu_seqlens_q=one_each)
-        rows, *_, row_lse, _, _ = self.call_forward(request, new, None)
-        out, lse = rows.new_zeros(total + 1, *rows.shape[1:]), None
+    def _one_query_each(self, request: Request, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """FA2's fast decoding takes token i for sequence i. This makes that true where a sequence is empty."""
+        q, starts, total = request.q, offsets[:-1], len(request.q)
+        tokens = starts.where(starts < offsets[1:], total)  # an empty sequence's goes to a spare row
+        one_each = even_offsets(request.batch, 1, q.device)
+        rows, row_lse, _ = self._varlen(request._replace(q=q[tokens.clamp(max=total - 1)], cu_seqlens_q=one_each))
+        out, lse = rows.new_zeros(total + 1, *rows.shape[1:]), row_lse.new_empty(request.heads, total + 1)
         out[tokens] = rows
-        if self.reads_lse:
-            lse = row_lse.new_full((request.heads, total + 1), -torch.inf)
+        if reads_lse(request):
             lse[:, tokens] = row_lse
-            lse = lse[:, :total].contiguous()
-        return out[:total], lse, None, None
+        return out[:total], lse[:, :total]
+
+    def _offsets(self, request: Request) -> dict[str, Any]:
+        offsets = {"cu_seqlens_q": request.cu_seqlens_q, "cu_seqlens_k": request.cu_seqlens_k}
+        return {**offsets, "max_seqlen_q": request.seqlen_q, "max_seqlen_k": _key_bound(request)}
+
+    def _options(self, role: str, request: Request) -> dict[str, Any]:
+        """The arguments that all five functions take."""
+        bound, slopes = _key_bound(request), request.alibi_slopes
+        left, right = (side if side < bound else -1 for side in (request.window_left, request.window_right))
+        if slopes is not None:
+            slopes = compact(slopes.squeeze(0) if slopes.dim() == 2 else slopes, torch.float32)
+            if reads_lse(request) and (left, right) == (-1, 0):
+                # The causal kernel's bias shifts the LSE. A window that hides nothing gets the documented bias.
+                left = bound - 1
+        options = {"softmax_scale": request.softmax_scale, "softcap": request.softcap, "alibi_slopes": slopes}
+        return options | self.package.window(role, left, right)
 
 
-def _uses_kvcache(facts: Facts) -> bool:
+def _is_cached(facts: Facts) -> bool:
     indexed = (facts.seqused_k, facts.cache_leftpad, facts.cache_batch_idx, facts.block_table)
     return facts.cu_seqlens_q is None and (facts.from_cache or any(x is not None for x in indexed))
+
+
+def _key_bound(call: AnyCall) -> int:
+    """What FA2 compares a window with. A varlen call names its own, and one that covers the queries is safe."""
+    return call.capacity if call.cu_seqlens_q is None else max(call.seqlen_k, call.seqlen_q)
+
+
+def _folds_groups(call: AnyCall) -> bool:
+    """Whether FA2 turns the heads of a GQA group into rows, and leaves cu_seqlens_q unread."""
+    plain = not (0 <= call.window_left < _key_bound(call) or call.dropout_p or call.alibi_slopes is not None)
+    return plain and call.seqlen_q == 1 and call.heads > call.heads_k
 
 
 def _clips_window(facts: Facts) -> bool:
@@ -202,10 +201,3 @@ def _clips_window(facts: Facts) -> bool:
     reach = facts.seqlen_q - 1  # from the first query's diagonal to the last key
     wanted = reach if right < 0 else min(right, reach)
     return wanted != (min(seqlen_k, reach) if 0 <= facts.window_left < seqlen_k else reach)
-
-
-def _slopes(slopes: Tensor) -> Tensor:
-    slopes = slopes[0] if slopes.dim() == 2 and len(slopes) == 1 else slopes
-    if slopes.dtype is torch.float32 and slopes.stride(-1) == 1:
-        return slopes
-    return slopes.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,36 +9,27 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...core.attention.new_tokens import NewTokens
-from ...core.attention.request import Facts, Request
+from ...core.attention.request import Request
 from .. import real_flash_attn as vendor
-from .generation import COMMON_FEATURES, Generation, round_up
+from ..common.tensors import round_up
+from .generation import COMMON_FEATURES, Generation
 from .packages import Gpu, Package, Unusable, import_module, package
 
 _MAX_SPLITS = 256
 _HEAD_DIMS = (64, 96, 128, 192, 256)
-# Each of FA3's arguments, and the field that it takes.
-_FIELDS = {
-    "q": "q", "k": "k", "v": "v", "k_new": "k_new", "v_new": "v_new",
-    "cu_seqlens_q": "cu_seqlens_q", "cu_seqlens_k": "cu_seqlens_k", "cu_seqlens_k_new": "cu_seqlens_k_new",
-    "seqused_q": "seqused_q", "seqused_k": "seqused_k",
-    "page_table": "block_table", "kv_batch_idx": "cache_batch_idx", "leftpad_k": "cache_leftpad",
-    "rotary_cos": "rotary_cos", "rotary_sin": "rotary_sin", "rotary_interleaved": "rotary_interleaved",
-}  # fmt: skip
-# Older releases lack these. `limits` and `fuses` keep from them the calls that need one.
-_NEWER_FIELDS = {"qv": "qv", "seqlens_rotary": "rotary_seqlens"}
-_NO_DESCALES = {"q_descale": None, "k_descale": None, "v_descale": None}
+_FP8 = torch.float8_e4m3fn
 
 
 class FA3(Generation):
     name = "FA3"
-    features = COMMON_FEATURES | {"attention_chunk", "seqused_q", "leftpad", "qv"}
+    features = COMMON_FEATURES | {"attention_chunk", "seqused_q", "leftpad", "qv", "fp8"}
 
     @staticmethod
     def load() -> Package:
         module = import_module("flash_attn_interface")
         version = Version(vendor.real_version("flash-attn-3") or "3")
         found = package(version, module, forward="_flash_attn_forward", backward="_flash_attn_backward")
-        if not {"page_table", "leftpad_k", "seqused_q", "num_splits"} <= found.parameters["forward"].keys():
+        if not {"page_table", "leftpad_k", "seqused_q", "num_splits"} <= found.parameters["forward"]:
             raise Unusable("is too old; build it from flash-attn 2.7.4 or later")
         flags = {}
         with suppress(Unusable):  # only newer builds record their options
@@ -50,20 +40,22 @@ class FA3(Generation):
     def runs_on(gpu: Gpu) -> bool:
         return 80 <= gpu.arch <= 90
 
-    @staticmethod
-    def head_dims(facts: Facts, gpu: Gpu, package: Package) -> tuple[int, int] | None:
-        size, size_v = round_up(facts.head_dim), round_up(facts.head_dim_v)
+    def head_dims(self) -> tuple[int, int] | None:
+        facts, gpu, package = self.facts, self.gpu, self.package
+        size, size_v = (round_up(n, 16 if facts.fp8_q else 8) for n in (facts.head_dim, facts.head_dim_v))
         if gpu.arch == 90 and "qv" in package.parameters["forward"]:
-            if size <= 64 < size_v <= 512 and "HDIMDIFF64" not in package.disabled:
+            if size <= 64 < size_v <= 512 and "HDIMDIFF64" not in package.disabled and not facts.fp8_q:
                 return size, size_v
             if 128 < size <= 192 and 96 < size_v <= 128 and "HDIMDIFF192" not in package.disabled:
                 return size, size_v
         size = max(size, size_v)
         return (size, size) if any(size <= n and f"HDIM{n}" not in package.disabled for n in _HEAD_DIMS) else None
 
-    @staticmethod
-    def limits(facts: Facts, gpu: Gpu, package: Package) -> Iterator[str]:
+    def limits(self) -> Iterator[str]:
+        facts, gpu, package = self.facts, self.gpu, self.package
         widest = max(facts.head_dim, facts.head_dim_v)
+        if _FP8 in (facts.k.dtype, facts.v.dtype) and not (facts.fp8_q and gpu.arch == 90 and facts.qv is None):
+            yield "supports fp8 only on sm_90, for q, k and v together, and without qv or rotary"
         if facts.attention_chunk and "attention_chunk" not in package.parameters["forward"]:
             yield "is too old for attention_chunk"
         if facts.qv is not None and not (gpu.arch == 90 and facts.head_dim <= 64 and facts.head_dim_v >= 256):
@@ -83,53 +75,59 @@ class FA3(Generation):
                 "LOCAL": facts.window_left >= 0 or facts.window_right > 0 or facts.attention_chunk,
                 "SOFTCAP": facts.softcap,
                 "FP16": facts.q.dtype == torch.float16,
+                "FP8": facts.fp8_q,
                 "SM8x": gpu.arch < 90,
             }
             yield from (f"was built with DISABLE_{flag}" for flag in used if used[flag] and flag in package.disabled)
 
-    def configure(self, gpu: Gpu) -> None:
-        facts, (_, functions, parameters, disabled) = self.facts, self.package
-        fields = _FIELDS | {name: field for name, field in _NEWER_FIELDS.items() if name in parameters["forward"]}
-        fields["out_" if "out_" in parameters["forward"] else "out"] = "out"
-        options: dict[str, Any] = {"softmax_scale": facts.softmax_scale, "softcap": facts.softcap}
-        causal, window = facts.window_right == 0, (facts.window_left, facts.window_right or -1)
-        if "window_size" in parameters["forward"]:
-            options["window_size"] = window
-        else:
-            options["window_size_left"], options["window_size_right"] = window
-        options.update(max_seqlen_q=facts.seqlen_q, max_seqlen_k=facts.seqlen_k)
+    def native_fields(self) -> tuple[str, ...]:
+        return ("qk_descale", "v_descale") if self.facts.fp8_q else ()  # its 16-bit kernels ignore them
 
-        forward = _NO_DESCALES | options
-        if facts.attention_chunk:
-            forward["attention_chunk"] = facts.attention_chunk
-        # Splitting the keys pays in decoding. 0 leaves the number to FA3.
-        decoding = facts.from_cache or facts.block_table is not None
-        splits = 1 if "SPLIT" in disabled else min(facts.num_splits, _MAX_SPLITS) or int(not decoding)
-        self.bind_forward("forward", fields, forward | {"causal": causal, "num_splits": splits})
-        self.brings_out = self.has_padding
-        options["is_causal" if "is_causal" in parameters["backward"] else "causal"] = causal
-        self.call_backward = partial(functions["backward"], **options, deterministic=facts.deterministic)
-
-    def fuses(self, new: NewTokens) -> bool:
+    def appends(self, new: NewTokens) -> bool:
         facts = self.facts
-        if "APPENDKV" in self.package.disabled or facts.cu_seqlens_k is not None:
+        if "APPENDKV" in self.package.disabled or facts.cu_seqlens_k is not None or facts.fp8_q:
             return False
         if new.rotary_seqlens is not None and "seqlens_rotary" not in self.package.parameters["forward"]:
             return False
         # A window decides whether the queries' positions advance, and FA3 drops wide ones by a rule of its own.
         windowed = facts.window_right > 0 or (facts.window_left >= 0 and facts.window_right < 0)
-        return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1) and self.can_append(new)
+        return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1)
 
-    def run_forward(self, request: Request, new: NewTokens) -> tuple[Any, ...]:
-        results = self.call_forward(request, new, self.zeros(request.q) if self.brings_out else None)
-        return results[0], results[1], None
-
-    def run_backward(self, request: Request, **tensors: Tensor) -> tuple[Tensor, ...]:
-        unused_keys = request.cu_seqlens_k is not None or request.seqused_k is not None
-        gradients = self.gradient_buffers(tensors, zeroed=self.has_padding or unused_keys)
-        self.call_backward(
-            softmax_lse=tensors.pop("lse"), **tensors, **gradients,
-            cu_seqlens_q=request.cu_seqlens_q, cu_seqlens_k=request.cu_seqlens_k,
-            sequed_q=request.seqused_q, sequed_k=request.seqused_k,  # FA3's spelling
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        q, k_descale, v_descale = request.q, None, None
+        if request.fp8_q:
+            q = q.to(_FP8)
+            k_descale, v_descale = (x if x is None else x.float() for x in (request.qk_descale, request.v_descale))
+        # Splitting the keys pays in decoding. 0 leaves the number to FA3.
+        decoding = request.from_cache or request.block_table is not None
+        splits = 1 if "SPLIT" in self.package.disabled else min(request.num_splits, _MAX_SPLITS) or int(not decoding)
+        output = {"out_" if "out_" in self.package.parameters["forward"] else "out": self.zeroed_output(request)}
+        chunk = {"attention_chunk": request.attention_chunk} if request.attention_chunk else {}
+        out, lse, *_ = self.package.call(
+            "forward", q=q, k=request.k, v=request.v, qv=request.qv, k_new=new.k_new, v_new=new.v_new,
+            cu_seqlens_k_new=new.cu_seqlens_k_new, seqused_q=request.seqused_q, seqused_k=request.seqused_k,
+            page_table=request.block_table, kv_batch_idx=request.cache_batch_idx, leftpad_k=request.cache_leftpad,
+            rotary_cos=new.rotary_cos, rotary_sin=new.rotary_sin, seqlens_rotary=new.rotary_seqlens,
+            rotary_interleaved=new.rotary_interleaved, q_descale=None, k_descale=k_descale, v_descale=v_descale,
+            num_splits=splits, **output, **chunk, **self._options("forward", request),
         )  # fmt: skip
-        return tuple(gradients.values())
+        return out, lse, None
+
+    def run_backward(self, request: Request, lse: Tensor, **tensors: Tensor) -> None:
+        self.package.call(
+            "backward", **tensors, softmax_lse=lse, deterministic=request.deterministic,
+            sequed_q=request.seqused_q, sequed_k=request.seqused_k,  # FA3's spelling
+            **self._options("backward", request),
+        )  # fmt: skip
+
+    def _options(self, role: str, request: Request) -> dict[str, Any]:
+        """The arguments that both passes take."""
+        return {
+            "cu_seqlens_q": request.cu_seqlens_q,
+            "cu_seqlens_k": request.cu_seqlens_k,
+            "max_seqlen_q": request.seqlen_q,
+            "max_seqlen_k": request.seqlen_k,
+            "softmax_scale": request.softmax_scale,
+            "softcap": request.softcap,
+            **self.package.window(role, request.window_left, request.window_right),
+        }

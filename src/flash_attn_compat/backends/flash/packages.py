@@ -1,7 +1,7 @@
 """Finding the installed generations of flash-attn, and the GPU that they would run on."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -23,8 +23,21 @@ class Gpu(NamedTuple):
 class Package(NamedTuple):
     version: Version
     functions: dict[str, Callable[..., Any]]  # by role, such as "forward"
-    parameters: Mapping[str, Mapping[str, inspect.Parameter]]  # they tell releases apart where versions do not
+    parameters: dict[str, frozenset[str]]  # by role. They tell releases apart where versions do not
     disabled: frozenset[str] = frozenset()  # what this build was compiled without
+
+    def call(self, role: str, **arguments: Any) -> Any:
+        """An argument that this release lacks is left out if it is None. Otherwise the release raises for it."""
+        known = self.parameters[role]
+        return self.functions[role](**{name: x for name, x in arguments.items() if x is not None or name in known})
+
+    def window(self, role: str, left: int, right: int) -> dict[str, Any]:
+        """The arguments for a mask, which releases spell in several ways. A right side of 0 goes in as causal."""
+        known, sides = self.parameters[role], (left, right or -1)
+        causal = {"is_causal" if "is_causal" in known else "causal": right == 0}
+        if "window_size" in known:
+            return {**causal, "window_size": sides}
+        return {**causal, "window_size_left": sides[0], "window_size_right": sides[1]}
 
 
 class Unusable(Exception):
@@ -57,5 +70,5 @@ def package(version: Version, module: ModuleType, **names: str) -> Package:
     # Newer releases wrap these in a torch custom op. We are inside an operator already, so take the function itself.
     functions = {role: getattr(module, name) for role, name in names.items()}
     functions = {role: torch_private.without_dispatch(function) for role, function in functions.items()}
-    parameters = {role: inspect.signature(function).parameters for role, function in functions.items()}
+    parameters = {role: frozenset(inspect.signature(function).parameters) for role, function in functions.items()}
     return Package(version, functions, parameters)

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ...core.attention.backend import Backend
 from ...core.attention.request import Facts, Gradients, Request, Result
-from ...core.attention.sinks import fold_sinks
+from ..common.results import finished, finished_gradients
 from . import block_sparse, fusion, infer, tiles
-from .tokens import Batch, Rows, Saved, flat, padding, read_batch, trimmed
+from .tokens import Batch, Rows, Saved, flat, read_batch, trimmed
 from .vendor import has_operator, stack
 
 _MAX_HEADS = 256
@@ -52,16 +52,10 @@ class Npu(Backend):
         return reasons
 
     def forward(self, request: Request) -> Result:
-        batch = read_batch(request)
-        out, lse, seed = _forward(batch)
-        out = out.reshape(request.out_shape).contiguous()
-        if lse is not None:
-            lse = lse.reshape(request.out_shape[:-1]).transpose(-1, -2).contiguous()
-            if request.s_aux is not None:  # the operators' own sinks need CANN 8.5, and some drop them on the 950
-                out, lse = fold_sinks(out, lse, request.s_aux)
-                if request.cu_seqlens_q is not None or request.seqused_q is not None:
-                    lse.masked_fill_(padding(batch).unsqueeze(-2), -torch.inf)
-        return Result(out, lse, seed)
+        """The operators' own sinks need CANN 8.5, and some drop them on the 950, so `finished` adds them."""
+        out, lse, seed = _forward(read_batch(request))
+        lse = lse if lse is None else lse.reshape(request.out_shape[:-1]).transpose(-1, -2)
+        return finished(request, out.reshape(request.out_shape), lse, seed)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         batch = read_batch(request, "seed")
@@ -75,7 +69,7 @@ class Npu(Backend):
             grads = tiles.backward(batch, saved)
         else:
             grads = fusion.backward(trimmed(batch), saved)
-        return Gradients(*(g.to(x.dtype).reshape(x.shape).contiguous() for g, x in zip(grads, inputs, strict=True)))
+        return finished_gradients(request, *grads)
 
 
 def _forward(batch: Batch) -> Rows:

@@ -11,6 +11,7 @@ from einops import rearrange, reduce
 from torch import Tensor
 
 from ...core.attention.request import AnyCall, Gradients, Request
+from ..common.tensors import widened
 from . import tiles
 from .tokens import (
     Batch,
@@ -26,7 +27,6 @@ from .tokens import (
     placed,
     query_index,
     spread,
-    widened,
 )
 from .vendor import has_operator, stack
 
@@ -140,7 +140,8 @@ def _merged(first: Rows, second: Rows) -> Rows:
 
 
 def _laid_out(x: Tensor, channels: int, layout: str, sequences: int) -> Tensor:
-    return widened(rearrange(x, "(b s) h d -> b h s d", b=sequences) if layout == "BNSD" else x, channels)
+    x = rearrange(x, "(b s) h d -> b h s d", b=sequences) if layout == "BNSD" else x
+    return widened(x, channels).contiguous()
 
 
 def _tokens_first(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ...core.attention.request import Gradients
+from ..common.results import reads_lse
 from . import operators
 from .tokens import (
     Batch,
@@ -24,7 +25,6 @@ from .tokens import (
     placed,
     query_index,
     spread,
-    wants_lse,
 )
 
 MAX_TOKENS = 10**6  # in one sequence, and in one varlen call
@@ -46,7 +46,7 @@ def forward(batch: Batch) -> Rows:
         q, k, v = call.qkv
         out, top, total, state = operators.attend(q, k, v, call.layout, request.softmax_scale, call.options)
         lse = None
-        if wants_lse(request):
+        if reads_lse(request):
             lse = top + total.log()
             lse = rearrange(lse, "b h s -> (b s) h") if call.layout == "BSND" else lse.flatten()[_row_order(call)]
         seed = torch.tensor(state, device=out.device) if request.dropout_p else None

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...core.attention.quantization import QUANTIZED
 from ...core.attention.request import Request
 from ...core.attention.sequences import Sequence
+from ..common.results import reads_lse
 from . import operators
-from .tokens import Batch, Index, Live, Rows, flat, grouped, joined, query_index, spread, wants_lse
+from .tokens import Batch, Index, Live, Rows, flat, grouped, joined, query_index, spread
 from .vendor import has_operator, stack
 
 _MAX_BATCH = 65536
@@ -126,9 +127,9 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
     out, lse = torch.ops.npu.npu_fused_infer_attention_score(
         q.reshape(count, seqlen_q, -1).contiguous(), request.k[in_use].flatten(2), request.v[in_use].flatten(2),
         input_layout="BSH", num_heads=request.heads, num_key_value_heads=request.heads_k, scale=request.softmax_scale,
-        actual_seq_lengths_kv=[s.seqlen_k for s in lined_up], softmax_lse_flag=wants_lse(request), **options,
+        actual_seq_lengths_kv=[s.seqlen_k for s in lined_up], softmax_lse_flag=reads_lse(request), **options,
     )  # fmt: skip
-    lse = rearrange(lse, "b h s 1 -> (b s) h")[places] if wants_lse(request) else None
+    lse = rearrange(lse, "b h s 1 -> (b s) h")[places] if reads_lse(request) else None
     return queries, Rows(out.view(q.shape)[places], lse)
 
 

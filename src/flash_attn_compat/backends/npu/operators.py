@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...core.attention.request import Request
-from .tokens import Live, longest, widened
+from ..common.tensors import widened
+from .tokens import Live, longest
 
 FULL_MASK, CAUSAL, BAND = 1, 3, 4  # sparse_mode. Both of the last two align to the bottom right, as we do
 
@@ -48,7 +49,7 @@ def gradients(
     top = lse[..., None].expand(*lse.shape, 8).contiguous()
     dq, dk, dv, *_ = _call(
         "npu_fusion_attention_grad", (q, k, v, dout), layout, scale_value=scale, softmax_max=top,
-        softmax_sum=torch.ones_like(top), attention_in=widened(out, max(q.shape[-1], v.shape[-1])), **options,
+        softmax_sum=torch.ones_like(top), attention_in=widened(out, q.shape[-1]).contiguous(), **options,
     )  # fmt: skip
     return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]]
 
@@ -60,4 +61,4 @@ def _call(name: str, tensors: tuple[Tensor, ...], layout: str, **options: Any) -
         options = {key.replace("_tokens", "_tockens"): value for key, value in options.items()}
     channels = max(x.shape[-1] for x in tensors)  # k and v must have one shape
     heads = tensors[0].shape[layout.index("N")]
-    return getattr(torch.ops.npu, name)(*(widened(x, channels) for x in tensors), heads, layout, **options)
+    return getattr(torch.ops.npu, name)(*(widened(x, channels).contiguous() for x in tensors), heads, layout, **options)

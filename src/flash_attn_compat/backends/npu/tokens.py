@@ -95,14 +95,6 @@ def _runs(x: Tensor, runs: list[tuple[int, int, int]]) -> Index:
     return (torch.tensor([start for start, _ in spans], device="cpu")[run] + place).to(x.device)
 
 
-def padding(batch: Batch) -> Tensor:
-    """True for the tokens of q that belong to no sequence."""
-    q = batch.request.q
-    marks = torch.ones(q.shape[:-2], dtype=torch.bool, device=q.device)
-    marks.view(-1)[query_index(batch.request, dict(enumerate(sequences(batch.host))))] = False
-    return marks
-
-
 def flat(x: Tensor) -> Tensor:
     return x.flatten(0, -3)
 
@@ -146,11 +138,6 @@ def placed(like: Tensor, parts: list[tuple[Index, Tensor]], fill: float = 0.0) -
     return whole
 
 
-def widened(x: Tensor, channels: int) -> Tensor:
-    """Contiguous, and padded with zero channels, which change no score."""
-    return (x if x.shape[-1] == channels else torch.nn.functional.pad(x, (0, channels - x.shape[-1]))).contiguous()
-
-
 class Rows(NamedTuple):
     """The result of a forward pass, flat."""
 
@@ -176,7 +163,3 @@ def joined(request: Request, parts: list[tuple[Index, Rows]]) -> Rows:
     out = placed(request.q, [(index, rows.out) for index, rows in parts])
     lses = [(index, rows.lse) for index, rows in parts if rows.lse is not None]
     return Rows(out, placed(request.q, lses, -torch.inf) if lses else None, parts[0][1].seed)
-
-
-def wants_lse(request: Request) -> bool:
-    return request.needs_lse or request.needs_grad or request.s_aux is not None

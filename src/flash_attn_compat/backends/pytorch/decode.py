@@ -1,14 +1,12 @@
 """GQA decoding for operators without GQA: a group's heads become queries, so that the cache is not repeated."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.attention.backend import Kernel
-from ...core.attention.request import Facts, Gradients, Request, Result
-from .operands import reads_lse, with_sinks
+from ...core.attention.request import Facts, Request
+from .operands import Inputs, Method, Outputs
 
 
 def serves(facts: Facts) -> bool:
@@ -28,26 +26,31 @@ def serves(facts: Facts) -> bool:
 def folded(facts: Facts) -> Facts:
     """The facts of the call that `GroupsAsQueries` makes."""
     shape = torch.Size((facts.batch, facts.heads // facts.heads_k, facts.heads_k, facts.head_dim))
-    return _with_queries(facts, facts.q._replace(shape=shape))
-
-
-def _with_queries(request: Any, q: Any) -> Any:
-    return request._replace(q=q, window_right=-1, max_seqlen_q=-1, s_aux=None, needs_lse=reads_lse(request))
+    return facts._replace(q=facts.q._replace(shape=shape), window_right=-1, max_seqlen_q=-1)
 
 
 @dataclass(frozen=True)
-class GroupsAsQueries(Kernel):
-    folded: Kernel
-    unfolded: Kernel
+class GroupsAsQueries(Method):
+    folded: Method
+    unfolded: Method  # for the backward pass
 
-    def forward(self, request: Request) -> Result:
+    @property
+    def title(self) -> str:
+        return self.folded.title
+
+    @property
+    def has_lse(self) -> bool:
+        return self.folded.has_lse and self.unfolded.has_lse
+
+    def is_direct(self, facts: Facts) -> bool:
+        return not facts.needs_grad and self.folded.is_direct(folded(facts))
+
+    def forward(self, request: Request) -> Outputs:
         batch, _, heads, head_dim = request.q.shape
         q = request.q.reshape(batch, request.heads_k, -1, head_dim).transpose(1, 2)  # (B, group, Hk, D)
-        out, lse, _ = self.folded.forward(_with_queries(request, q))
-        out, lse = out.transpose(1, 2).reshape(batch, 1, heads, -1), lse if lse is None else lse.view(batch, heads, 1)
-        if request.s_aux is not None:
-            out, lse = with_sinks(request, out, lse)
-        return Result(out.contiguous(), lse)
+        out, lse, _ = self.folded.forward(request._replace(q=q, window_right=-1, max_seqlen_q=-1))
+        out = out.transpose(1, 2).reshape(batch, 1, heads, -1)
+        return out, lse if lse is None else lse.reshape(batch, heads, 1), None
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
         return self.unfolded.backward(request, out, lse, dout)

@@ -1,114 +1,119 @@
 """PyTorch's memory-efficient kernel on a whole call at once: for fp32, wide heads, and GPUs before Ampere."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...core.attention.backend import Kernel
-from ...core.attention.request import Facts, Gradients, Request, Result
+from ...core.attention.request import AnyCall, Facts, Request
 from ...core.attention.sequences import locate_tokens, padding_of
-from .operands import Operands, sum_heads
-from .operators import BOTTOM_RIGHT, LSE_ALIGNMENT, NO_MASK, aten, padded_lse, without_groups
-from .packing import FEW_TOKENS, Packing, is_dense, pack, packed_lse, unpack
+from ..common.layouts import is_dense, normalized
+from ..common.results import reads_lse, zero_padding
+from ..common.tensors import round_up
+from . import operators
+from .operands import Inputs, Method, Operands, Outputs, sum_heads, without_groups
+from .operators import BOTTOM_RIGHT, LSE_ALIGNMENT, NO_MASK, aten, padded_lse
+from .packing import Packing, has_packed_keys, pack, packed_lse, unpack
 
 # For a packed call, the operator sizes its scratch space as if all sequences were as long as the longest.
 _MOST_PADDING = 8
+_FEW_TOKENS = 2**16  # padding up to this many costs too little memory to matter
 
 
 def serves(facts: Facts) -> bool:
-    if facts.window_left >= 0 or facts.window_right > 0:
+    if facts.window_left >= 0 or facts.window_right > 0 or not operators.Efficient.exists():
         return False
     if is_dense(facts):
         return not (_causal(facts) and facts.seqlen_q > facts.seqlen_k)
+    if facts.page_size and facts.batch * facts.seqlen_k > max(facts.k.shape[:2].numel(), _FEW_TOKENS):
+        return False  # the gathered pages would be larger than the cache
     tokens = facts.q.shape[:-2].numel()
-    return not facts.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, FEW_TOKENS)
+    return not facts.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, _FEW_TOKENS)
 
 
-class Efficient(Kernel):
-    def __init__(self, facts: Facts, operands: Operands) -> None:
-        self.operands, self.dense = operands, is_dense(facts)
-        self.spare_rows = facts.k.shape[0] > facts.batch
-        self.causal = _causal(facts)
-        self.mask_type = BOTTOM_RIGHT if self.causal else NO_MASK
-        self.bounds = facts.seqlen_q, facts.seqlen_k
+@dataclass(frozen=True)
+class Efficient(Method):
+    operands: Operands
+    title = "efficient"
+    has_dropout = True
 
-    def forward(self, request: Request) -> Result:
-        if not self.dense:
-            return self.operands.result(request, *self._packed(request))
-        q, k, v = request[:3]
-        if self.spare_rows:
-            k, v = k[: len(q)], v[: len(q)]
-        out, lse, seed, offset = self._forward(request, q, k, v, (None,) * 4)
-        state = torch.stack([seed, offset]).to(q.device, non_blocking=True) if request.dropout_p else None
-        lse = lse[..., : q.shape[1]].contiguous() if self.operands.keeps_lse else None
-        return self.operands.result(request, out, lse, state)
+    def is_direct(self, facts: Facts) -> bool:
+        in_place = is_dense(facts) or has_packed_keys(facts)
+        return in_place and self.operands.suit(facts) and facts.heads == facts.heads_k
+
+    def forward(self, request: Request) -> Outputs:
+        if not is_dense(request):
+            return *self._packed(request), None
+        out, lse, seed, offset = self._forward(request, normalized(request)[:3])
+        state = torch.stack([seed, offset]).to(out.device, non_blocking=True) if request.dropout_p else None
+        return out, lse[..., : out.shape[1]], state
 
     def _packed(self, request: Request) -> tuple[Tensor, Tensor | None]:
-        packing = self._pack(request)
-        q, k, v = packing.q.unsqueeze(0), packing.k.unsqueeze(0), packing.v.unsqueeze(0)
-        out, lse, *_ = self._forward(request, q, k, v, self._layout(packing), packing.seqlens_k)
-        if request.cu_seqlens_q is None and not self.causal:  # each row of the LSE is then a row of q
-            blind = _key_counts(packing) == 0
-            out = out.view(*request.q.shape[:3], -1).masked_fill_(blind.view(-1, 1, 1, 1), 0)
-            if not self.operands.keeps_lse:
-                return out, None
-            return out, lse[..., : out.shape[1]].masked_fill(blind.view(-1, 1, 1), -torch.inf)
-        blind = _blind(packing)
-        out = out[0].masked_fill_(blind.view(-1, 1, 1), 0)
-        if not self.operands.keeps_lse:
+        packing = _pack(request)
+        out, lse, *_ = self._forward(request, [x.unsqueeze(0) for x in packing[:3]], packing)
+        no_keys = _sees_no_key(packing)
+        out = out[0].masked_fill_(no_keys.view(-1, 1, 1), 0)
+        if not reads_lse(request):
             return unpack(request, out, None)
         sequence, place = locate_tokens(packing.cu_seqlens_q, len(packing.q))
-        lse = lse[sequence, :, place.clamp(max=lse.shape[-1] - 1)].T.masked_fill(blind, -torch.inf)
+        lse = lse[sequence, :, place.clamp(max=lse.shape[-1] - 1)].T.masked_fill(no_keys, -torch.inf)
         return unpack(request, out, lse)
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        if self.dense:
-            layout = None, None, *self.bounds
-            grads = self._backward(request, (*request[:3], out, dout), padded_lse(lse), layout)
-            return self.operands.gradients(request, *grads)
-        packing = self._pack(request)
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+        if is_dense(request):
+            return self._backward(request, (*request[:3], out, dout), padded_lse(lse))
+        packing = _pack(request)
         starts, ends = packing.cu_seqlens_q[:-1, None], packing.cu_seqlens_q[1:, None]
-        tokens = starts + torch.arange(request.seqlen_q + -request.seqlen_q % LSE_ALIGNMENT, device=lse.device)
+        tokens = starts + torch.arange(round_up(request.seqlen_q, LSE_ALIGNMENT), device=lse.device)
         lse = packed_lse(lse)[:, tokens.clamp(max=len(packing.q) - 1)].where(tokens < ends, torch.inf)
-        tensors = tuple(x.flatten(0, -3)[None] for x in (*packing[:3], out, dout))
         lse = rearrange(lse, "head sequence q -> sequence head q").contiguous()
-        dq, dk, dv = self._backward(request, tensors, lse, self._layout(packing))
-        dq.masked_fill_(_blind(packing)[:, None, None], 0)
-        padding = padding_of(packing.k, packing.starts_k)[:, None, None]
-        return self.operands.gradients(request, dq, dk.masked_fill_(padding, 0), dv.masked_fill_(padding, 0))
+        tensors = [x.flatten(0, -3).unsqueeze(0) for x in (*packing[:3], out, dout)]
+        dq, dk, dv = self._backward(request, tensors, lse, packing)
+        dq.masked_fill_(_sees_no_key(packing).view(-1, 1, 1), 0)
+        return dq, zero_padding(dk, packing.starts_k), zero_padding(dv, packing.starts_k)
 
-    def _forward(
-        self, request: Request, q: Tensor, k: Tensor, v: Tensor, layout: Any, seqlens_k: Tensor | None = None
-    ) -> Any:
-        return aten._efficient_attention_forward.default(
-            *without_groups(self.operands.inputs(q, k, v)), None, *layout, request.dropout_p, self.mask_type, True,
-            scale=self.operands.scale, seqlen_k=seqlens_k,
+    def _forward(self, request: Request, inputs: Any, packing: Packing | None = None) -> Any:
+        return aten._efficient_attention_forward(
+            *without_groups(self.operands.inputs(*inputs)), compute_log_sumexp=True,
+            seqlen_k=packing and packing.seqlens_k, **_options(request, packing),
         )[:4]  # fmt: skip
 
-    def _backward(self, request: Request, tensors: Any, lse: Tensor, layout: Any) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v, out, dout = tensors
+    def _backward(self, request: Request, tensors: Any, lse: Tensor, packing: Packing | None = None) -> Inputs:
+        q, k, v, out, dout = map(self.operands.fit, tensors)
         state = lse.new_empty(2, dtype=torch.int64) if request.seed is None else request.seed
         if request.dropout_p and state.is_cuda and not torch.cuda.is_current_stream_capturing():
             state = state.cpu()  # where the operator reads it, outside a graph
-        dq, dk, dv, _ = aten._efficient_attention_backward.default(
-            self.operands.fit(dout), *without_groups(self.operands.inputs(q, k, v)), None,
-            self.operands.fit(out).contiguous(), *layout, lse, request.dropout_p, *state, self.mask_type, False,
-            scale=self.operands.scale, num_splits_key=1 if request.deterministic else None,
+        dq, dk, dv, _ = aten._efficient_attention_backward(
+            dout, *without_groups((q, k, v)), out=out.contiguous(), logsumexp=lse, philox_seed=state[0],
+            philox_offset=state[1], bias_requires_grad=False, num_splits_key=1 if request.deterministic else None,
+            **_options(request, packing),
         )  # fmt: skip
         return dq, sum_heads(dk, request.heads_k), sum_heads(dv, request.heads_k)
 
-    def _pack(self, request: Request) -> Packing:
-        packing = pack(request)
-        return _without_surplus(packing) if self.causal and not _square(packing) else packing
 
-    def _layout(self, packing: Packing) -> tuple[Tensor, Tensor, int, int]:
-        return packing.cu_seqlens_q, packing.starts_k, *self.bounds
+def _options(request: Request, packing: Packing | None) -> dict[str, Any]:
+    """The arguments that both passes take."""
+    return {
+        "bias": None,
+        "cu_seqlens_q": packing and packing.cu_seqlens_q,
+        "cu_seqlens_k": packing and packing.starts_k,
+        "max_seqlen_q": request.seqlen_q,
+        "max_seqlen_k": request.seqlen_k,
+        "dropout_p": request.dropout_p,
+        "custom_mask_type": BOTTOM_RIGHT if _causal(request) else NO_MASK,
+        "scale": request.softmax_scale,
+    }
 
 
-def _causal(facts: Facts) -> bool:
-    return facts.window_right == 0 and facts.seqlen_q > 1
+def _pack(request: Request) -> Packing:
+    packing = pack(request)
+    return _without_surplus(packing) if _causal(request) and not _square(packing) else packing
+
+
+def _causal(call: AnyCall) -> bool:
+    return call.window_right == 0 and call.seqlen_q > 1
 
 
 def _square(packing: Packing) -> bool:
@@ -131,8 +136,8 @@ def _key_counts(packing: Packing) -> Tensor:
     return packing.starts_k.diff() if packing.seqlens_k is None else packing.seqlens_k
 
 
-def _blind(packing: Packing) -> Tensor:
-    """(total_q,): true for a query that sees no key."""
+def _sees_no_key(packing: Packing) -> Tensor:
+    """For each token of q."""
     padding = padding_of(packing.q, packing.cu_seqlens_q)
     if _square(packing):
         return padding

@@ -1,21 +1,20 @@
 """The build of FlashAttention-2 inside PyTorch. Its masks are bottom-right, and it takes a whole call at once."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.attention.backend import Kernel
-from ...core.attention.request import AnyCall, Facts, Gradients, Request, Result
-from ...core.attention.sequences import padding_of
-from .operands import Operands
+from ...core.attention.request import AnyCall, Facts, Request
+from ...core.dispatch.torch_private import argument_names
+from ..common.layouts import is_dense, normalized
+from ..common.results import reads_lse, zero_padding
+from ..common.sdpa import has_operators
+from .operands import Inputs, Method, Operands, Outputs
 from .operators import aten
-from .packing import can_gather, is_dense, is_packed, pack, packed_lse, unpack
+from .packing import has_packed_keys, pack, packed_lse, unpack
 
-_FORWARD, _BACKWARD = aten._flash_attention_forward.default, aten._flash_attention_backward.default
-_ARGUMENTS = {argument.name for operator in (_FORWARD, _BACKWARD) for argument in operator._schema.arguments}
-_INTO = "_flash_attention_forward_no_dropout_inplace"
-_FORWARD_INTO: Any = getattr(aten, _INTO).default if hasattr(aten, _INTO) else None  # torch 2.11 lacks it
 _PAGE_MULTIPLE = 256
 _LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0))
 
@@ -23,97 +22,83 @@ _LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0))
 def serves(facts: Facts, operands: Operands, capability: tuple[int, int]) -> bool:
     widest = 192 if facts.needs_grad and capability not in _LARGE_SHARED_MEMORY else 256
     return (
-        "rng_state" in _ARGUMENTS  # torch 2.7 and later
+        has_operators("_flash_attention_forward", "_flash_attention_backward")
+        and "rng_state" in argument_names(aten._flash_attention_backward.default)  # torch 2.7 and later
         and capability >= (8, 0)
         and operands.dtype.itemsize == 2
         and operands.width <= widest
         and not (facts.needs_grad and facts.deterministic)
-        and (_follows_pages(facts) or can_gather(facts))
+        and (facts.block_table is None or (operands.suit(facts) and _follows_pages(facts)))
     )
 
 
-class Flash(Kernel):
-    def __init__(self, facts: Facts, operands: Operands) -> None:
-        self.operands, self.keep_pages = operands, _follows_pages(facts)
-        # The operator takes the number of keys for an unbounded side of a window. With more queries than keys that
-        # is too few, and only a packed call can claim more.
-        self.dense = is_dense(facts) and not (_windowed(facts) and facts.seqlen_q > facts.seqlen_k)
-        self.spare_rows = facts.k.shape[0] > facts.batch
-        bounds = (facts.q.shape[1], facts.k.shape[1]) if self.dense else _bounds(facts)
-        self.arguments = *bounds, facts.dropout_p, facts.window_right == 0
-        left, right = facts.window_left, facts.window_right or -1
-        self.options: dict[str, Any] = {"scale": operands.scale, "window_size_left": left, "window_size_right": right}
-        # The operator leaves the rows past the last offset unwritten. Zeros to write into cost less than masking them.
-        self.brings_out = _FORWARD_INTO is not None and facts.cu_seqlens_q is not None and not facts.dropout_p
-        self.packed_already = is_packed(facts)
+def _follows_pages(facts: Facts) -> bool:
+    """The paged kernel misplaces its LSE. With packed queries, it may even write past the end of that tensor."""
+    takes_table = "block_table" in argument_names(aten._flash_attention_forward.default)
+    simple = facts.cache_leftpad is None and facts.cu_seqlens_q is None and not facts.dropout_p
+    return takes_table and facts.page_size % _PAGE_MULTIPLE == 0 and simple and not reads_lse(facts)
 
-    def forward(self, request: Request) -> Result:
-        operands = self.operands
-        if self.dense:
-            q, k, v = request.q, request.k, request.v
-            if self.spare_rows:
-                k, v = k[: len(q)], v[: len(q)]
-            q, k, v = operands.inputs(q, k, v)
-            out, lse, state = _FORWARD(q, k, v, None, None, *self.arguments, False, **self.options)[:3]
-        else:
-            out, lse, state = self._packed(request)
-        lse = lse.masked_fill_(lse == torch.inf, -torch.inf) if operands.keeps_lse else None
-        return operands.result(request, out, lse, state.view(torch.int64) if request.dropout_p else None)
 
-    def _packed(self, request: Any) -> tuple[Tensor, Any, Any]:
-        operands, options, state = self.operands, self.options, None
-        if self.packed_already:
-            q, k, v = operands.inputs(request.q, request.k, request.v)
-            cu_seqlens_q, starts_k = request.cu_seqlens_q.contiguous(), request.cu_seqlens_k.contiguous()
-        else:
-            q, k, v, cu_seqlens_q, starts_k, seqlens_k, table = pack(request, self.keep_pages)
-            q, k, v = operands.inputs(q, k, v)
-            options = {**options, "seqused_k": seqlens_k}
-            if table is not None:
-                options["block_table"] = table
-        if self.brings_out:
-            out = torch.zeros_like(q) if q.is_contiguous() else q.new_zeros(q.shape)
-            lse = _FORWARD_INTO(out, q, k, v, cu_seqlens_q, starts_k, *self.arguments, False, **options)
-        else:
-            out, lse, state = _FORWARD(q, k, v, cu_seqlens_q, starts_k, *self.arguments, False, **options)[:3]
-        if request.cu_seqlens_q is None:
-            return *unpack(request, out, lse if operands.keeps_lse else None), state
-        if operands.keeps_lse or not self.brings_out:
-            padding = padding_of(out, cu_seqlens_q)
-            if not self.brings_out:
-                out.masked_fill_(padding.view(-1, 1, 1), 0)
-            if operands.keeps_lse:
-                lse = lse.masked_fill_(padding, torch.inf).contiguous()
-        return out, lse, state
+@dataclass(frozen=True)
+class Flash(Method):
+    operands: Operands
+    title = "flash"
+    has_dropout = takes_groups = True
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+    def is_direct(self, facts: Facts) -> bool:
+        return self.operands.suit(facts) and (is_dense(facts) or has_packed_keys(facts) or bool(facts.page_size))
+
+    def forward(self, request: Request) -> Outputs:
+        if _runs_dense(request):
+            inputs = self.operands.inputs(*normalized(request)[:3])
+            out, lse, state, *_ = aten._flash_attention_forward(*inputs, return_debug_mask=False, **_options(request))
+        else:
+            packing = pack(request, keep_pages=True)
+            table = {} if packing.block_table is None else {"block_table": packing.block_table}
+            out, lse, state, *_ = aten._flash_attention_forward(
+                *self.operands.inputs(*packing[:3]), return_debug_mask=False, seqused_k=packing.seqlens_k, **table,
+                **_options(request, packing.cu_seqlens_q, packing.starts_k),
+            )  # fmt: skip
+            out, lse = unpack(request, zero_padding(out, request.cu_seqlens_q), lse)
+        lse = lse.masked_fill_(lse == torch.inf, -torch.inf) if reads_lse(request) else None
+        return out, lse, state.view(torch.int64) if request.dropout_p else None
+
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
         lse = lse.where(lse != -torch.inf, torch.inf)
-        tensors: Any = request[:3]
-        layout: Any = None, None
-        if not self.dense:
+        inputs, options = request[:3], _options(request)
+        if not _runs_dense(request):
             packing = pack(request)
-            tensors, layout = packing[:3], (packing.cu_seqlens_q, packing.starts_k)
+            inputs, options = packing[:3], _options(request, packing.cu_seqlens_q, packing.starts_k)
             out, lse, dout = out.flatten(0, -3), packed_lse(lse), dout.flatten(0, -3)
         state = lse.new_empty(2, dtype=torch.int64) if request.seed is None else request.seed
-        dq, dk, dv = _BACKWARD(
-            self.operands.fit(dout), *self.operands.inputs(*tensors), self.operands.fit(out), lse.contiguous(), *layout,
-            *self.arguments, state.view(torch.uint64), lse.new_empty((), dtype=torch.uint64), **self.options,
+        dq, dk, dv = aten._flash_attention_backward(
+            *map(self.operands.fit, (dout, *inputs, out)), logsumexp=lse.contiguous(), **options,
+            rng_state=state.view(torch.uint64), unused=lse.new_empty((), dtype=torch.uint64),
         )  # fmt: skip
-        for grad, cu_seqlens in (dq, request.cu_seqlens_q), (dk, request.cu_seqlens_k), (dv, request.cu_seqlens_k):
-            if cu_seqlens is not None:
-                grad.masked_fill_(padding_of(grad, cu_seqlens)[:, None, None], 0)
-        return self.operands.gradients(request, dq, dk, dv)
+        offsets_q, offsets_k = request.cu_seqlens_q, request.cu_seqlens_k
+        return zero_padding(dq, offsets_q), zero_padding(dk, offsets_k), zero_padding(dv, offsets_k)
 
 
-def _follows_pages(facts: Facts) -> bool:
-    return "block_table" in _ARGUMENTS and facts.page_size % _PAGE_MULTIPLE == 0 and facts.cache_leftpad is None
+def _runs_dense(call: AnyCall) -> bool:
+    """The operator takes the number of keys for a window's unbounded side. Only a packed call can claim more."""
+    return is_dense(call) and not (_windowed(call) and call.seqlen_q > call.seqlen_k)
 
 
-def _windowed(facts: AnyCall) -> bool:
-    return facts.window_left >= 0 or facts.window_right > 0
+def _windowed(call: AnyCall) -> bool:
+    return call.window_left >= 0 or call.window_right > 0
 
 
-def _bounds(request: AnyCall) -> tuple[int, int]:
-    # Told that one query is the most, the operator assumes that every sequence has exactly one.
-    max_q = request.seqlen_q if request.cu_seqlens_q is None else max(request.seqlen_q, 2)
-    return max_q, max(request.seqlen_k, request.seqlen_q * _windowed(request))
+def _options(call: AnyCall, offsets_q: Tensor | None = None, offsets_k: Tensor | None = None) -> dict[str, Any]:
+    """The arguments that both passes take."""
+    return {
+        "cum_seq_q": offsets_q,
+        "cum_seq_k": offsets_k,
+        # Told that one query is the most, the operator assumes that every sequence has exactly one.
+        "max_q": call.seqlen_q if call.cu_seqlens_q is None else max(call.seqlen_q, 2),
+        "max_k": max(call.seqlen_k, call.seqlen_q if _windowed(call) else 0),
+        "dropout_p": call.dropout_p,
+        "is_causal": call.window_right == 0,
+        "scale": call.softmax_scale,
+        "window_size_left": call.window_left,
+        "window_size_right": call.window_right or -1,
+    }

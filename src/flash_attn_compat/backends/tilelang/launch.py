@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...core.attention.backend import Kernel
 from ...core.attention.request import AnyCall, Gradients, Request, Result
 from ...core.checks import MAX_SEQLEN
+from ..common.layouts import has_padding
+from ..common.results import finished_gradients
+from ..common.tensors import aligned, narrowed, widened
 from .schedule import Schedule, grain_of
 from .tiles import Tile
 
@@ -39,7 +41,7 @@ class Launcher(Kernel):
             sinks.copy_(request.s_aux)
         self._walk_keys(tile, Schedule(request), q, k, v, sinks, out, lse)
         lse = rearrange(lse.view(request.q.shape[:-1]), "... q head -> ... head q")
-        return Result(_shaped(out, request.out_shape), lse.contiguous())
+        return Result(narrowed(out, request.head_dim_v, out.dtype).view(request.out_shape), lse.contiguous())
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         tile, schedule = self.tiles["dq"], Schedule(request)
@@ -61,8 +63,7 @@ class Launcher(Kernel):
                 grid = tiles * splits * len(tables[0]) * (request.heads // pack)
                 counts = grid, tiles, splits, request.heads, span, pack
                 self.build(tile)(q, k, v, dout, notes, dk, dv, *tables, *counts, *_options(request))
-        dk, dv = ((x[0] if len(x) == 1 else x.sum(0)).to(q.dtype) for x in (dk, dv))
-        return Gradients(*(_shaped(grad, x.shape) for grad, x in zip((dq, dk, dv), request[:3], strict=True)))
+        return finished_gradients(request, dq, *(x[0] if len(x) == 1 else x.sum(0) for x in (dk, dv)))
 
     def _walk_keys(self, tile: Tile, schedule: Schedule, *tensors: Tensor) -> None:
         request, block_k = schedule.request, schedule.grain.block_k
@@ -82,10 +83,8 @@ def _options(request: Request) -> tuple[int, int, int, float, float]:
 
 
 def _tokens(x: Tensor, tile: Tile) -> Tensor:
-    """(tokens, heads, the tile's head size), contiguous and aligned. Channels of zeros change no product."""
-    x = x.detach().flatten(0, -3)
-    x = (x if x.shape[-1] == tile.head_dim else pad(x, (0, tile.head_dim - x.shape[-1]))).contiguous()
-    return x.clone() if x.data_ptr() % _ALIGNMENT else x
+    """(tokens, heads, the tile's head size), contiguous and aligned."""
+    return aligned(widened(x.detach().flatten(0, -3), tile.head_dim).contiguous(), _ALIGNMENT)
 
 
 def _rows(x: Tensor, tile: Tile) -> Tensor:
@@ -94,9 +93,4 @@ def _rows(x: Tensor, tile: Tile) -> Tensor:
 
 def _new_rows(request: Request, q: Tensor) -> Tensor:
     """No kernel visits padding tokens, so where there can be any, they start as zeros."""
-    padded = request.cu_seqlens_q is not None or request.seqused_q is not None
-    return torch.zeros_like(q) if padded else torch.empty_like(q)
-
-
-def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return x[..., : shape[-1]].contiguous().view(shape)
+    return torch.zeros_like(q) if has_padding(request) else torch.empty_like(q)

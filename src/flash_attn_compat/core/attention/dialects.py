@@ -51,8 +51,13 @@ def _from_fp8(request: Request, new: NewTokens | None) -> tuple[Request, NewToke
             if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
                 raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
         new = NewTokens(*[_widen(x, dtype) for x in new])
-    q, qv = request.q.to(dtype), _widen(request.qv, dtype)
-    return replaced(request, q=q, qv=qv, k_scale=_unit_scale(request.k), v_scale=_unit_scale(request.v)), new
+    all_fp8 = request.q.dtype is _FP8 and request.k.dtype is _FP8 and request.v.dtype is _FP8
+    request = replaced(
+        request, q=request.q.to(dtype), qv=_widen(request.qv, dtype),
+        k_scale=_unit_scale(request.k), v_scale=_unit_scale(request.v),
+        fp8_q=all_fp8 and (new is None or new.rotary_cos is None),  # rotated queries no longer fit fp8
+    )  # fmt: skip
+    return request, new
 
 
 def _widen(x: Any, dtype: torch.dtype) -> Any:

@@ -7,28 +7,38 @@ from torch import Tensor
 from ..checks import FLOATS, check_dtype, check_tensor
 from ..dispatch.fields import replaced
 from .dropout_mask import dropout_mask
+from .features import without_gradient
 from .op import ATTENTION, sharding_of
 from .outputs import check_buffer, fa2_lse
 from .request import Gradients, Request, Saved, batch_size, compute_dtype
 from .sequences import locate_tokens
 
 _ROWS = 128  # upstream pads each sequence's rows of softmax_d
+_SHOWN = torch.uint64  # the dtype that marks the rng_state of a forward pass which returned its dropout mask
 
 
 def forward_pass(request: Request, return_softmax: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """FA2's (out, softmax_lse, S_dmask, rng_state)."""
-    request = _portable(request)
-    out, lse, _ = ATTENTION.run(request)
-    mask = dropout_mask(request) if return_softmax and request.dropout_p else out.new_empty(0)
-    rng_state = torch.zeros(2, dtype=torch.int64, device=out.device) if request.seed is None else request.seed
-    return out, fa2_lse(lse), mask, rng_state
+    shows_mask = bool(return_softmax and request.dropout_p)
+    request = _routed_alike(request, shows_mask)
+    out, lse, drawn = ATTENTION.run(request)
+    if request.seed is None:
+        return out, fa2_lse(lse), out.new_empty(0), torch.zeros(2, dtype=torch.int64, device=out.device)
+    if shows_mask:
+        return out, fa2_lse(lse), dropout_mask(request), request.seed.view(_SHOWN)
+    return out, fa2_lse(lse), out.new_empty(0), request.seed if drawn is None else drawn
 
 
 def backward_pass(
     request: Request, dout: Tensor, out: Tensor, lse: Tensor, buffers: tuple[Tensor | None, ...]
 ) -> tuple[Gradients, Tensor]:
     """Fills those of the buffers (dq, dk, dv) that are given. Returns the gradients and upstream's softmax_d."""
-    request = replaced(_portable(request), needs_grad=True)
+    state = request.seed
+    if isinstance(state, Tensor) and state.dtype is _SHOWN:
+        request = _routed_alike(replaced(request, seed=state.view(torch.int64)), shows_mask=request.dropout_p > 0)
+    else:
+        request = _routed_alike(request, shows_mask=False)
+    request = replaced(request, needs_grad=True)
     for name, tensor in ("dout", dout), ("out", out), ("softmax_lse", lse):
         check_tensor(name, tensor)
     if sharding_of(request, dout, out, lse, *buffers) is not None:
@@ -46,10 +56,15 @@ def backward_pass(
     return Gradients(*filled), softmax_d
 
 
-def _portable(request: Request) -> Request:
-    """The two calls are routed separately, so dropout must be the kind that any backend can repeat from the seed."""
-    dropout = request.dropout_p > 0
-    return replaced(request, needs_lse=True, needs_dropout_mask=dropout, seed=request.seed if dropout else None)
+def _routed_alike(request: Request, shows_mask: bool) -> Request:
+    """The two calls are routed separately, and only the kernel that drew a dropout mask can repeat it.
+
+    So with dropout both get the same facts, among them `deterministic`, which only the backward pass is told.
+    """
+    if not request.dropout_p:
+        return replaced(request, needs_lse=True, seed=None)
+    training = not without_gradient(request)
+    return replaced(request, needs_lse=True, needs_grad=training, deterministic=True, needs_dropout_mask=shows_mask)
 
 
 def _softmax_d(request: Request, out: Tensor, dout: Tensor) -> Tensor:

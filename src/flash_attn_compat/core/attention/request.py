@@ -56,6 +56,7 @@ class Call(NamedTuple, Generic[T]):
     needs_grad: bool = False  # a backward pass may follow, on the same backend
     backend: str = ""  # the pin
     dialect: str = ""  # the signature whose names errors use; a key of _DIALECT_LABELS
+    fp8_q: bool = False  # q was widened from fp8, and k and v are fp8 with scales of 1: a kernel may work in fp8
 
     @property
     def batch(self) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..dispatch.fields import Fields
+from ..dispatch.fields import Fields, replaced
 from .request import Request, Result, batch_size, lse_shape, out_shape
 
 Axes = tuple[int | None, int | None]  # where the batch and the heads lie, counted from the last axis
@@ -56,6 +56,9 @@ class Sharding:
             self._localize(field, x, appending) if isinstance(x, Tensor) else x
             for field, x in zip(kind._fields, fields, strict=True)
         ]
+        if "seed" in kind._fields and self.request.dropout_p and self.parts != [1, 1]:
+            # A vendor's kernel would draw from the rank's generator, and never see the shard's own seed.
+            return replaced(kind(*local), needs_dropout_mask=True)
         return kind(*local)
 
     def result(self, local: Result) -> Result:

@@ -1,0 +1,1 @@
+"""What the adapters of vendors' kernels have in common."""
