@@ -91,7 +91,7 @@ def _summary(sweep: list[Record]) -> str:
 
 def _notes(record: Record) -> Iterator[str]:
     if record["backend"] not in (None, "cpu"):
-        yield f"{record['row']} ran on the {record['backend']} backend."
+        yield f"Some rows ran on the {record['backend']} backend; --json says which."
     for peer in record["peers"]:
         if "skipped" in peer:
             yield f"{peer['name']} was skipped: {peer['skipped']}"
