@@ -78,7 +78,7 @@ def test_attention_probabilities(qkv):
 def test_explain_gives_a_reason_for_every_other_backend(qkv):
     route = fa.explain(fa.flash_attn_qkvpacked_func, qkv)
     assert route.backend == "cpu"
-    assert set(route.declined) == {"flash_attn", "tilelang", "npu", "torch", "vanilla"}
+    assert set(route.declined) == {"flash_attn", "tilelang", "npu", "torch", "triton", "vanilla"}
     assert "npu: it runs on npu, and the tensors are on cpu" in str(route)
     route = fa.explain(fa.flash_attn_qkvpacked_func, qkv.double())
     assert route.backend == "vanilla" and "cpu: torch.float64 is not supported" in str(route)

@@ -11,5 +11,5 @@ def _backends(module: str, *vendors: str) -> list[Any]:
     return [import_module(f".{vendor}.{module}", __name__).BACKEND for vendor in vendors]
 
 
-ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "vanilla"))
+ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "triton", "vanilla"))
 DELTA_RULE.use(*_backends("delta_rule", "fla", "npu", "cpu", "vanilla"))

@@ -1,0 +1,1 @@
+"""Our own Triton kernels, for NVIDIA, AMD and Intel GPUs."""

@@ -1,0 +1,118 @@
+"""How tensors and sizes reach a kernel, and how it reads and writes them.
+
+Triton compiles a kernel anew when an integer in a tuple becomes 1, or starts or stops being a multiple of 16. Sizes and
+strides therefore travel multiplied by 16, so that new lengths compile nothing.
+"""
+
+from math import gcd
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def pack(size: int) -> int:
+    return size << 4
+
+
+@triton.jit
+def unpack(size: tl.tensor) -> tl.tensor:
+    return (size >> 4).to(tl.int32)
+
+
+class Tokens(NamedTuple):
+    """A tensor (row, token, head, channel). A packed tensor has a single row, and the rows of a paged one are pages."""
+
+    base: Any
+    row_stride: Any  # this and the next two are packed, and count units
+    token_stride: Any
+    head_stride: Any
+    channel_stride: Any
+    unit: tl.constexpr  # elements. It tells the compiler how wide a load may be
+    channels: tl.constexpr
+    padded: tl.constexpr  # the channels of a tile
+
+
+class Table(NamedTuple):
+    """A small tensor (sequence, column)."""
+
+    base: Any
+    row_stride: Any  # both are packed
+    column_stride: Any
+
+
+def as_tokens(x: Tensor) -> Tokens:
+    *outer, channel_stride = _strides(x, 4)
+    channels = x.shape[-1] if x.dim() else 1
+    unit = gcd(16 // x.itemsize, channels, *outer)
+    # A matrix product needs 16 channels, and an int32 holds eight.
+    padded = max(1 << (channels - 1).bit_length(), 2 if x.dtype == torch.int32 else 16)
+    row, token, head = (pack(stride // unit) for stride in outer)
+    return Tokens(x, row, token, head, channel_stride, *map(tl.constexpr, (unit, channels, padded)))
+
+
+def as_table(x: Tensor) -> Table:
+    return Table(x, *map(pack, _strides(x, 2)))
+
+
+def _strides(x: Tensor, axes: int) -> list[int]:
+    """Those of x broadcast to so many axes."""
+    return [0] * (axes - x.dim()) + [
+        stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
+    ]
+
+
+class Place(NamedTuple):
+    """Where the lines of a tile lie in a tensor. `token` and `mask` are vectors; the others may be scalars."""
+
+    row: Any
+    token: Any
+    head: Any
+    mask: Any  # lines outside it read as zero, and are not written
+
+
+@triton.jit
+def addresses(x: Tokens, at: Place) -> tl.tensor:
+    """Of each line's first channel."""
+    units = at.row.to(tl.int64) * (x.row_stride >> 4) + at.head.to(tl.int64) * (x.head_stride >> 4)
+    return x.base + (units + at.token.to(tl.int64) * (x.token_stride >> 4)) * x.unit
+
+
+@triton.jit
+def _tile(x: Tokens, at: Place) -> tuple[tl.tensor, tl.tensor]:
+    channel = tl.arange(0, x.padded)[None, :]
+    mask = at.mask[:, None]
+    if x.channels < x.padded:
+        mask = mask & (channel < x.channels)
+    return addresses(x, at)[:, None] + channel.to(tl.int64) * x.channel_stride, mask
+
+
+@triton.jit
+def load_tile(x: Tokens, at: Place) -> tl.tensor:
+    pointers, mask = _tile(x, at)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_tile(x: Tokens, at: Place, tile: tl.tensor) -> None:
+    pointers, mask = _tile(x, at)
+    tl.store(pointers, tile.to(x.base.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def load_column(x: Tokens, at: Place) -> tl.tensor:
+    """From a tensor with one channel."""
+    return tl.load(addresses(x, at), mask=at.mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_column(x: Tokens, at: Place, column: tl.tensor) -> None:
+    tl.store(addresses(x, at), column, mask=at.mask)
+
+
+@triton.jit
+def entry(x: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """The address of one."""
+    return x.base + (row.to(tl.int64) * (x.row_stride >> 4) + column.to(tl.int64) * (x.column_stride >> 4))
