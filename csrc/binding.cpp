@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
 
+#include "attention/sequences.h"
 #include "runtime/threads.h"
 
 #ifdef __linux__
@@ -47,49 +48,53 @@ Tensor result_from(nb::handle object) {
     static const nb::handle interned = PyUnicode_InternFromString(#name); \
     return interned;                                                      \
   }())
-#define FAC_TENSOR(name) problem.name = tensor_from(FAC_FIELD(name))
-#define FAC_OPTION(name) problem.name = nb::cast<decltype(problem.name)>(FAC_FIELD(name))
+#define FAC_GET(name) assign(problem.name, FAC_FIELD(name))
 
-Problem problem_from(nb::handle request, nb::sequence sequences, const Tensor& out, nb::handle lse) {
+void assign(Tensor& tensor, nb::handle object) { tensor = tensor_from(object); }
+
+template <class Number>
+void assign(Number& number, nb::handle object) {
+  number = nb::cast<Number>(object);
+}
+
+Problem problem_from(nb::handle request, Index precision, const Tensor& out, nb::handle lse) {
   Problem problem;
-  FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(qv), FAC_TENSOR(block_table);
-  FAC_TENSOR(k_scale), FAC_TENSOR(v_scale), FAC_TENSOR(qk_descale), FAC_TENSOR(v_descale);
-  FAC_TENSOR(alibi_slopes), FAC_TENSOR(s_aux), FAC_TENSOR(block_indices), FAC_TENSOR(block_mask), FAC_TENSOR(seed);
-  FAC_OPTION(softmax_scale), FAC_OPTION(softcap), FAC_OPTION(dropout_p), FAC_OPTION(num_splits);
-  FAC_OPTION(window_left), FAC_OPTION(window_right), FAC_OPTION(attention_chunk), FAC_OPTION(block_q),
-      FAC_OPTION(block_k);
+  FAC_REQUEST_FIELDS(FAC_GET);
+  problem.precision = precision;
   problem.out = out;
   problem.lse = tensor_from(lse);
-  problem.sequences.reserve(nb::len(sequences));
-  for (nb::handle item : sequences) {
-    const auto field = [fields = nb::cast<nb::tuple>(item)](int i) { return nb::cast<Index>(fields[i]); };
-    problem.sequences.push_back({field(0), field(1), field(2), field(3), field(4), field(5)});
-  }
   return problem;
 }
 
-void forward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
+// Both passes return false, with nothing written, if an index would lead out of a tensor.
+
+bool forward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
              nb::handle lse) {
-  const Problem problem = problem_from(request, sequences, result_from(out), lse);
+  Problem problem = problem_from(request, precision, result_from(out), lse);
   const nb::gil_scoped_release release;
+  if (!find_sequences(problem)) return false;
+  clear_padding(problem);
   kernels_named(instruction_set).forward(problem, threads);
+  return true;
 }
 
-void backward(std::string_view instruction_set, int threads, nb::handle request, nb::sequence sequences, nb::handle out,
+bool backward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
               nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv) {
-  Problem problem = problem_from(request, sequences, tensor_from(out), lse);
+  Problem problem = problem_from(request, precision, tensor_from(out), lse);
   problem.dout = tensor_from(dout);
   problem.dq = tensor_from(dq);
   problem.dk = tensor_from(dk);
   problem.dv = tensor_from(dv);
   const nb::gil_scoped_release release;
+  if (!find_sequences(problem)) return false;
   kernels_named(instruction_set).backward(problem, threads);
+  return true;
 }
 
 DeltaProblem delta_problem_from(nb::handle request, nb::list offsets) {
   DeltaProblem problem;
-  FAC_TENSOR(q), FAC_TENSOR(k), FAC_TENSOR(v), FAC_TENSOR(g), FAC_TENSOR(beta), FAC_TENSOR(initial_state);
-  FAC_OPTION(scale), FAC_OPTION(l2norm);
+  FAC_GET(q), FAC_GET(k), FAC_GET(v), FAC_GET(g), FAC_GET(beta), FAC_GET(initial_state);
+  FAC_GET(scale), FAC_GET(l2norm);
   for (nb::handle offset : offsets) problem.offsets.push_back(nb::cast<Index>(offset));
   return problem;
 }

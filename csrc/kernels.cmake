@@ -12,6 +12,7 @@ set(CSRC ${CMAKE_CURRENT_LIST_DIR})
 set(SHARED_SOURCES
   attention/problem.cpp
   attention/schedule.cpp
+  attention/sequences.cpp
   attention/tiles.cpp
   delta_rule/schedule.cpp
   runtime/dispatch.cpp

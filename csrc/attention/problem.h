@@ -17,14 +17,19 @@ struct Slot {
   Index row, token;
 };
 
+constexpr Index kBFloat16Precision = 8, kFloat16Precision = 11, kFloat32Precision = 24;
+
 struct Problem {
   Tensor q, k, v, qv, block_table, k_scale, v_scale, qk_descale, v_descale, alibi_slopes, s_aux;
   Tensor block_indices, block_mask, seed;
+  Tensor cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx;  // read into `sequences`
   Tensor out, lse;  // written by the forward pass, and read by the backward pass. The forward pass can do without lse
   Tensor dout, dq, dk, dv;  // the gradients are contiguous fp32, and are added to
   std::vector<Sequence> sequences;
   double softmax_scale = 1, softcap = 0, dropout_p = 0;
   Index window_left = -1, window_right = -1, attention_chunk = 0, block_q = 0, block_k = 0, num_splits = 0;
+  Index max_seqlen_q = -1, max_seqlen_k = -1;
+  Index precision = kFloat32Precision;  // the significant bits that the output must have, which its type may exceed
 
   FAC_INLINE Index heads_k() const { return k.shape[2]; }
   FAC_INLINE Index group() const { return q.shape[2] / heads_k(); }
@@ -32,7 +37,7 @@ struct Problem {
   FAC_INLINE Index head_dim_v() const { return out.shape[3]; }
   FAC_INLINE bool sparse() const { return block_k > 0; }
 
-  // The twin of core/masking.py's visible_keys. Neither end ever decreases from one query to the next.
+  // The twin of core/attention/masking.py's visible_keys. Neither end ever decreases from one query to the next.
   FAC_INLINE Range visible_keys(const Sequence& sequence, Index query) const {
     const Index diagonal = query + sequence.seqlen_k - sequence.seqlen_q;
     Range keys{0, sequence.seqlen_k};
@@ -52,5 +57,14 @@ struct Problem {
 
   void locate(const Sequence& sequence, Range keys, Slot* slots) const;
 };
+
+// Applies FIELD to the name of each field that comes from the Request.
+#define FAC_REQUEST_FIELDS(FIELD)                                                                                 \
+  FIELD(q), FIELD(k), FIELD(v), FIELD(qv), FIELD(block_table), FIELD(k_scale), FIELD(v_scale), FIELD(qk_descale), \
+      FIELD(v_descale), FIELD(alibi_slopes), FIELD(s_aux), FIELD(block_indices), FIELD(block_mask), FIELD(seed),  \
+      FIELD(cu_seqlens_q), FIELD(cu_seqlens_k), FIELD(seqused_q), FIELD(seqused_k), FIELD(cache_leftpad),         \
+      FIELD(cache_batch_idx), FIELD(softmax_scale), FIELD(softcap), FIELD(dropout_p), FIELD(window_left),         \
+      FIELD(window_right), FIELD(attention_chunk), FIELD(block_q), FIELD(block_k), FIELD(num_splits),             \
+      FIELD(max_seqlen_q), FIELD(max_seqlen_k)
 
 }  // namespace fac

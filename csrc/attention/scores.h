@@ -29,7 +29,7 @@ class ScoreRules {
     scale = problem.softmax_scale * (descale ? load_scalar(descale, descale.at(0, 0, sequence, head_k)) : 1);
     plain = scale > 1e-20f && !softcap_ && !problem.alibi_slopes;
     to_log2 = plain ? scale * kLog2E : kLog2E;
-    coarse = problem.out.dtype == Dtype::bfloat16;
+    coarse = problem.precision <= kBFloat16Precision;
   }
 
   FAC_INLINE void describe(Row& row, Index query, Index head) const {

@@ -14,8 +14,10 @@ struct Tile {
 
 class TileWalk {
  public:
-  // Tiles lie within `keys`, hold at most `tile_size` of them, and never span two sparse blocks.
+  // Tiles lie within `keys`, hold at most `tile_size` of them, and never span two sparse blocks. Where one
+  // starts does not depend on `queries`, so that a row has the same bits among any other rows.
   TileWalk(const Problem& problem, Index sequence, Index head_k, Range queries, Range keys, Index tile_size);
+  ~TileWalk();
 
   const Tile* next();
 
@@ -29,6 +31,7 @@ class TileWalk {
   const Sequence& sequence_;
   const Range queries_;
   Range keys_;
+  const Index least_key_;
   std::vector<Range> visible_;  // by query
   // For block_indices: the queries that select block b are selecting_[starts_[b - first_block_]] onwards.
   Index first_block_ = 0;

@@ -14,6 +14,7 @@ using Fast = WordList<Int16Pair>;  // the addition that follows vpmaddwd has por
 }  // namespace avx2_traits
 
 constexpr int kRegisters = 16;
+constexpr bool kScalesByExponent = false;
 
 FAC_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 FAC_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }

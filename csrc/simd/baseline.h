@@ -17,6 +17,8 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 
+constexpr bool kScalesByExponent = false;
+
 // A NaN in b comes through; one in a does not.
 FAC_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 FAC_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }

@@ -110,19 +110,32 @@ inline Index element_bytes(Dtype dtype) {
 }
 
 template <class Format>
-void load_row_as(const char* row, Index stride, Index channels, float* out) {
+__attribute__((noinline)) void load_row_slowly(const char* row, Index stride, Index channels, float* out) {
   constexpr Index kBytes = kElementBytes<Format>;
-  Index c = 0;
-  if (stride == kBytes) {
-    for (; c + kLanes <= channels; c += kLanes) store(out + c, Format::load(row, c) * kUnit<Format>);
-  }
   constexpr Index kPerElement = kBytes * 8 / Format::kBits;
-  for (; c < channels; c += kLanes) {
+  for (Index c = 0; c < channels; c += kLanes) {
     char gathered[8 * kLanes] = {};
     const Index first = c / kPerElement, end = ceil_div(std::min<Index>(c + kLanes, channels), kPerElement);
     for (Index i = first; i < end; ++i) std::memcpy(gathered + (i - first) * kBytes, row + i * stride, kBytes);
     store(out + c, Format::load(gathered, c % kPerElement) * kUnit<Format>);
   }
+}
+
+template <class Format>
+FAC_INLINE void load_row_as(const char* row, Index stride, Index channels, float* out) {
+  const Index last = channels - kLanes;
+  if (stride != kElementBytes<Format> || last < 0 || last * Format::kBits % 8) {
+    return load_row_slowly<Format>(row, stride, channels, out);
+  }
+  Index c = 0;
+  for (; c < last; c += kLanes) {
+    const Floats x = Format::load(row, c) * kUnit<Format>;
+    keep_in_order(x);  // or the compiler would call memcpy
+    store(out + c, x);
+  }
+  // The last vector ends with the row, and so may overlap the one before it.
+  store(out + c, Floats{});
+  store(out + last, Format::load(row, last) * kUnit<Format>);
 }
 
 // Reads `channels` values along x's last axis, whatever its stride. Zeros fill the last vector.
@@ -139,13 +152,16 @@ FAC_INLINE float load_scalar(const Tensor& x, const char* address) {
 }
 
 template <class Format>
-void store_row_as(char* row, Index channels, const float* values, float factor) {
+FAC_INLINE void store_row_as(char* row, Index channels, const float* values, float factor) {
   constexpr Index kBytes = kElementBytes<Format>;
-  Index c = 0;
-  for (; c + kLanes <= channels; c += kLanes) store(row + c * kBytes, Format::narrow(load(values + c) * factor));
-  if (c == channels) return;
-  const auto last = Format::narrow(load(values + c) * factor);
-  std::memcpy(row + c * kBytes, &last, (channels - c) * kBytes);
+  const auto narrowed = [&](Index c) FAC_LAMBDA { return Format::narrow(load(values + c) * factor); };
+  const Index last = channels - kLanes;
+  if (last < 0) {
+    const auto all = narrowed(0);
+    return void(std::memcpy(row, &all, channels * kBytes));
+  }
+  for (Index c = 0; c < last; c += kLanes) store(row + c * kBytes, narrowed(c));
+  store(row + last * kBytes, narrowed(last));
 }
 
 // Writes values * factor to a contiguous row of x. `values` is read in whole vectors.

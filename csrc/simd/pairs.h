@@ -54,11 +54,18 @@ FAC_INLINE float quantize(const float* values, Index count, Int16Pair* out) {
 FAC_INLINE void load_pairs(const Tensor& x, const char* row, Index channels, void* words) {
   uint16_t* out = static_cast<uint16_t*>(words);
   Index c = 0;
-  if (x.stride[3] == 2) {
-    for (; c + 2 * kLanes <= channels; c += 2 * kLanes) store(out + c, read<Words>(row + 2 * c));
-    if (c == channels) return;
+  if (const Index last = channels - 2 * kLanes; x.stride[3] == 2 && last >= 0) {
+    for (; c < last; c += 2 * kLanes) {
+      const Words pairs = read<Words>(row + 2 * c);
+      keep_in_order(pairs);  // or the compiler would call memcpy
+      store(out + c, pairs);
+    }
     store(out + c, Words{});
-    return void(std::memcpy(out + c, row + 2 * c, 2 * (channels - c)));
+    return store(out + last, read<Words>(row + 2 * last));
+  }
+  if (x.stride[3] == 2) {
+    store(out, Words{});
+    return void(std::memcpy(out, row, 2 * channels));
   }
   for (; c < round_up(channels, 2 * kLanes); ++c) out[c] = c < channels ? read<uint16_t>(row + c * x.stride[3]) : 0;
 }

@@ -43,6 +43,10 @@ struct WordList {
   static constexpr bool kHas = (std::is_same_v<Word, Other> || ...);
 };
 
+// An instruction set with kScalesByExponent defines these: x less the nearest integer, and x * 2^n for a whole n.
+Floats fraction_of(Floats x);
+Floats times_exp2(Floats x, Floats n);
+
 template <class To, class From>
 FAC_INLINE To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));

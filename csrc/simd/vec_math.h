@@ -21,24 +21,28 @@ FAC_INLINE void set_each(Floats (&x)[Count], Value value) {
   }
 }
 
-// Turns x into its fraction f, so that 2^x = power * (1 + f * slope).
-template <bool Coarse = false, int Count>
-FAC_INLINE void split_exp2(Floats (&x)[Count], Floats (&power)[Count], Floats (&slope)[Count]) {
+// (2^f - 1) / f, for f from -1/2 to 1/2. These are minimax fits.
+template <bool Coarse, int Count>
+FAC_INLINE void exp2_slope(const Floats (&f)[Count], Floats (&slope)[Count]) {
+  if constexpr (Coarse) {
+    set_each(slope, [&](int i) FAC_LAMBDA { return f[i] * 0.05500896f + 0.24221103f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.69328293f; });
+  } else {
+    set_each(slope, [&](int i) FAC_LAMBDA { return f[i] * 0.00133335385f + 0.00966624542f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.0555050021f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.240223513f; });
+    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.693147144f; });
+  }
+}
+
+// Turns x into its fraction f, so that 2^x = power * 2^f.
+template <int Count>
+FAC_INLINE void split_exp2(Floats (&x)[Count], Floats (&power)[Count]) {
   // Adding this rounds x to an integer, and leaves its biased exponent in the low bits. At -127 those are zero.
   constexpr float kBiased = kRounder + 127;
   set_each(x, [&](int i) FAC_LAMBDA { return maximum(splat(-127.0f), x[i]); });
   set_each(power, [&](int i) FAC_LAMBDA { return x[i] + kBiased; });
   set_each(x, [&](int i) FAC_LAMBDA { return x[i] - (power[i] - kBiased); });
-  // Minimax fits on [-1/2, 1/2].
-  if constexpr (Coarse) {
-    set_each(slope, [&](int i) FAC_LAMBDA { return x[i] * 0.05500896f + 0.24221103f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.69328293f; });
-  } else {
-    set_each(slope, [&](int i) FAC_LAMBDA { return x[i] * 0.00133335385f + 0.00966624542f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.0555050021f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.240223513f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * x[i] + 0.693147144f; });
-  }
   set_each(power, [&](int i) FAC_LAMBDA { return bits_as<Floats>(bits_as<Words>(power[i]) << 23); });
 }
 
@@ -46,10 +50,20 @@ FAC_INLINE void split_exp2(Floats (&x)[Count], Floats (&power)[Count], Floats (&
 // Coarse is within 1.1e-4, which is 1/35 of the rounding of a bf16.
 template <bool Coarse = false, int Count>
 FAC_INLINE void exp2_each(Floats (&x)[Count]) {
-  Floats power[Count], slope[Count];
-  split_exp2<Coarse>(x, power, slope);
-  set_each(x, [&](int i) FAC_LAMBDA { return x[i] * slope[i] + 1.0f; });
-  set_each(x, [&](int i) FAC_LAMBDA { return x[i] * power[i]; });
+  Floats whole[Count], slope[Count];
+  if constexpr (kScalesByExponent) {
+    Floats fraction[Count];
+    set_each(fraction, [&](int i) FAC_LAMBDA { return fraction_of(x[i]); });
+    set_each(whole, [&](int i) FAC_LAMBDA { return x[i] - fraction[i]; });
+    exp2_slope<Coarse>(fraction, slope);
+    set_each(x, [&](int i) FAC_LAMBDA { return fraction[i] * slope[i] + 1.0f; });
+    set_each(x, [&](int i) FAC_LAMBDA { return times_exp2(x[i], whole[i]); });
+  } else {
+    split_exp2(x, whole);
+    exp2_slope<Coarse>(x, slope);
+    set_each(x, [&](int i) FAC_LAMBDA { return x[i] * slope[i] + 1.0f; });
+    set_each(x, [&](int i) FAC_LAMBDA { return x[i] * whole[i]; });
+  }
 }
 
 FAC_INLINE Floats exp2(Floats x) {
@@ -62,7 +76,8 @@ FAC_INLINE Floats exp2(Floats x) {
 FAC_INLINE Floats tanh(Floats x) {
   const Words sign = bits_as<Words>(x) & 0x80000000u;
   Floats fraction[] = {bits_as<Floats>(bits_as<Words>(x) ^ sign) * (-2 * kLog2E)}, power[1], slope[1];
-  split_exp2(fraction, power, slope);
+  split_exp2(fraction, power);
+  exp2_slope<false>(fraction, slope);
   const Floats below_one = fraction[0] * slope[0] * power[0] + (power[0] - 1.0f);
   return bits_as<Floats>(bits_as<Words>(below_one / (-2.0f - below_one)) ^ sign);
 }

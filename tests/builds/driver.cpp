@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "attention/sequences.h"
 #include "runtime/kernels.h"
 
 namespace fac {
@@ -76,11 +77,10 @@ class Fields {
 
 Problem attention_from(Fields& fields) {
   Problem problem;
-  GET(q), GET(k), GET(v), GET(qv), GET(block_table), GET(k_scale), GET(v_scale), GET(qk_descale), GET(v_descale);
-  GET(alibi_slopes), GET(s_aux), GET(block_indices), GET(block_mask), GET(seed), GET(sequences);
-  GET(out), GET(lse), GET(dout), GET(dq), GET(dk), GET(dv);
-  GET(softmax_scale), GET(softcap), GET(dropout_p), GET(num_splits);
-  GET(window_left), GET(window_right), GET(attention_chunk), GET(block_q), GET(block_k);
+  FAC_REQUEST_FIELDS(GET);
+  GET(precision), GET(out), GET(lse), GET(dout), GET(dq), GET(dk), GET(dv);
+  if (!find_sequences(problem)) throw std::invalid_argument("bad index");
+  if (!problem.dout) clear_padding(problem);
   return problem;
 }
 

@@ -23,13 +23,13 @@ class Driver:
     def instruction_sets(self):
         return self.names
 
-    def forward(self, instruction_set, _, request, sequences, out, lse):
-        inputs = {**request._asdict(), "sequences": sequences}
-        self._call("forward", instruction_set, inputs, {"out": out, "lse": lse})
+    def forward(self, instruction_set, _, request, precision, out, lse):
+        inputs = {**request._asdict(), "precision": precision}
+        return self._call("forward", instruction_set, inputs, {"out": out, "lse": lse})
 
-    def backward(self, instruction_set, _, request, sequences, out, lse, dout, dq, dk, dv):
-        inputs = {**request._asdict(), "sequences": sequences, "out": out, "lse": lse, "dout": dout}
-        self._call("backward", instruction_set, inputs, {"dq": dq, "dk": dk, "dv": dv})
+    def backward(self, instruction_set, _, request, precision, out, lse, dout, dq, dk, dv):
+        inputs = {**request._asdict(), "precision": precision, "out": out, "lse": lse, "dout": dout}
+        return self._call("backward", instruction_set, inputs, {"dq": dq, "dk": dk, "dv": dv})
 
     def delta_rule(self, instruction_set, _, request, offsets, out, final_state):
         inputs = {**request._asdict(), "offsets": [[offset] for offset in offsets]}
@@ -61,11 +61,12 @@ class Driver:
         self.process.stdin.flush()
         returned = {name: self.process.stdout.read(len(_memory(x))) for name, x in fields.items()}
         error = self._line()
-        assert not error, error
+        assert error in ("", "bad index"), error
         for name, data in returned.items():
             if name in outputs:
                 _memory(fields[name]).raw = data
             assert _memory(fields[name]).raw == data, f"the kernel wrote to {name}"
+        return not error
 
     def _line(self):
         line = self.process.stdout.readline()

@@ -52,7 +52,7 @@ def test_spoilt_calls(driver, seeds, make_call):
 
 
 @pytest.mark.parametrize("driver", ["address-avx2"], indirect=True)
-def test_one_key_too_many_is_reported(driver):
+def test_one_value_too_few_is_reported(driver):
     x = torch.ones(1, 5, 1, 8)
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        driver.forward("avx2", 1, Request(x, x, x), [(0, 0, 5, 0, 0, 6)], x.clone(), None)
+        driver.forward("avx2", 1, Request(x, x, x[:, :4]), 24, x.clone(), None)

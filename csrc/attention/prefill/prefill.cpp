@@ -1,20 +1,30 @@
+// Chooses the Word in which a task's products run. That depends on the call's types and on the task's own sequence.
 #include "attention/forward.h"
-#include "attention/forward_pass.h"
-#include "attention/prefill/packed.h"
-#include "attention/prefill/rounded.h"
+#include "attention/prefill/pass.h"
 
 namespace fac::FAC_ISA {
+namespace {
 
-RunTask prefill_for(const Problem& problem) {
+void prefill(const Problem& problem, const Task& task, const Task* next, float* partials) {
   if constexpr (kBrings<Bf16Pair>) {
-    if (problem.k.dtype == Dtype::bfloat16 && problem.v.dtype == Dtype::bfloat16)
-      return ForwardPass<PackedProducts<Bf16Pair>>::run;
+    const bool bfloat16 = problem.k.dtype == Dtype::bfloat16 && problem.v.dtype == Dtype::bfloat16;
+    if (bfloat16) return PrefillPass<Bf16Pair>::run(problem, task, next, partials);
   }
   if constexpr (kBrings<Int16Pair> && kFast<Int16Pair>) {
-    if (RoundedProducts::can_run(problem)) return ForwardPass<RoundedProducts>::run;
+    // With few queries or keys, rounding takes longer than it saves.
+    const Sequence& sequence = problem.sequences[task.sequence];
+    const bool pays = std::min(sequence.seqlen_q * problem.group(), sequence.seqlen_k) >= 64;
+    if (pays && problem.precision <= kFloat16Precision &&
+        problem.head_dim() + problem.head_dim_v() <= kMostRoundedDepth) {
+      return PrefillPass<Int16Pair>::run(problem, task, next, partials);
+    }
   }
-  if constexpr (kBrings<float>) return ForwardPass<PackedProducts<float>>::run;
-  return FAC_BASE::prefill_for(problem);
+  if constexpr (kBrings<float>) return PrefillPass<float>::run(problem, task, next, partials);
+  FAC_BASE::prefill_for(problem)(problem, task, next, partials);
 }
+
+}  // namespace
+
+RunTask prefill_for(const Problem&) { return prefill; }
 
 }  // namespace fac::FAC_ISA

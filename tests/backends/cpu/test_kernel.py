@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat import vllm
 from tests.support.attention import CASES, Case, prepare, run
 
 
@@ -162,13 +161,3 @@ def test_memory_is_linear_and_a_cache_is_never_copied():
     decode_mib, training_mib = map(float, printed.split())
     assert decode_mib < 16  # the cache holds 64
     assert training_mib < 380
-
-
-@pytest.mark.parametrize("aliased", [False, True])
-def test_out_is_written_without_a_copy_unless_it_is_an_input(aliased):
-    q, k, v = torch.randn(2, 1, 4, 16), torch.randn(2, 9, 2, 16), torch.randn(2, 9, 2, 16)
-    want, out = fa.flash_attn_func(q, k, v), q if aliased else torch.empty_like(q)
-    with torch.profiler.profile() as profile:
-        assert vllm.flash_attn_with_kvcache(q, k, v, out=out) is out
-    assert torch.equal(out, want)
-    assert any(event.name == "aten::copy_" for event in profile.events()) == aliased

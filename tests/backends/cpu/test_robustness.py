@@ -13,7 +13,6 @@ import torch
 from flash_attn_compat import flash_attn_func, flash_attn_with_kvcache
 from flash_attn_compat.backends import cpu
 from flash_attn_compat.core.attention.request import Request
-from flash_attn_compat.core.attention.sequences import Sequence
 from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.support import attention as conformance
 from tests.support import delta_rule as linear
@@ -126,18 +125,16 @@ def test_a_cache_of_more_than_2_31_elements(huge_zeros, index, queries):
 
 
 def test_outputs_and_gradients_of_more_than_2_31_elements(huge_zeros):
-    """The public functions would fill 50 GB, so this gives the extension just the last of the packed sequences."""
-    tokens, shape = 50, (2**24 + 100, 2, 64)
-    q, k, v, dout, out, dq, dk, dv = (huge_zeros(*shape, dtype=torch.float32) for _ in range(8))
-    small = [x[-tokens:].normal_()[None].clone().requires_grad_() for x in (q, k, v)]
+    """The public functions would fill 50 GB, so this gives the extension tensors whose few tokens lie far apart."""
+    tokens = 50
+    q, k, v, dout, out, dq, dk, dv = (huge_zeros(tokens, 2**20, 64, dtype=torch.float32)[None, :, :2] for _ in range(8))
+    small = [x.normal_().clone().requires_grad_() for x in (q, k, v)]
     expected = flash_attn_func(*small, softmax_scale=0.1, backend="vanilla")
-    gradients = torch.autograd.grad(expected, small, dout[-tokens:].normal_()[None])
+    gradients = torch.autograd.grad(expected, small, dout.normal_())
 
-    sequences = [Sequence(*(0, shape[0] - tokens, tokens) * 2)]
-    call = cpu.instruction_set(), 2, Request(q, k, v, softmax_scale=0.1), sequences, out, torch.empty(2, shape[0])
-    cpu.extension.kernels.forward(*call)
-    cpu.extension.kernels.backward(*call, dout, dq, dk, dv)
-    torch.testing.assert_close([x[None, -tokens:] for x in (out, dq, dk, dv)], [expected, *gradients])
+    call = cpu.instruction_set(), 2, Request(q, k, v, softmax_scale=0.1), 24, out, torch.empty(1, 2, tokens)
+    assert cpu.extension.kernels.forward(*call) and cpu.extension.kernels.backward(*call, dout, dq, dk, dv)
+    torch.testing.assert_close([out, dq, dk, dv], [expected, *gradients])
 
 
 @pytest.mark.parametrize("seqlen", [1, 40])

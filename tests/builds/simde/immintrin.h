@@ -33,6 +33,18 @@ union Parts {
 FAC_EMULATED __m512 max_ps(__m512 a, __m512 b) { return simde_mm512_max_ps(a, b); }
 FAC_EMULATED __m512 min_ps(__m512 a, __m512 b) { return simde_mm512_min_ps(a, b); }
 
+// Only as the kernels use them: to the nearest integer, and with a whole exponent.
+FAC_EMULATED __m512 reduce_ps(__m512 a, int) {
+  for (int i = 0; i < 16; ++i) a[i] = __builtin_isinf(a[i]) ? 0 : a[i] - __builtin_rintf(a[i]);
+  return a;
+}
+
+FAC_EMULATED __m512 scalef_ps(__m512 a, __m512 n) {
+  for (int i = 0; i < 16; ++i)
+    a[i] = n[i] != n[i] ? n[i] : __builtin_ldexpf(a[i], n[i] < -999 ? -999 : n[i] > 999 ? 999 : n[i]);
+  return a;
+}
+
 FAC_EMULATED __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   return simde_mm512_dpbf16_ps(sum, simde__m512bh(a), simde__m512bh(b));
 }
@@ -107,6 +119,9 @@ inline void stream_ps(void* address, __m512 a) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_stream_ps emulated::stream_ps
+#define _mm512_scalef_ps emulated::scalef_ps
+#undef _mm512_reduce_ps
+#define _mm512_reduce_ps emulated::reduce_ps
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(a, rounding) emulated::cvtps_ph<rounding>(a)
 

@@ -1,5 +1,7 @@
 """Attention on the extension: allocating its results, and calling it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ...core.attention.features import FEATURES
 from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import sequences
 from . import extension
+
+_LOWERED_PRECISION = {"high": 11, "tf32": 11, "medium": 8, "bf16": 8}
 
 
 class Cpu(Backend):
@@ -22,25 +26,33 @@ class Cpu(Backend):
         return extension.load_error
 
     def forward(self, request: Request) -> Result:
-        q, found = request.q, sequences(request)
-        out, lse = q.new_empty(request.out_shape), None
-        if request.needs_lse or request.needs_grad:
-            lse = q.new_full(request.lse_shape, -torch.inf, dtype=torch.float32)
-        # The extension leaves padding as it finds it.
-        if request.seqused_q is not None:
-            out.zero_()
-        elif request.cu_seqlens_q is not None and (used := found[-1].q_start + found[-1].seqlen_q) < q.shape[0]:
-            out[used:] = 0
+        q, keeps_lse = request.q, request.needs_lse or request.needs_grad
+        out = q.new_empty(request.out_shape)
+        lse = q.new_empty(request.lse_shape, dtype=torch.float32) if keeps_lse else None
         if request.k_scale is not None or request.v_scale is not None:
             request = request._replace(k=_exportable(request.k), v=_exportable(request.v))
-        extension.kernels.forward(extension.instruction_set(), torch.get_num_threads(), request, found, out, lse)
+        _run(extension.kernels.forward, request, out, lse)
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in (request.q, request.k, request.v)]
-        settings = extension.instruction_set(), torch.get_num_threads()
-        extension.kernels.backward(*settings, request, sequences(request), out, lse, dout, *sums)
+        _run(extension.kernels.backward, request, out, lse, dout, *sums)
         return Gradients(*(x.to(request.q.dtype) for x in sums))
+
+
+def _run(kernel: Callable[..., bool], request: Request, *tensors: Tensor | None) -> None:
+    if not kernel(extension.instruction_set(), torch.get_num_threads(), request, _precision(request.q.dtype), *tensors):
+        sequences(request)  # finds the same bad index, and names it
+        raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
+
+
+def _precision(dtype: torch.dtype) -> int:
+    """The significant bits that a result must have. For fp32, the matmul precision may lower them."""
+    if dtype != torch.float32:
+        return 8 if dtype == torch.bfloat16 else 24
+    # Since PyTorch 2.9 each device has a setting, and asking for the common one raises if they differ.
+    matmul = getattr(torch.backends.mkldnn, "matmul", None)
+    return _LOWERED_PRECISION.get(matmul.fp32_precision if matmul else torch.get_float32_matmul_precision(), 24)
 
 
 def _exportable(stored: Tensor) -> Tensor:

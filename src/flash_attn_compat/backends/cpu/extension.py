@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ...core.dispatch.torch_private import library_path
+
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_ISA"
 
 kernels: Any = None
@@ -19,7 +21,7 @@ except ImportError as error:
     load_error = f"its C++ extension is missing ({error}); install GCC or Clang, then reinstall flash_attn_compat"
 else:
     # Looking the symbol up through PyTorch's own module finds the OpenMP runtime that it uses, and loads no other.
-    _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    _parallel = getattr(ctypes.CDLL(library_path), "GOMP_parallel", None) if library_path else None
     if _parallel is not None:
         kernels.share_openmp_pool(ctypes.cast(_parallel, ctypes.c_void_p).value)
 

@@ -1,0 +1,73 @@
+// The rows that go through one tile of keys together.
+#pragma once
+
+#include "attention/prefetch.h"
+#include "attention/scores.h"
+#include "matmul/matmul.h"
+
+namespace fac::FAC_ISA {
+
+constexpr Index kRowsPerBlock = 48;
+
+// Rows an odd number of cache lines apart spread over all cache sets.
+constexpr Index spread_stride(Index words) { return (ceil_div(words, 16) | 1) * 16; }
+
+// The keys of a tile. One panel of their values is then about the size of L1.
+template <class Word>
+constexpr Index kTileKeys = std::min(kMostTileKeys, 8192 / kPanel * kPerWord<Word>);
+
+constexpr Index kLine = spread_stride(kMostTileKeys);
+
+struct PrefillRow : Row {
+  enum { kWaiting, kStarted, kFinished } stage;  // only a started row has the fields below
+  float max;                                     // the largest score so far; a product if the rules are plain
+  double total;                                  // the sum of the weights so far
+  void* q;                                       // in the form that the products want
+  float* out;                                    // the weighted sum of values so far
+};
+
+struct RowBlock {
+  Index count;
+  Index first_key;  // of the tile
+  Range columns;    // the part of the tile that any of these rows sees
+  float* lines;     // [row][kLine]: products, and then weights
+  PrefillRow* rows[kRowsPerBlock];
+  Range seen[kRowsPerBlock];
+  alignas(64) float max[kRowsPerBlock];
+  alignas(64) float rescale[kRowsPerBlock];  // what the earlier tiles' sums shrink by
+  alignas(64) float total[kRowsPerBlock];    // of this tile's weights
+  Prefetcher ahead;
+
+  FAC_INLINE float* line(Index i) const { return lines + i * kLine; }
+
+  // For `multiply`.
+  FAC_INLINE auto prefetching() {
+    return [this]() FAC_LAMBDA { ahead.step(); };
+  }
+};
+
+// Some of a block's rows, by their numbers in it.
+struct RowSubset {
+  Index count = 0;
+  int32_t numbers[kRowsPerBlock];
+
+  FAC_INLINE void add(Index number) { numbers[count++] = number; }
+  FAC_INLINE Index operator[](Index i) const { return numbers[i]; }
+};
+
+FAC_INLINE void copy_words(const void* from, Index words, void* to) {
+  for (Index byte = 0; byte < 4 * words; byte += sizeof(Words)) {
+    const Words vector = read<Words>(static_cast<const char*>(from) + byte);
+    keep_in_order(vector);  // or the compiler would call memcpy, which takes longer to start than this does to finish
+    store(static_cast<char*>(to) + byte, vector);
+  }
+}
+
+FAC_INLINE void clear_floats(float* to, Index count) {
+  for (Index c = 0; c < count; c += kLanes) {
+    keep_in_order(Floats{});  // likewise for memset
+    store(to + c, Floats{});
+  }
+}
+
+}  // namespace fac::FAC_ISA

@@ -1,0 +1,211 @@
+// A task of the forward pass in which many rows meet each key. For each head, each tile of keys and each block of rows:
+// multiply, softmax, multiply.
+#pragma once
+
+#include "attention/prefill/long_sums.h"
+#include "attention/prefill/rounded.h"
+#include "attention/results.h"
+#include "attention/tiles.h"
+
+namespace fac::FAC_ISA {
+
+// A row is read just before its first tile and written just after its last, so that memory works while we multiply.
+template <class Word>
+class PrefillPass {
+  static constexpr bool kRounds = std::is_same_v<Word, Int16Pair>;
+  using Keys = std::conditional_t<kRounds, RoundedKeys<Word>, PackedKeys<Word>>;
+  using Values = std::conditional_t<kRounds, RoundedValues<Word>, PackedValues<Word>>;
+
+ public:
+  // `next` is the task that this thread will probably run after this one, if any.
+  static void run(const Problem& problem, const Task& task, const Task* next, float* partials) {
+    PrefillPass pass(problem, task, partials);
+    for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
+      const bool last = head_k + 1 == task.heads_k.end;
+      pass.next_ = !last ? &task : next && !next->direct ? next : nullptr;
+      pass.next_head_k_ = !last ? head_k + 1 : next ? next->heads_k.first : 0;
+      pass.run_head(head_k);
+    }
+  }
+
+ private:
+  PrefillPass(const Problem& problem, const Task& task, float* partials)
+      : problem_(problem),
+        task_(task),
+        sequence_(problem.sequences[task.sequence]),
+        partials_(partials),
+        group_(problem.group()),
+        count_(task.queries.size() * group_),
+        reader_(problem, sequence_, scratch_),
+        keys_(reader_, kTileKeys<Word>, scratch_),
+        values_(reader_, kTileKeys<Word>, scratch_),
+        long_sums_(problem, task, count_, scratch_),
+        query_words_(round_up(keys_.query_words(), kLanes)),
+        state_floats_(spread_stride(query_words_ + reader_.value_floats())),
+        rows_(scratch_.take<PrefillRow>(count_)),
+        fresh_(scratch_.take<float>(count_ * state_floats_)),
+        freed_(scratch_.take<float*>(count_)) {
+    block_.lines = scratch_.take<float>(kRowsPerBlock * kLine);
+  }
+
+  void run_head(Index head_k) {
+    const ScoreRules rules(problem_, task_.sequence, head_k);
+    head_k_ = head_k;
+    PrefillRow* row = rows_;
+    for (Index query = task_.queries.first; query < task_.queries.end; ++query) {
+      for (Index head = head_k * group_; head < (head_k + 1) * group_; ++head, ++row) {
+        rules.describe(*row, query, head);
+        row->stage = PrefillRow::kWaiting;
+      }
+    }
+    finished_ = 0;
+    TileWalk walk(problem_, task_.sequence, head_k, task_.queries, task_.keys, kTileKeys<Word>);
+    while (const Tile* tile = walk.next()) run_tile(rules, *tile);
+    if (finished_ < count_) finish_other_rows(rules);
+  }
+
+  void run_tile(const ScoreRules& rules, const Tile& tile) {
+    reader_.start_tile(head_k_, tile.keys);
+    keys_.pack();
+    values_.pack();
+    for (Index first = 0, listed = tile.rows.size(); first < listed; first += block_.count) {
+      gather_block(rules, tile, {first, std::min(first + kRowsPerBlock, listed)});
+      look_ahead(tile, {first, first + block_.count});
+      if constexpr (kRounds) {
+        keys_.multiply_into(block_, rules.scale);
+      } else {
+        keys_.multiply_into(block_);
+      }
+      softmax<Word>(rules, block_);
+      values_.add_to_outputs(block_);
+      for (Index i = 0; i < block_.count; ++i) {
+        PrefillRow& row = *block_.rows[i];
+        row.max = block_.max[i];
+        row.total = row.total * block_.rescale[i] + block_.total[i];
+        if (ends_within(row, tile)) finish(rules, row);
+      }
+    }
+  }
+
+  void gather_block(const ScoreRules& rules, const Tile& tile, Range listed) {
+    PrefillRow* started[kRowsPerBlock];
+    Index starting = 0;
+    const Range keys = tile.keys;
+    Range columns{keys.size(), 0};
+    for (Index i = 0; i < listed.size(); ++i) {
+      const Index number = tile.rows[listed.first + i];
+      PrefillRow& row = rows_[number];
+      if (row.stage == PrefillRow::kWaiting) {
+        start(*(started[starting++] = &row), keys.first);
+      } else if (long_sums_) {
+        long_sums_.enter(number, row, keys.first, rules.to_log2);
+      }
+      const Range seen = columns_seen(row, keys);
+      columns = {std::min(columns.first, seen.first), std::max(columns.end, seen.end)};
+      block_.rows[i] = &row;
+      block_.seen[i] = seen;
+      block_.max[i] = row.max;
+    }
+    block_.count = listed.size();
+    block_.first_key = keys.first;
+    block_.columns = columns;
+    if (starting) keys_.load_queries(started, starting);
+  }
+
+  // Those that see no key, and those whose last visible block was not selected.
+  void finish_other_rows(const ScoreRules& rules) {
+    for (Index r = 0; r < count_; ++r) {
+      if (rows_[r].stage == PrefillRow::kFinished) continue;
+      if (const Index ahead = r + kRowsAhead; ahead < count_) {
+        prefetch_row(problem_.out, slot_of(rows_[ahead]), rows_[ahead].head);
+      }
+      if (rows_[r].stage == PrefillRow::kWaiting) start(rows_[r], 0);
+      finish(rules, rows_[r]);
+    }
+  }
+
+  FAC_INLINE bool ends_within(const Row& row, const Tile& tile) const {
+    return std::min(row.visible.end, task_.keys.end) <= tile.keys.end;
+  }
+
+  FAC_INLINE Slot slot_of(const Row& row) const { return {sequence_.q_row, sequence_.q_start + row.query}; }
+
+  FAC_INLINE void start(PrefillRow& row, Index key) {
+    // The memory of a finished row is still in cache.
+    float* state = freed_count_ ? freed_[--freed_count_] : std::exchange(fresh_, fresh_ + state_floats_);
+    row.stage = PrefillRow::kStarted;
+    row.q = state;
+    row.out = state + query_words_;
+    row.max = std::numeric_limits<float>::lowest();
+    row.total = 0;
+    clear_floats(row.out, reader_.value_floats());
+    if (long_sums_) long_sums_.start(&row - rows_, key);
+  }
+
+  FAC_INLINE void finish(const ScoreRules& rules, PrefillRow& row) {
+    if (long_sums_) long_sums_.finish(&row - rows_, row, rules.to_log2);
+    if (task_.partial < 0) {
+      write_row(problem_, rules, task_.sequence, row.query, row.head, row.out, row.max, row.total);
+    } else {
+      const Index floats = partial_floats(problem_), number = (head_k_ - task_.heads_k.first) * count_ + (&row - rows_);
+      float* partial = partials_ + (task_.partial + number) * floats;
+      copy_words(row.out, floats - 2, partial);
+      partial[floats - 2] = row.max;
+      partial[floats - 1] = row.total;
+    }
+    row.stage = PrefillRow::kFinished;
+    freed_[freed_count_++] = static_cast<float*>(row.q);
+    ++finished_;
+  }
+
+  // Lists what to fetch during a block: its outputs, the next block's queries, and its share of the next tile.
+  void look_ahead(const Tile& tile, Range listed) {
+    Prefetcher& ahead = block_.ahead;
+    const Index all = tile.rows.size();
+    const bool last_tile = tile.keys.end >= task_.keys.end;
+    ahead.clear();
+    for (Index i = 0; i < block_.count; ++i) {
+      const PrefillRow& row = *block_.rows[i];
+      if (ends_within(row, tile)) ahead.add(problem_.out, slot_of(row), row.head);
+    }
+    // After a tile's last block come the rows that a later tile starts, or the next head's.
+    for (Index i = listed.end; i < listed.end + kRowsPerBlock; ++i) {
+      const Index r = i < all ? tile.rows[i] : tile.rows[all - 1] + 1 + i - all;
+      if (r >= count_) break;
+      if (rows_[r].stage == PrefillRow::kWaiting) ahead.add(problem_.q, slot_of(rows_[r]), rows_[r].head);
+    }
+    if (last_tile && next_ && listed.end == all) {
+      const Range queries = next_->queries;
+      ahead.add_queries(problem_, problem_.sequences[next_->sequence], next_head_k_,
+                        queries.within({0, queries.first + ceil_div(kRowsPerBlock, group_)}));
+    }
+    if (!problem_.sparse() && (!last_tile || next_)) {
+      const Task& of = last_tile ? *next_ : task_;
+      const Index from = last_tile ? of.keys.first : tile.keys.end;
+      const Range keys = of.keys.within({from, from + kTileKeys<Word>});
+      ahead.add_keys(problem_, problem_.sequences[of.sequence], last_tile ? next_head_k_ : head_k_,
+                     {from + keys.size() * listed.first / all, from + keys.size() * listed.end / all});
+    }
+    ahead.spread_over(ceil_div(block_.count, kTileRows) *
+                      (ceil_div(block_.columns.size(), kPanel) + ceil_div(problem_.head_dim_v(), kPanel)));
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  const Sequence& sequence_;
+  float* const partials_;
+  const Index group_, count_;  // the rows of one head
+  Scratch scratch_;
+  Reader reader_;
+  Keys keys_;
+  Values values_;
+  const LongSums long_sums_;
+  const Index query_words_, state_floats_;
+  PrefillRow* const rows_;
+  float *fresh_, **const freed_;
+  Index freed_count_ = 0, finished_ = 0, head_k_ = 0, next_head_k_ = 0;
+  const Task* next_ = nullptr;  // with next_head_k_, what follows this head
+  RowBlock block_;
+};
+
+}  // namespace fac::FAC_ISA

@@ -1,0 +1,104 @@
+#include "attention/sequences.h"
+
+#include <limits>
+
+namespace fac {
+namespace {
+
+Index element(const Tensor& x, Index i) { return x.integer(0, 0, 0, i); }
+
+// Reads `x[i]` into `value` if there is an x. It must be from 0 to `most`.
+bool read_up_to(const Tensor& x, Index i, Index most, Index& value) {
+  if (x) value = element(x, i);
+  return !x || (0 <= value && value <= most);
+}
+
+// Each offset is read once, so that another thread cannot change it between the check and the use.
+class Offsets {
+ public:
+  Offsets(const Tensor& offsets, Index total) : offsets_(offsets), total_(total) {}
+
+  bool starts_at_zero() const { return !offsets_ || element(offsets_, 0) == 0; }
+
+  // Moves on to sequence i.
+  bool next(Index i, Index& start, Index& length) {
+    start = end_;
+    if (!read_up_to(offsets_, i + 1, total_, end_) || end_ < start) return false;
+    length = end_ - start;
+    return true;
+  }
+
+ private:
+  const Tensor& offsets_;
+  const Index total_;
+  Index end_ = 0;
+};
+
+// Servers free the pages before the first key that any query sees.
+bool has_its_pages(const Problem& problem, const Sequence& sequence) {
+  const Index first = problem.visible_keys(sequence, 0).first, page_size = problem.k.shape[1];
+  if (!sequence.seqlen_q || first >= sequence.seqlen_k) return true;
+  const Index end = ceil_div(sequence.k_start + sequence.seqlen_k, page_size);
+  for (Index column = (sequence.k_start + first) / page_size; column < end; ++column) {
+    const Index page = problem.block_table.integer(0, 0, sequence.k_row, column);
+    if (page < 0 || page >= problem.k.shape[0]) return false;
+  }
+  return true;
+}
+
+Index longest_allowed(Index max_seqlen, const Tensor& block_mask, int axis, Index block_size) {
+  const Index most = max_seqlen < 0 ? std::numeric_limits<Index>::max() : max_seqlen;
+  return block_mask ? std::min(most, block_mask.shape[axis] * block_size) : most;
+}
+
+}  // namespace
+
+bool find_sequences(Problem& problem) {
+  const Problem& p = problem;
+  const Tensor& table = p.block_table;
+  const Index batch = p.cu_seqlens_q ? p.cu_seqlens_q.shape[3] - 1 : p.q.shape[0];
+  const Index capacity = p.k.shape[1] * table.shape[3], k_rows = table ? table.shape[2] : p.k.shape[0];
+  const Index most_q = longest_allowed(p.max_seqlen_q, p.block_mask, 2, p.block_q);
+  const Index most_k = longest_allowed(p.max_seqlen_k, p.block_mask, 3, p.block_k);
+  // Beside a table, the offsets of the keys give only their lengths.
+  Offsets queries(p.cu_seqlens_q, p.q.shape[1]);
+  Offsets keys(p.cu_seqlens_k, table ? std::numeric_limits<Index>::max() : capacity);
+  if (!queries.starts_at_zero() || !keys.starts_at_zero()) return false;
+
+  problem.sequences.resize(batch);
+  for (Index i = 0; i < batch; ++i) {
+    Sequence& s = problem.sequences[i];
+    s = {p.cu_seqlens_q ? 0 : i, 0, p.q.shape[1], p.cu_seqlens_k && !table ? 0 : i, 0, capacity};
+    if (p.cu_seqlens_q && !queries.next(i, s.q_start, s.seqlen_q)) return false;
+    if (p.cu_seqlens_k && !(keys.next(i, s.k_start, s.seqlen_k) && s.seqlen_k <= capacity)) return false;
+    if (table) s.k_start = 0;
+    Index leftpad = 0;
+    if (!read_up_to(p.seqused_q, i, s.seqlen_q, s.seqlen_q) || !read_up_to(p.seqused_k, i, s.seqlen_k, s.seqlen_k) ||
+        !read_up_to(p.cache_batch_idx, i, k_rows - 1, s.k_row) ||
+        !read_up_to(p.cache_leftpad, i, s.seqlen_k, leftpad)) {
+      return false;
+    }
+    s.k_start += leftpad;
+    s.seqlen_k -= leftpad;
+    if (s.seqlen_q > most_q || s.seqlen_k > most_k || (table && !has_its_pages(p, s))) return false;
+  }
+  return true;
+}
+
+void clear_padding(const Problem& problem) {
+  const Tensor &out = problem.out, &lse = problem.lse;
+  const Index row_bytes = out.shape[3] * (out.dtype == Dtype::float32 ? 4 : 2), count = problem.sequences.size();
+  const float no_keys = -std::numeric_limits<float>::infinity();
+  for (Index i = 0; i < count; ++i) {
+    const Sequence& s = problem.sequences[i];
+    const Index end = problem.cu_seqlens_q && i + 1 < count ? problem.sequences[i + 1].q_start : out.shape[1];
+    for (Index token = s.q_start + s.seqlen_q; token < end; ++token) {
+      for (Index head = 0; head < out.shape[2]; ++head) {
+        std::memset(out.at(s.q_row, token, head), 0, row_bytes);
+        if (lse) std::memcpy(lse.at(0, s.q_row, head, token), &no_keys, sizeof no_keys);
+      }
+    }
+  }
+}
+
+}  // namespace fac
