@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ..after_import import after_import
 from .callers import Function, for_program, wrap
 from .gpu import GPU, converting
+from .private import finished_work
 
 _BACKENDS = {"npu": "hccl", "xpu": "xccl"}  # and gloo for the rest
 
@@ -25,6 +27,12 @@ def patch() -> None:
         wrap(dist, name, converting(GPU.place, "device", 3))
     for wrapper in converting(_indices, "device_ids", 2), converting(_bound_device, "output_device", 3):
         wrap(torch.nn.parallel.DistributedDataParallel, "__init__", wrapper)
+    if GPU.real.type not in _BACKENDS:
+        wrap(dist, "all_reduce", _averaging)
+        for name in "all_gather_into_tensor", "all_gather_single":
+            wrap(dist, name, _flattening)
+        for name in "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single":
+            for_program(dist, name, _reduce_scatter)
     after_import("torch.distributed.device_mesh", _patch_meshes)
     after_import("torch.distributed.fsdp", _patch_fsdp)
 
@@ -42,6 +50,39 @@ def _bound_device(device: Any) -> Any:
 
 def _indices(devices: Any) -> Any:
     return [GPU.index(device) for device in devices] if devices and GPU.indexed else None
+
+
+def _averaging(real: Function) -> Function:
+    """Gloo in older releases of PyTorch has no average."""
+
+    def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+        if op != dist.ReduceOp.AVG:
+            return real(tensor, op=op, group=group, async_op=async_op)
+        real(tensor, group=group)
+        tensor.detach().div_(dist.get_world_size(group))
+        return finished_work([tensor]) if async_op else None
+
+    return all_reduce
+
+
+def _flattening(real: Function) -> Function:
+    """NCCL takes its buffers as flat, where gloo compares their shapes."""
+
+    def all_gather(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+        return real(output_tensor.view(-1), input_tensor.reshape(-1), group=group, async_op=async_op)
+
+    return all_gather
+
+
+def _reduce_scatter(
+    output: Tensor, input: Any = None, op: Any = None, group: Any = None, async_op: bool = False, input_list: Any = None
+) -> Any:
+    """Gloo's own compares shapes too, and gives no future."""
+    parts = [input] if isinstance(input, Tensor) else input or input_list
+    whole = torch.cat([part.detach().flatten() for part in parts])
+    dist.all_reduce(whole, dist.ReduceOp.SUM if op is None else op, group)
+    output.detach().copy_(whole.view(dist.get_world_size(group), *output.shape)[dist.get_rank(group)])
+    return finished_work([output]) if async_op else None
 
 
 def _patch_meshes(device_mesh: Any) -> None:

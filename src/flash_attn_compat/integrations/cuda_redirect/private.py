@@ -11,7 +11,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils._device import DeviceContext, _device_constructors
 
 from ..after_import import after_import
-from .callers import Function, for_program, is_program, wrap
+from .callers import Function, for_all, for_program, is_program, wrap
 from .gpu import GPU, converting
 from .placement import FACTORIES
 
@@ -38,6 +38,16 @@ def patch() -> None:
             if operator := _find_builtin(real):
                 _register_builtin(new, operator)
     after_import("torch._dynamo", _patch_dynamo)
+    # FSDP refuses to broadcast a module that is on the CPU, which gloo can do.
+    check = "_check_module_states_for_sync_module_states"
+    after_import("torch.distributed.fsdp._init_utils", lambda module: for_all(module, check, lambda states: None))
+
+
+def finished_work(result: list[torch.Tensor]) -> Any:
+    """What a collective returns with `async_op=True`, for one that has been done already."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)
 
 
 def _patch_dynamo(dynamo: Any) -> None:
