@@ -60,7 +60,7 @@ def main():
         losses.append(loss.item())
     dist.barrier(device_ids=[rank] if CUDA else None)
     if rank == 0:
-        print(losses)
+        print(*losses)
     dist.destroy_process_group()
 
 

@@ -1,0 +1,36 @@
+"""What programs ask of NCCL and gloo alone would refuse, and FSDP."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+dist.init_process_group("cpu:gloo,cuda:nccl")
+rank, group = dist.get_rank(), dist.new_group([0, 1], backend="nccl")
+torch.cuda.set_device(rank)
+mine = torch.arange(4.0, device="cuda") + 2 * rank
+
+mean = mine.clone()
+dist.all_reduce(mean, dist.ReduceOp.AVG, async_op=True).get_future().wait()
+assert mean.tolist() == [1, 2, 3, 4]
+
+part = torch.empty(2, device="cuda")
+dist.reduce_scatter_tensor(part, mine.view(2, 2), op=dist.ReduceOp.AVG, group=group, async_op=True).get_future().wait()
+assert part.tolist() == [[1, 2], [3, 4]][rank]
+dist.reduce_scatter(part, list(mine.chunk(2)), async_op=True).wait()
+assert part.tolist() == [[2, 4], [6, 8]][rank]
+
+stacked = torch.empty(2, 2, device="cuda")
+dist.all_gather_into_tensor(stacked, part)
+assert stacked.tolist() == [[2, 4], [6, 8]]
+
+torch.manual_seed(rank)
+first = FullyShardedDataParallel(nn.Linear(4, 2), device_id=rank, sync_module_states=True)
+dist.all_gather_into_tensor(stacked, first(mean).detach())
+assert torch.equal(*stacked)
+
+second = fully_shard(nn.Linear(4, 2, device="cuda"), mesh=init_device_mesh("cuda", (2,)))
+second(mine).sum().backward()
+assert second.weight.is_cuda and second.weight.grad.full_tensor().tolist() == [[1, 2, 3, 4]] * 2
+dist.destroy_process_group()

@@ -1,0 +1,51 @@
+"""A program's own Triton kernels, in the interpreter."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@triton.autotune([triton.Config({"BLOCK": size}, num_warps=4) for size in (16, 32)], key=["n"])
+@triton.jit
+def gate(x_ptr, y_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, y = tl.load(x_ptr + at, at < n), tl.load(y_ptr + at, at < n)
+    tl.store(out_ptr + at, tl.where(x > y, x * y, -x + 0.5), at < n)
+
+
+@triton.jit
+def reduced_product(x_ptr, y_ptr, out_ptr):
+    at = tl.arange(0, 16)
+    x, y = (tl.load(x_ptr + 16 * at[:, None] + at), tl.load(y_ptr + 16 * at[:, None] + at))
+    tl.store(out_ptr + at, tl.max(tl.dot(x, y), 1) + tl.sum(x, 1) + tl.max(y, 1) + tl.sum(tl.cumsum(y, 1), 1))
+
+
+def gated(x, y):
+    out = torch.empty_like(x)
+    with torch.cuda.device(x.device):
+        gate[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, out, x.numel())
+    return out
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_autotuned_kernel(dtype):
+    x, y = torch.randn(2, 50, dtype=dtype, device=triton.runtime.driver.active.get_active_torch_device())
+    assert x.is_cuda
+    torch.testing.assert_close(gated(x, y), torch.where(x > y, x * y, 0.5 - x))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_and_reductions(dtype):
+    x, y = torch.randint(-2, 3, (2, 16, 16), device="cuda").float()  # exact in every dtype
+    out = torch.empty(16, device="cuda")
+    reduced_product[(1,)](x.to(dtype), y.to(dtype), out)
+    assert torch.equal(out, (x @ y).amax(1) + x.sum(1) + y.amax(1) + y.cumsum(1).sum(1))
+
+
+def test_a_kernel_inside_compiled_code():
+    x, y = torch.randn(2, 50, device="cuda")
+    compiled = torch.compile(lambda x, y: gated(x + 1, y) * 2, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, y), gated(x + 1, y) * 2)
