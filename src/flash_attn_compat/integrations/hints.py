@@ -27,7 +27,7 @@ _HINTS = [
     ),
     _Hint(
         "fa3",
-        r"No module named 'flash_attn_(interface|3)'",
+        r"No module named 'flash_attn_(interface|3)'|FlashAttention3 has been toggled on",
         "this code imports FlashAttention-3, which is served only on request",
     ),
     _Hint("redirect_cuda", _NO_CUDA, "this code assumes CUDA, and can be run on another device"),

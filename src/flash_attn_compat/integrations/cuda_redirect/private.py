@@ -21,6 +21,9 @@ def patch() -> None:
     wrap(torch._C._nn, "_parse_to", converting(GPU.place, "device", 0))
     wrap(DeviceContext, "__init__", converting(GPU.place, "device", 1))
 
+    # `with torch.cuda.device(...)` in compiled code, where nothing depends on the index.
+    for name in "_exchange_device", "_maybe_exchange_device":
+        for_all(torch.cuda, name, lambda index: GPU.current)
     # Megatron sets its generators' states through these.
     for_program(torch.cuda, "_lazy_init", lambda: None)
     for_program(torch.cuda, "_lazy_call", lambda function, **options: function())

@@ -8,8 +8,9 @@ import torch
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, driver
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from ..after_import import after_import
 from .callers import Function, wrap
 from .gpu import GPU
 
@@ -20,6 +21,10 @@ def patch() -> None:
         wrap(InterpreterBuilder, name, _through_fp32)
     for name in "cast_impl", "create_fp_to_fp":
         wrap(InterpreterBuilder, name, _cast)
+    for operations in ReduceOps, ScanOps:
+        wrap(operations, "apply_impl", _reducing_in_fp32)
+    # torch.compile would trace the interpreter itself.
+    after_import("torch._dynamo", lambda dynamo: wrap(InterpretedFunction, "run", torch.compiler.disable))
     # There is nothing to time, and every configuration gives the same result.
     wrap(Autotuner, "prune_configs", lambda real: lambda self, kwargs: real(self, kwargs)[:1])
     wrap(Autotuner, "_bench", lambda real: lambda self, *args, **kwargs: [0.0] * 3)
@@ -55,6 +60,17 @@ def _through_fp32(real: Function) -> Function:
         return _narrowed(result.data) if _is_bf16(last) and result.data.dtype.kind == "f" else result
 
     return compute
+
+
+def _reducing_in_fp32(real: Function) -> Function:
+    def reduce(operation: Any, tensors: tuple[Any, ...]) -> Any:
+        if not any(x.dtype == tl.bfloat16 for x in tensors):
+            return real(operation, tensors)
+        results = real(operation, tuple(x.to(tl.float32) if x.dtype == tl.bfloat16 else x for x in tensors))
+        results = results if isinstance(results, list | tuple) else [results]
+        return [result.to(x.dtype) for result, x in zip(results, tensors, strict=True)]
+
+    return reduce
 
 
 def _cast(real: Function) -> Function:

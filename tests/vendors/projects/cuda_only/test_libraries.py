@@ -17,7 +17,7 @@ TOKENS = torch.arange(10)[None]
 def llama(tmp_path_factory):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
-    LlamaForCausalLM(LlamaConfig(64, **sizes, initializer_range=0.5)).save_pretrained(path := tmp_path_factory.mktemp("m"))
+    LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes, initializer_range=0.5)).save_pretrained(path := tmp_path_factory.mktemp("m"))
     return lambda attention, **options: AutoModelForCausalLM.from_pretrained(path, attn_implementation=attention, **options)
 
 
@@ -52,8 +52,9 @@ def test_diffusers_offloading():
 
 
 def test_scgpt(monkeypatch):
-    # Its top level imports the whole of scanpy and torchtext, which the model does not use.
-    monkeypatch.setitem(sys.modules, "scgpt", util.module_from_spec(util.find_spec("scgpt")))
+    # Their __init__ files import the whole of scanpy and torchtext, which the model does not use.
+    for package in "scgpt", "scgpt.model":
+        monkeypatch.setitem(sys.modules, package, util.module_from_spec(util.find_spec(package)))
     build = import_module("scgpt.model.model").TransformerModel
     fast, eager = (
         build(20, 32, 2, 32, 2, vocab={"<pad>": 0}, dropout=0, use_fast_transformer=flash).to("cuda")
