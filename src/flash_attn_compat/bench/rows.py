@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import fa3
-from . import layers, models, workloads
+from . import layers, models, redirected, workloads
 from .routed import beside_flash_attn
 from .shapes import Shape
 from .sweep import SHAPES
@@ -125,6 +125,13 @@ MODEL_ROWS = _in_both_dtypes(
         Shape(8192, 9, 3, 64),
         ("SDPA", "SDPA, static cache", "eager"),
         "SmolLM2-135M, one token after {shape.tokens}",
+    ),
+    _model(
+        "model-redirect-cuda",
+        redirected.decode,
+        Shape(128, 9, 3, 64),
+        ("written for the CPU",),
+        "SmolLM2-135M with CUDA redirected, one token after {shape.tokens}",
     ),
     _model(
         "model-ragged",

@@ -15,6 +15,9 @@ from .callers import Function, for_all, for_program, is_program, wrap
 from .gpu import GPU, converting
 from .placement import FACTORIES
 
+# `torch.compiler.disable` imports dynamo at once, and Triton's import may itself be part of dynamo's.
+uncompiled = torch._disable_dynamo
+
 
 def patch() -> None:
     # `Module.to`, and the default device of both `set_default_device` and `with torch.device(...)`.

@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, driver
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
-from ..after_import import after_import
 from .callers import Function, wrap
 from .gpu import GPU
+from .private import uncompiled
 
 
 def patch() -> None:
@@ -24,7 +24,7 @@ def patch() -> None:
     for operations in ReduceOps, ScanOps:
         wrap(operations, "apply_impl", _reducing_in_fp32)
     # torch.compile would trace the interpreter itself.
-    after_import("torch._dynamo", lambda dynamo: wrap(InterpretedFunction, "run", torch.compiler.disable))
+    wrap(InterpretedFunction, "run", uncompiled)
     # There is nothing to time, and every configuration gives the same result.
     wrap(Autotuner, "prune_configs", lambda real: lambda self, kwargs: real(self, kwargs)[:1])
     wrap(Autotuner, "_bench", lambda real: lambda self, *args, **kwargs: [0.0] * 3)

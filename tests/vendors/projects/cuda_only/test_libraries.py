@@ -17,8 +17,12 @@ TOKENS = torch.arange(10)[None]
 def llama(tmp_path_factory):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
-    LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes, initializer_range=0.5)).save_pretrained(path := tmp_path_factory.mktemp("m"))
-    return lambda attention, **options: AutoModelForCausalLM.from_pretrained(path, attn_implementation=attention, **options)
+    LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes, initializer_range=0.5)).save_pretrained(
+        path := tmp_path_factory.mktemp("m")
+    )
+    return lambda attention, **options: AutoModelForCausalLM.from_pretrained(
+        path, attn_implementation=attention, **options
+    )
 
 
 @pytest.mark.parametrize("device_map", ["auto", "cuda", {"": 0}])
@@ -33,7 +37,9 @@ def test_generation(llama, device_map):
 @pytest.mark.parametrize("options", [{"bf16": True, "tf32": True}, {"fp16": True, "gradient_checkpointing": True}])
 def test_trainer(llama, tmp_path, options):
     arguments = TrainingArguments(tmp_path, max_steps=1, report_to=[], **options)
-    trainer = Trainer(llama("flash_attention_2"), arguments, train_dataset=[{"input_ids": TOKENS[0], "labels": TOKENS[0]}])
+    trainer = Trainer(
+        llama("flash_attention_2"), arguments, train_dataset=[{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
+    )
     assert trainer.accelerator.device.type == "cuda"
     assert trainer.train().training_loss == pytest.approx(llama("eager")(TOKENS, labels=TOKENS).loss.item(), rel=0.02)
 
@@ -43,7 +49,9 @@ def test_diffusers_offloading():
     pipeline = DDPMPipeline(UNet2DModel(4, layers_per_block=1, **blocks), DDPMScheduler())
 
     def image(device):
-        return pipeline(generator=torch.Generator(device).manual_seed(0), num_inference_steps=2, output_type="np").images
+        return pipeline(
+            generator=torch.Generator(device).manual_seed(0), num_inference_steps=2, output_type="np"
+        ).images
 
     expected = image("cpu")
     assert (pipeline.to("cuda").device.type, (image("cuda") == expected).all()) == ("cuda", True)
