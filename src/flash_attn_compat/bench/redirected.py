@@ -13,11 +13,13 @@ from .shapes import Shape
 from .timing import Call
 from .workloads import Workload
 
-_step: Call  # in the worker
+_STEPS = 16  # in one call, because the other process's idle threads spin for some milliseconds after its turn
+
+_generate: Call  # in the worker
 
 
 def decode(shape: Shape) -> Workload:
-    """One step of generation. Our time includes sending the logits back from the other process."""
+    """Our time includes sending the logits back from the other process."""
     worker = ProcessPoolExecutor(1, get_context("spawn"), _start, (shape, torch.get_num_threads()))
     return Workload(
         lambda: torch.from_numpy(worker.submit(_logits).result()).to(shape.dtype),
@@ -28,16 +30,17 @@ def decode(shape: Shape) -> Workload:
 def _build(shape: Shape, device: str) -> Call:
     torch.manual_seed(0)
     with torch.device(device):
-        return models.decode(shape).ours
+        step = models.decode(shape).ours
+    return lambda: [step() for _ in range(_STEPS)][-1]
 
 
 def _start(shape: Shape, threads: int) -> None:
-    global _step
+    global _generate
     torch.set_num_threads(threads)
     redirect("cpu", hopper=False)
-    _step = _build(shape, "cuda")
+    _generate = _build(shape, "cuda")
 
 
 @torch.no_grad()
 def _logits() -> Any:
-    return _step().float().numpy()
+    return _generate().float().numpy()

@@ -131,7 +131,7 @@ MODEL_ROWS = _in_both_dtypes(
         redirected.decode,
         Shape(128, 9, 3, 64),
         ("written for the CPU",),
-        "SmolLM2-135M with CUDA redirected, one token after {shape.tokens}",
+        "SmolLM2-135M with CUDA redirected, 16 tokens after {shape.tokens}",
     ),
     _model(
         "model-ragged",

@@ -67,6 +67,29 @@ def test_pytorch_and_the_router_see_the_truth():
     assert not torch.overrides.has_torch_function((q,))  # which would turn off PyTorch's fast paths
 
 
+def test_a_mode_of_the_programs_own_does_not_mislead_the_router():
+    class Relay(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    q = torch.ones(1).cuda()
+    with Relay():
+        assert (q.device.type, as_seen_by("flash_attn_compat", "q.device.type", q=q)) == ("cuda", "cpu")
+
+
+def test_the_programs_own_operators_and_subclasses():
+    @torch.library.custom_op("program::fill", mutates_args=(), device_types="cuda")
+    def fill(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return torch.full_like(x, 2, device=device)
+
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args, **kwargs: NotImplemented)
+
+    x = torch.ones(1).cuda()
+    assert fill(x, x.device).item() == 2
+    assert torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, device=x.device).is_cpu
+
+
 def test_threads():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: torch.ones(1, device="cuda").is_cuda and torch.cuda.is_available()).result()

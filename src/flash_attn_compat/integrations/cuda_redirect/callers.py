@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dis import opname
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -15,18 +15,30 @@ _TOLD_THE_TRUTH = (
     "safetensors.", "tilelang.", "torch_npu.", "torchao.", "torchaudio.", "torchvision.", "triton.", "xformers.",
     "transformers.generation.continuous_batching.", "transformers.integrations.moe.",
 )  # fmt: skip
+_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 
 
 def is_program(module_globals: dict[str, Any]) -> bool:
     return not f"{module_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
 
 
-def program_asks() -> bool:
+def program_asks(depth: int = 1) -> bool:
     """Whether the function that calls this one was called by the program."""
-    frame = sys._getframe(1).f_back
+    frame = sys._getframe(depth).f_back
     while frame and "__name__" not in frame.f_globals:  # code under `eval` or `exec` belongs to whoever runs it
         frame = frame.f_back
     return frame is None or is_program(frame.f_globals)
+
+
+def program_reads() -> bool:
+    """The same for a property, which may also be read for someone else while the program is making a call.
+
+    torch.compile's guards do that, and so does a `__torch_function__` that passes on what it is given.
+    """
+    if not program_asks(depth=2):
+        return False
+    frame = sys._getframe(2)
+    return opname[frame.f_code.co_code[frame.f_lasti]] in _READS or "getattr" in frame.f_code.co_names
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> None:
@@ -53,7 +65,7 @@ def show(module: ModuleType, values: dict[str, Any]) -> None:
 
     def attribute(name: str) -> property:
         def read(module: ModuleType) -> Any:
-            return values[name] if program_asks() and _is_reading(sys._getframe(1)) else vars(module)[name]
+            return values[name] if program_reads() else vars(module)[name]
 
         def write(module: ModuleType, value: Any) -> None:
             values[name] = vars(module)[name] = value
@@ -62,14 +74,6 @@ def show(module: ModuleType, values: dict[str, Any]) -> None:
 
     attributes = {name: attribute(name) for name in values if name in vars(module)}
     module.__class__ = type("module", (type(module),), attributes)
-
-
-def _is_reading(frame: FrameType) -> bool:
-    """torch.compile's guards read attributes from C++, when the frame on top is the program's but is making a call."""
-    code = frame.f_code
-    return (
-        opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") or "getattr" in code.co_names
-    )
 
 
 def stand_in(real: type, build: Function) -> type:

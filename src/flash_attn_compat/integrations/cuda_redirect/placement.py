@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .callers import Function, for_program, program_asks, show, stand_in, wrap
+from .callers import Function, for_program, program_asks, program_reads, show, stand_in, wrap
 from .gpu import GPU, converting, names_cuda
 
 # Each takes `device` by keyword, and most take `pin_memory`.
@@ -69,11 +69,11 @@ def _shown(x: Tensor) -> torch.device:
 
 
 def _device(x: Tensor) -> torch.device:
-    return _shown(x) if program_asks() else _real_device(x)
+    return _shown(x) if program_reads() else _real_device(x)
 
 
 def _is_cuda(x: Tensor) -> bool:
-    return program_asks() and _shown(x).type == "cuda"
+    return program_reads() and _shown(x).type == "cuda"
 
 
 def _new_device(*args: Any, **kwargs: Any) -> torch.device:

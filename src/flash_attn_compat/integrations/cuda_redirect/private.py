@@ -24,6 +24,9 @@ def patch() -> None:
     wrap(torch._C._nn, "_parse_to", converting(GPU.place, "device", 0))
     wrap(DeviceContext, "__init__", converting(GPU.place, "device", 1))
 
+    # A tensor subclass passes on the device that it was shown.
+    for_wrappers = converting(GPU.place, "device")(torch.Tensor._make_wrapper_subclass)
+    torch.Tensor._make_wrapper_subclass = staticmethod(for_wrappers)  # type: ignore[method-assign]
     # `with torch.cuda.device(...)` in compiled code, where nothing depends on the index.
     for name in "_exchange_device", "_maybe_exchange_device":
         for_all(torch.cuda, name, lambda index: GPU.current)

@@ -9,11 +9,9 @@ from typing import Any, NoReturn
 import psutil
 import torch
 import torch.cuda.nccl
-import torch.nn.attention
 
-from ..after_import import after_import
-from .callers import Function, for_all, for_program, show, stand_in, wrap
-from .gpu import GPU, converting
+from .callers import Function, for_all, for_program, show, stand_in
+from .gpu import GPU
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -139,31 +137,6 @@ class _Graph:
     __init__ = _refuse_graph
 
 
-def _refusing_cuda_sources(real: Function) -> Function:
-    def build(name: str, *args: Any, **kwargs: Any) -> Any:
-        sources = kwargs.get("sources", args[:1])
-        inline = real.__name__ == "load_inline" and (kwargs.get("cuda_sources") or any(args[1:2]))
-        if real.__name__ == "CUDAExtension" or kwargs.get("with_cuda") or inline or ".cu'" in repr(sources):
-            raise NotImplementedError(
-                f"the CUDA extension {name!r} cannot be redirected to {GPU.real}. Turn on the program's plain PyTorch "
-                "path, which is usually an option that turns fused or custom kernels off."
-            )
-        return real(name, *args, **kwargs)
-
-    return build
-
-
-def _refuse_extensions(cpp_extension: Any) -> None:
-    for name in "load", "load_inline", "CUDAExtension":
-        wrap(cpp_extension, name, _refusing_cuda_sources)
-
-
-def _with_math(backends: Any) -> list[Any]:
-    """A choice among CUDA's attention kernels may leave this device with none."""
-    listed = backends if isinstance(backends, list | tuple) else [backends]
-    return list(dict.fromkeys([*listed, torch.nn.attention.SDPBackend.MATH]))
-
-
 def patch() -> None:
     memory, stream = _Memory(), Stream()
     on_cpu = GPU.real.type == "cpu"
@@ -234,9 +207,3 @@ def patch() -> None:
     for_program(torch.backends.cudnn, "is_available", _always(True))
     for_program(torch.backends.cudnn, "version", _always(91000))
     for_program(torch.cuda.nccl, "version", _always((2, 27, 3)))
-    for_program(torch.backends.cuda, "preferred_linalg_library", _nothing)
-    for_program(torch.backends.cuda, "enable_math_sdp", _nothing)
-    wrap(torch.nn.attention, "sdpa_kernel", converting(_with_math, "backends", 0))
-    after_import("torch.utils.cpp_extension", _refuse_extensions)
-    # transformers fetches the Hub's compiled kernels for the device that it is shown.
-    after_import("kernels", lambda kernels: wrap(kernels, "kernelize", converting(GPU.kind, "device")))

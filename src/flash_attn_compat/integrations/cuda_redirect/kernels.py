@@ -1,0 +1,52 @@
+"""A program's choice among CUDA's kernels, and the kernels that it brings."""
+
+from typing import Any
+
+import torch
+import torch.nn.attention
+
+from ..after_import import after_import
+from .callers import Function, for_program, wrap
+from .gpu import GPU, converting
+
+
+def patch() -> None:
+    for_program(torch.backends.cuda, "preferred_linalg_library", lambda *args, **kwargs: None)
+    for_program(torch.backends.cuda, "enable_math_sdp", lambda *args, **kwargs: None)
+    wrap(torch.nn.attention, "sdpa_kernel", converting(_with_math, "backends", 0))
+    # An operator that the program defines for CUDA, usually around a Triton kernel, serves the real device.
+    operator = torch.library.CustomOpDef
+    for_program(torch.library, "custom_op", converting(_kinds, "device_types")(torch.library.custom_op))
+    for_program(operator, "register_kernel", converting(_kinds, "device_types", 1)(operator.register_kernel))
+    after_import("torch.utils.cpp_extension", _refuse_extensions)
+    # transformers fetches the Hub's compiled kernels for the device that it is shown.
+    after_import("kernels", lambda kernels: wrap(kernels, "kernelize", converting(GPU.kind, "device")))
+
+
+def _refusing_cuda_sources(real: Function) -> Function:
+    def build(name: str, *args: Any, **kwargs: Any) -> Any:
+        sources = kwargs.get("sources", args[:1])
+        inline = real.__name__ == "load_inline" and (kwargs.get("cuda_sources") or any(args[1:2]))
+        if real.__name__ == "CUDAExtension" or kwargs.get("with_cuda") or inline or ".cu'" in repr(sources):
+            raise NotImplementedError(
+                f"the CUDA extension {name!r} cannot be redirected to {GPU.real}. Turn on the program's plain PyTorch "
+                "path, which is usually an option that turns fused or custom kernels off."
+            )
+        return real(name, *args, **kwargs)
+
+    return build
+
+
+def _refuse_extensions(cpp_extension: Any) -> None:
+    for name in "load", "load_inline", "CUDAExtension":
+        wrap(cpp_extension, name, _refusing_cuda_sources)
+
+
+def _kinds(device_types: Any) -> Any:
+    return GPU.kind(device_types) if isinstance(device_types, str | None) else list({*map(GPU.kind, device_types)})
+
+
+def _with_math(backends: Any) -> list[Any]:
+    """A choice among CUDA's attention kernels may leave this device with none."""
+    listed = backends if isinstance(backends, list | tuple) else [backends]
+    return list(dict.fromkeys([*listed, torch.nn.attention.SDPBackend.MATH]))
