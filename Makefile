@@ -4,9 +4,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 KERNEL_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch \
-  test-onnx test-projects test-triton test-gpu
+  test-onnx test-projects test-triton
 
-.PHONY: demo test test-builds lint bench $(VENDOR_TESTS)
+.PHONY: demo test test-builds test-gpu lint bench $(VENDOR_TESTS)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ $(VENDOR_TESTS): test-%: | $(READY)
 # The kernels under sanitizers and emulators, and each way to install.
 test-builds: | $(READY)
 	tests/builds/run.sh
+
+# On a real GPU, with the PyTorch and Triton that PYTHON has.
+test-gpu:
+	PYTHON=$(PYTHON) tests/vendors/gpu/run.sh
 
 $(READY): pyproject.toml $(KERNEL_SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv

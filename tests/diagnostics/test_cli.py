@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import torch
 
+from flash_attn_compat import flash_attn_func
 from flash_attn_compat.backends import cpu
 from flash_attn_compat.cli import run as run_command
 from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat.core.dispatch import router
 
 
 def test_info_is_the_default(command):
@@ -70,3 +73,14 @@ def test_run_gets_the_rest_untouched(command, monkeypatch):
 def test_help(command, words):
     run = command(*words, "--help")
     assert run.code == 0 and run.out.startswith(" ".join(["usage: python -m flash_attn_compat", *words]))
+
+
+def test_an_install_without_the_extension_warns_once(monkeypatch):
+    monkeypatch.setattr(cpu.extension, "load_error", "its C++ extension is missing; reinstall")
+    monkeypatch.setattr(router, "_warned", set())
+    ATTENTION.forget_plans()
+    with pytest.warns(RuntimeWarning, match="cannot use its cpu backend.*reinstall") as caught:
+        for length in 3, 4:
+            flash_attn_func(*torch.randn(3, 1, length, 1, 8))
+    ATTENTION.forget_plans()
+    assert len(caught) == 1

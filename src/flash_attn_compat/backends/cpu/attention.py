@@ -19,7 +19,7 @@ class Cpu(Backend):
     devices = ("cpu",)
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
-    reads_on_host = True
+    reads_on_host = built_in = True
     verified = "The four x86 builds ran natively against a float64 oracle, and the Arm build under emulation."
 
     def unavailable(self) -> str | None:

@@ -24,6 +24,7 @@ class Backend(Generic[Facts]):
     dtypes: tuple[torch.dtype, ...]  # of q
     features: frozenset[str]  # keys of all_features; any other is declined
     verified: str  # how far this backend has been run, for `info` and the manual
+    built_in: bool = False  # whether every install should have it, so that its absence deserves a warning
     differentiable: bool = False  # whether autograd can record `forward` itself, which eager calls then let it do
 
     def serves(self, device_type: str) -> bool:

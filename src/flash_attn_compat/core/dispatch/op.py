@@ -19,7 +19,7 @@ from . import torch_private
 from .backend import Backend
 from .fields import Spec, replaced, tensor_fields
 from .registration import NAMESPACE, Operator
-from .router import BACKEND_NAMES, Explained, Route, choose, follow, thread_state
+from .router import BACKEND_NAMES, Explained, Route, choose, follow, thread_state, warn_if_incomplete
 from .tensors import check_memory, runs_eagerly, without_autocast
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
@@ -149,6 +149,8 @@ class Op(ABC, Generic[Request, Facts, Result]):
 
     def _make_plan(self, facts: Facts) -> Plan:
         backend = follow(*self._choose(facts), facts.q.device, facts.backend)
+        if not facts.backend:
+            warn_if_incomplete(self.backends, facts.q.device)
         backend = self.reference if self.is_empty(facts) else backend
         return Plan(backend, backend.kernel(facts))
 

@@ -75,11 +75,23 @@ def follow(backend: AnyBackend | None, route: Route, device: torch.device, pin: 
             raise NotImplementedError(f"the pinned backend declines this call. {pin}: {'; '.join(route.declined[pin])}")
         raise NotImplementedError(f"no backend can serve this call.\n{route}")
     if backend.name == "vanilla" and device.type != "cpu" and not pin:
-        message = f"flash_attn_compat has no fused kernel for this call on {device.type}, so it will be slow.\n{route}"
-        if message not in _warned:
-            _warned.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _warn_once(
+            f"flash_attn_compat has no fused kernel for this call on {device.type}, so it will be slow.\n{route}"
+        )
     return backend
+
+
+def warn_if_incomplete(backends: Sequence[Backend[Any]], device: torch.device) -> None:
+    """pip hides the output of a build, so this is where users learn that their install has no kernel."""
+    for backend in backends:
+        if backend.built_in and backend.serves(device.type) and (missing := backend.unavailable()):
+            _warn_once(f"flash_attn_compat cannot use its {backend.name} backend, so it will be slower: {missing}")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def current_pin(backend: str | None) -> str:
