@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from unittest import mock
 
 import pytest
+import torch
 
 import flash_attn_compat
 from flash_attn_compat import bert_padding, fa3, install
@@ -77,6 +78,16 @@ def test_a_missing_module_says_that_the_alias_lacks_it(sandbox, name):
     with pytest.raises(ModuleNotFoundError, match=f"'{name}'.* alias of flash_attn_compat here, which lacks") as raised:
         import_module(name)
     assert raised.value.name == name
+
+
+def test_the_extension_and_the_operators_are_served(sandbox):
+    install()
+    q = torch.randn(1, 4, 2, 8)
+    expected = import_module("flash_attn").flash_attn_func(q, q, q, softmax_scale=0.5, causal=True)
+    out = torch.ops.flash_attn._flash_attn_forward(q, q, q, 0.0, 0.5, True, -1, -1, 0.0, None, False)[0]
+    assert torch.equal(out, expected)
+    out = import_module("flash_attn_2_cuda").fwd(q, q, q, None, None, 0.0, 0.5, True, -1, -1, 0.0, False, None)[0]
+    assert torch.equal(out, expected)
 
 
 def test_fa3_is_missing_until_it_is_asked_for(sandbox):

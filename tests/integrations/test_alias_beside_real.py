@@ -14,7 +14,7 @@ from tests.support.programs import write
 
 FILES = {
     "flash_attn/__init__.py": "from flash_attn.flash_attn_interface import flash_attn_func",
-    "flash_attn/flash_attn_interface.py": "flash_attn_gpu = 'compiled'\ndef flash_attn_func(): return 'FA2'",
+    "flash_attn/flash_attn_interface.py": "import flash_attn_2_cuda as flash_attn_gpu\ndef flash_attn_func(): return 'FA2'",
     "flash_attn/cute/__init__.py": "def late():\n import flash_attn.cute.late as m\n return m.NAME",
     "flash_attn/cute/late.py": "NAME = 'FA4'",
     "flash_attn/layers/rotary.py": """
@@ -30,6 +30,7 @@ FILES = {
     """,
     "flash_attn/ops/triton/linear.py": "NAME = 'linear'",
     "flash_attn/ops/triton/rotary.py": "raise RuntimeError('0 active drivers')",
+    "flash_attn_2_cuda.py": "NAME = 'compiled'",
     "flash_attn_interface.py": "def flash_attn_func(): return 'FA3'",
     "flash_attn-2.7.4.dist-info/METADATA": "Name: flash_attn\nVersion: 2.7.4",
 }
@@ -70,7 +71,8 @@ def test_the_modules_and_names_that_we_lack_are_the_real_ones():
     gpt = import_module("flash_attn.models.gpt")
     assert (gpt.flash_attn_func, gpt.ONLY_UPSTREAM) == (flash_attn_compat.flash_attn_func, 1)
     assert import_module("flash_attn.ops.triton.linear").NAME == "linear"
-    assert import_module("flash_attn.flash_attn_interface").flash_attn_gpu == "compiled"
+    extension = import_module("flash_attn.flash_attn_interface").flash_attn_gpu
+    assert extension is import_module("flash_attn_2_cuda") and extension.NAME == "compiled"
     with pytest.raises(ModuleNotFoundError, match="which lacks"):
         import_module("flash_attn.nowhere")
 

@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -57,20 +58,17 @@ def test_generate(implementation, calls, kind, rows, cache):
 
 
 @pytest.mark.parametrize("padding", MASKS)
-def test_modernbert_has_a_two_sided_window(implementation, calls, padding):
+def test_modernbert_has_a_two_sided_window(implementation, calls, monkeypatch, padding):
     settings = {"local_attention": 6, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2}
     if VERSION_4 and implementation == "flash_attn_compat":
         with pytest.raises(ValueError, match=r"ModernBertModel takes no registered attention function.*install\(\)"):
             pair(implementation, "modernbert", transformers.AutoModel, **settings)
         return
     models = pair(implementation, "modernbert", transformers.AutoModel, reference_compile=False, **settings)
-    inputs = batch(MASKS[padding])
-    if VERSION_4:  # its flash attention casts to bf16
-        real = inputs["attention_mask"].bool()
-        with torch.no_grad():
-            assert_close(*(model(**inputs)[0][real] for model in models), atol=0.1, rtol=0)
-    else:
-        assert_same_tokens(*models, inputs)
+    if VERSION_4:  # left alone, its flash attention rounds q, k and v to bf16
+        functions = sys.modules[type(models[0]).__module__].MODERNBERT_ATTENTION_FUNCTION
+        monkeypatch.setitem(functions, implementation, partial(functions[implementation], target_dtype=torch.float32))
+    assert_same_tokens(*models, batch(MASKS[padding]))
     assert [(call.window_left, call.window_right) for call in calls] == [(-1, -1), (3, 3)]
 
 
@@ -153,6 +151,14 @@ class TestOurName:
         inputs = {"input_ids": batch(["1" * 6] * 2)["input_ids"], "use_cache": False}
         inputs["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 2], [4, 5, 0, 0, 1, 2]])
         assert_close(ours(**inputs).logits, eager(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+    def test_packed_offsets_are_read_once_in_each_forward_pass(self, implementation, calls):
+        model, tokens = pair(implementation, "llama")[0], batch(["1" * 5])["input_ids"]
+        positions = torch.empty(1, 5, dtype=torch.long)
+        for values, offsets in ([0, 1, 0, 1, 2], [0, 2, 5]), ([0, 1, 2, 0, 1], [0, 3, 5]):
+            model(tokens, position_ids=positions.copy_(torch.tensor(values)), use_cache=False)
+            assert calls[-1].cu_seqlens_q is calls[-2].cu_seqlens_q
+            assert (calls[-1].cu_seqlens_q.tolist(), calls[-1].max_seqlen_q) == (offsets, 3)
 
     def test_a_window_that_only_the_mask_is_told_of(self, implementation):
         experts = {"num_local_experts": 2, "num_key_value_heads": 2, "sliding_window": 5}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from flash_attn_compat import bert_padding, explain
 from tests.support.tiny_transformers import MASKS, assert_same_tokens, batch, generated_logits, pair
 
-NAMES = [f"flash_attention_{n}" for n in (2, 3) if hasattr(transformers.utils, f"is_flash_attn_{n}_available")]
+NAMES = [f"flash_attention_{n}" for n in (2, 3, 4) if hasattr(transformers.utils, f"is_flash_attn_{n}_available")]
 # Older releases ask flash-attn for a window one key wider than their eager attention's, on a GPU too.
 WINDOW = {"sliding_window": 64} if transformers.__version__ < "4.57" else {}
 MODELS = {"llama": {}, "mistral": WINDOW, "phi": {}}

@@ -86,6 +86,17 @@ def test_a_compiled_model():
     assert_same_tokens(torch.compile(ours, backend="eager"), eager, batch(MASKS["left"]))
 
 
+@pytest.mark.skipif(VERSION_4, reason="it makes its masks from a tensor of positions, which must be read")
+def test_an_exported_model_serves_other_lengths_and_masks():
+    flash_attn_compat.register_transformers()
+    ours, eager = pair("flash_attn_compat", "mistral", num_hidden_layers=1, use_cache=False)
+    inputs = batch(["1111", "1111"])
+    shapes = dict.fromkeys(inputs, dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC))
+    exported = torch.export.export(ours, (), inputs, dynamic_shapes=shapes).module()
+    for rows in MASKS.values():
+        assert_same_tokens(exported, eager, batch(rows))
+
+
 def test_install_after_transformers_has_looked_for_flash_attn(monkeypatch):
     monkeypatch.delenv("FLASH_ATTN_COMPAT_INSTALL")
     program = """

@@ -2,14 +2,12 @@
 
 import sys
 
-from ..after_import import after_import, around_import
+from ..after_import import after_import
 from ..hub_kernels import serve_hub_kernels
 from ..huggingface.availability import serve_transformers
 from .finder import Finder
 from .late import warn_if_late
-
-# On finding flash-attn, these drop PyTorch's kernels for its compiled extension, and refuse most of its versions.
-_BETTER_OFF_WITHOUT = ("xformers.ops.fmha.flash", "mslk.attention.fmha.flash")
+from .spared import spare_libraries
 
 
 def serve(*, fa3: bool = False, legacy_unpad: bool = False) -> Finder:
@@ -30,6 +28,5 @@ def _start() -> Finder:
     sys.meta_path.insert(0, finder := Finder())
     warn_if_late(real_is_imported=bool(finder.real))
     serve_transformers(2, 4)
-    for name in _BETTER_OFF_WITHOUT:
-        around_import(name, lambda module: finder.suspended())
+    spare_libraries(finder)
     return finder

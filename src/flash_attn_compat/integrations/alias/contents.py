@@ -7,6 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from ..._upstream import torch_ops
 from ...backends.real_flash_attn import import_real
 from ..placeholder import placeholder_version
 from .fused import FUSED_MODULES, by_device
@@ -30,7 +31,9 @@ def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
         names["__version__"] = version
         interface = import_module("flash_attn.flash_attn_interface")
         names.update({key: getattr(interface, key) for key in interface.__all__ if key.startswith("flash_attn_")})
-    elif "." not in name:
+    elif name == "flash_attn.flash_attn_interface" and real is None:
+        torch_ops.register()
+    elif name in ("flash_attn_3", "flash_attn_interface"):
         names["__version__"] = FA3_VERSION
     elif name == "flash_attn.bert_padding" and (legacy_unpad or Version(version) < Version("2.7")):
         names["unpad_input"] = names["unpad_input_legacy"]

@@ -2,16 +2,17 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..after_import import find_behind
 from ..placeholder import is_placeholder_package
-from .names import our_file
+from .names import EXTENSION, FA3, our_file
 
 
 class Finder:
@@ -21,14 +22,15 @@ class Finder:
 
     def __init__(self) -> None:
         self.fa3 = self.legacy_unpad = False
+        self.outside = {name: file for name, file in EXTENSION.items() if not (name in sys.modules or find_spec(name))}
         self.active = True
         self.lock = threading.RLock()
-        self.real = self._take()  # a real flash-attn's modules, while ours have their names
+        self.real = self._take(sys.modules)  # a real flash-attn's modules, while ours have their names
 
     def serve_fa3(self) -> None:
-        served = set(filter(self._file, list(sys.modules)))
         self.fa3 = True
-        self.real |= self._take(keep=served)
+        self.outside |= FA3
+        self.real |= self._take(FA3)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -37,14 +39,14 @@ class Finder:
             if not self.active:
                 yield
                 return
-            ours, self.active = self._take(), False
+            ours, self.active = self._take(sys.modules), False
             sys.modules.update(self.real)
             if is_placeholder_package(find_behind(self, "flash_attn", None)) and not self._real_spec("flash_attn.cute"):
                 sys.modules["flash_attn"] = None  # type: ignore[assignment]  # Python's word for "not installed"
             try:
                 yield
             finally:
-                self.real, self.active = self._take(), True
+                self.real, self.active = self._take(sys.modules), True
                 sys.modules.update(ours)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -82,11 +84,11 @@ class Finder:
         return announced(context, self.fa3) if self.active else iter(())
 
     def _file(self, name: str) -> Path | None:
-        return our_file(name, self.fa3) if name.startswith("flash_attn") else None
+        return our_file(name, self.outside) if name.startswith("flash_attn") else None
 
-    def _take(self, keep: set[str] | None = None) -> dict[str, ModuleType]:
-        names = set(filter(self._file, list(sys.modules))) - (keep or set())
-        return {name: module for name in names if (module := sys.modules.pop(name)) is not None}
+    def _take(self, names: Iterable[str]) -> dict[str, ModuleType]:
+        served = filter(self._file, list(names))
+        return {name: module for name in served if (module := sys.modules.pop(name, None)) is not None}
 
     def _real_spec(self, name: str) -> ModuleSpec | None:
         parent, _, child = name.rpartition(".")

@@ -8,13 +8,15 @@ PACKAGE = Path(__file__).parents[2]
 
 # All that we have in these lies at upstream's paths, and so does each module of ours whose name starts with flash_.
 _MIRRORED = ("bert_padding", "cute", "layers", "losses", "modules", "ops", "utils")
-_FA3 = {"flash_attn_interface": "fa3.py", "flash_attn_3": "__init__.py", "flash_attn_3.flash_attn_interface": "fa3.py"}
+# Modules outside the `flash_attn` package.
+FA3 = {"flash_attn_interface": "fa3.py", "flash_attn_3": "__init__.py", "flash_attn_3.flash_attn_interface": "fa3.py"}
+EXTENSION = {"flash_attn_2_cuda": "_upstream/fa2_extension.py"}
 
 
-def our_file(name: str, fa3: bool) -> Path | None:
+def our_file(name: str, outside: dict[str, str]) -> Path | None:
     """The source of upstream's module `name`, if we have it."""
-    if name in _FA3:
-        return PACKAGE / _FA3[name] if fa3 else None
+    if name in outside:
+        return PACKAGE / outside[name]
     top, *parts = name.split(".")
     if top != "flash_attn" or (parts and parts[0] not in _MIRRORED and not parts[0].startswith("flash_")):
         return None

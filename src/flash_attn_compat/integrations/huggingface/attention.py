@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.attention.arguments import make_request
 from ...core.attention.op import ATTENTION
-from .masks import Padding, packed_offsets
+from .masks import Padding, exporting, packing
 
 # Arguments that some models add, which change the result and which we have no way to honour.
 _REFUSED = frozenset({"head_mask", "indices", "block_indices", "block_table", "sinks"})
@@ -54,7 +54,7 @@ def attention(
     options = {"softmax_scale": scaling, "causal": is_causal, "softcap": softcap, "dropout_p": dropout, "s_aux": s_aux}
     if isinstance(sliding_window, tuple):
         options["window_size"] = sliding_window
-    elif sliding_window is not None and sliding_window < k.shape[1]:
+    elif sliding_window is not None and (exporting() or sliding_window < k.shape[1]):
         options["window_size"] = (sliding_window - 1, sliding_window - 1)
     if extra.get("deterministic"):
         options["deterministic"] = True
@@ -62,14 +62,19 @@ def attention(
     if padding is not None and not padding.full:
         return _padded(q, k, v, padding, options), None
     cu_seqlens_q, cu_seqlens_k = extra.get("cu_seq_lens_q"), extra.get("cu_seq_lens_k")
-    if cu_seqlens_q is None and 1 < q.shape[1] == k.shape[1]:
-        cu_seqlens_q = cu_seqlens_k = packed_offsets(extra.get("position_ids"), *q.shape[:2])
+    longest_q, longest_k = extra.get("max_length_q"), extra.get("max_length_k")
+    if (
+        cu_seqlens_q is None
+        and 1 < q.shape[1] == k.shape[1]
+        and (packed := packing(extra.get("position_ids"), *q.shape[:2]))
+    ):
+        cu_seqlens_q, longest_q = cu_seqlens_k, longest_k = packed
     if cu_seqlens_q is None:
         return ATTENTION.run(make_request(q, k, v, **options)).out, None
     request = make_request(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k,
-        max_seqlen_q=extra.get("max_length_q"), max_seqlen_k=extra.get("max_length_k"), **options,
+        max_seqlen_q=longest_q, max_seqlen_k=longest_k, **options,
     )  # fmt: skip
     return ATTENTION.run(request).out.unflatten(0, q.shape[:2]), None
 
@@ -82,6 +87,8 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str
             f"attention_mask has shape {tuple(padding.mask.shape)}; it must have {len(k)} rows, "
             "and a column for every key, cached ones included"
         )
+    if exporting():
+        return _compacted(q, k, v, padding.mask, aligned, options)
     if q.is_cpu and padding.spans is not None:
         starts, ends, ends_early = padding.spans
         if starts is None or not _records(q, k, v, options["s_aux"]):  # cache_leftpad has no gradient
@@ -97,6 +104,25 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str
     )  # fmt: skip
     out = ATTENTION.run(request).out
     return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(queries.places, out)
+
+
+def _compacted(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, aligned: bool, options: dict[str, Any]) -> Tensor:
+    """Moves each row's tokens to its front, which changes no shape and reads nothing on the host."""
+    places, used_k = _front_first(mask)
+    k, v = (torch.zeros_like(x).scatter(1, places.expand_as(x), x) for x in (k, v))
+    if not aligned:
+        return ATTENTION.run(make_request(q, k, v, seqused_k=used_k, **options)).out
+    places, used_q = _front_first(mask[:, mask.shape[1] - q.shape[1] :])
+    q = torch.zeros_like(q).scatter(1, places.expand_as(q), q)
+    out = ATTENTION.run(make_request(q, k, v, seqused_q=used_q, seqused_k=used_k, **options)).out
+    return out.gather(1, places.expand_as(out))
+
+
+def _front_first(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Each slot's new place, as (batch, slots, 1, 1), and each row's number of tokens."""
+    tokens = mask.long().cumsum(1)
+    places = torch.where(mask, tokens, tokens[:, -1:] + (~mask).long().cumsum(1)) - 1
+    return places[..., None, None], tokens[:, -1].int()
 
 
 def _records(*tensors: Tensor | None) -> bool:

@@ -1,5 +1,6 @@
 """transformers' padding masks: making them, and reading from them where each sequence's tokens lie."""
 
+import threading
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,6 +9,19 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _NOTE = "_flash_attn_compat_padding"
+
+
+class _ForwardPass(threading.local):
+    # A model makes its masks before its first layer runs. One that makes none leaves this None, and shares nothing.
+    packings: dict[tuple[Tensor, int, int], "Packing | None"] | None = None
+
+
+_forward_pass = _ForwardPass()
+
+
+def exporting() -> bool:
+    """An exported graph must hold for other masks, so no value may be read on the host."""
+    return torch.compiler.is_compiling() and getattr(torch.compiler, "is_exporting", bool)()  # new in torch 2.7
 
 
 def key_mask(
@@ -25,13 +39,13 @@ def key_mask(
     written = kv_length
     if "allow_is_bidirectional_skip" not in call:  # causal, so the keys end with the last query
         end = call["q_offset"] + call["q_length"] if cache_position is None else cache_position[-1] + 1
-        written = min(kv_length, int(end - kv_offset))
+        written = torch.sym_min(kv_length, torch.sym_int(end - kv_offset))
     if attention_mask is None:
         return None if written == kv_length else _all_keys(batch_size, written, cache_position, call)
     # With a static cache, generate() sends our result through here a second time.
-    start = min(kv_offset, max(0, attention_mask.shape[1] - written))
+    start = torch.sym_min(kv_offset, torch.sym_max(0, attention_mask.shape[1] - written))
     mask = attention_mask[:, start : start + written]
-    return None if mask.shape[1] == kv_length and mask.all() else mask
+    return None if not exporting() and mask.shape[1] == kv_length and mask.all() else mask
 
 
 def noted_key_mask(
@@ -42,9 +56,12 @@ def noted_key_mask(
     **call: Any,
 ) -> Tensor | None:
     """`key_mask`, carrying a Padding, so that the layers of one forward pass share the work of reading it."""
+    if not torch.compiler.is_compiling():
+        _forward_pass.packings = {}
     mask = key_mask(batch_size, kv_length, cache_position=cache_position, **call)
     # A few models tell only the mask of their window, and not the attention function.
-    windowed = local_size is not None and kv_length > local_size and "allow_is_bidirectional_skip" not in call
+    windowed = local_size is not None and (exporting() or kv_length > local_size)
+    windowed = windowed and "allow_is_bidirectional_skip" not in call
     if mask is None and not windowed:
         return None
     mask = _all_keys(batch_size, kv_length, cache_position, call) if mask is None else mask.contiguous()
@@ -81,7 +98,7 @@ class Padding:
 
     @cached_property
     def full(self) -> bool:
-        return bool(self.mask.all())
+        return not exporting() and bool(self.mask.all())
 
     @cached_property
     def spans(self) -> tuple[Tensor | None, Tensor, bool] | None:
@@ -103,12 +120,27 @@ class Padding:
         return self._tokens[count, masked]
 
 
-def packed_offsets(position_ids: Tensor | None, batch: int, seqlen: int) -> Tensor | None:
-    """cu_seqlens, if some row holds several sequences. Each starts where the positions return to their lowest."""
-    if position_ids is None or tuple(position_ids.shape) not in ((1, seqlen), (batch, seqlen)):
+class Packing(NamedTuple):
+    cu_seqlens: Tensor
+    longest: int
+
+
+def packing(position_ids: Tensor | None, batch: int, seqlen: int) -> Packing | None:
+    """None unless some row holds several sequences. Each starts where the positions return to their lowest."""
+    if position_ids is None or exporting() or tuple(position_ids.shape) not in ((1, seqlen), (batch, seqlen)):
         return None
+    known = None if torch.compiler.is_compiling() else _forward_pass.packings
+    if known is None:
+        return _read_packing(position_ids, batch, seqlen)
+    if (key := (position_ids, batch, seqlen)) not in known:  # a tensor's hash is its identity
+        known[key] = _read_packing(*key)
+    return known[key]
+
+
+def _read_packing(position_ids: Tensor, batch: int, seqlen: int) -> Packing | None:
     restarts = (position_ids == position_ids.amin(1, keepdim=True))[:, 1:]
     if not restarts.any():
         return None
     starts = pad(restarts.expand(batch, -1), (1, 0), value=True).flatten().nonzero().flatten()
-    return pad(starts, (0, 1), value=batch * seqlen).int()
+    cu_seqlens = pad(starts, (0, 1), value=batch * seqlen).int()
+    return Packing(cu_seqlens, int(cu_seqlens.diff().max()))
