@@ -28,9 +28,7 @@ def test_importing_us_changes_nothing_and_imports_no_framework():
         import os, sys, torch
         before = list(sys.meta_path), list(sys.path), dict(os.environ)
         import flash_attn_compat
-        # The watcher finds nothing itself. It waits for PyTorch's FLOP counter, to tell it of our operators.
-        finders = [finder for finder in sys.meta_path if type(finder).__name__ != "_Watcher"]
-        assert before == (finders, sys.path, dict(os.environ))
+        assert before == (sys.meta_path, sys.path, dict(os.environ))
         print(*{"flash_attn", "transformers", "diffusers", "tilelang", "torch_npu", "fla"} & sys.modules.keys())
     """
     result = python("-c", textwrap.dedent(program))

@@ -14,7 +14,10 @@ from tests.support.programs import write
 
 FILES = {
     "flash_attn/__init__.py": "from flash_attn.flash_attn_interface import flash_attn_func",
-    "flash_attn/flash_attn_interface.py": "import flash_attn_2_cuda as flash_attn_gpu\ndef flash_attn_func(): return 'FA2'",
+    "flash_attn/flash_attn_interface.py": """
+        import flash_attn_2_cuda as flash_attn_gpu
+        def flash_attn_func(): return "FA2"
+    """,
     "flash_attn/cute/__init__.py": "def late():\n import flash_attn.cute.late as m\n return m.NAME",
     "flash_attn/cute/late.py": "NAME = 'FA4'",
     "flash_attn/layers/rotary.py": """

@@ -8,7 +8,12 @@ import textwrap
 import venv
 from pathlib import Path
 
-TOP_LEVEL = ("flash_attn", "flash_attn_2_cuda", "flash_attn_interface", "flash_attn_3")  # the names that the alias serves
+TOP_LEVEL = (
+    "flash_attn",
+    "flash_attn_2_cuda",
+    "flash_attn_interface",
+    "flash_attn_3",
+)  # the names that the alias serves
 
 
 def write(folder, name, text):
