@@ -74,8 +74,11 @@ def test_olmo_core_masks_documents(backend):
 
 
 def test_esm_c_removes_padding():
-    unused = "cloudpathlib zstd esm.sdk.forge esm.utils.decoding esm.utils.structure.protein_chain"
-    esmc = load("esm.models.esmc", unused=f"{unused} esm.utils.structure.protein_complex", parents=False)
+    unused = """
+        cloudpathlib zstd esm.tokenization esm.sdk.forge esm.utils.decoding esm.utils.encoding
+        esm.utils.structure.protein_chain esm.utils.structure.protein_complex
+    """
+    esmc = load("esm.models.esmc", unused, parents=False)
     flash, eager = twins(lambda flash: esmc.ESMC(32, 4, 2, tokenizer=None, use_flash_attn=flash), True, False)
     tokens, mask = torch.randint(64, (2, 9)), padding_mask(9, 4)
     assert_same(*(lambda model=model: model(tokens, mask).sequence_logits[mask] for model in (flash, eager)))

@@ -20,8 +20,8 @@ _forward_pass = _ForwardPass()
 
 
 def exporting() -> bool:
-    """An exported graph must hold for other masks, so no value may be read on the host."""
-    return torch.compiler.is_compiling() and getattr(torch.compiler, "is_exporting", bool)()  # new in torch 2.7
+    """An exported graph must hold for other masks, so no value may be read on the host. Dynamo can break its graph."""
+    return torch.jit.is_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling())
 
 
 def key_mask(
