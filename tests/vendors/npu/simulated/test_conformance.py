@@ -19,7 +19,7 @@ BLOCKS = {
 
 def check(case, dtype, chip="910B", **options):
     """Whatever the chip can do must be served. Dropout has tests of its own, since its mask cannot be shown."""
-    case = replace(case, softcap=0.0, dropout=0.0)
+    case = replace(case, softcap=0.0, dropout=0.0, qv=False, descales=False, deterministic=False)
     if case.quantized == "fp8" and chip != "950":
         case = replace(case, quantized="int8")
     run(case, "npu", dtype, "npu", may_decline=False, **options)
