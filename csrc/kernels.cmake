@@ -28,6 +28,7 @@ set(FLOAT_SOURCES
 set(VECTOR_SOURCES
   attention/backward/backward.cpp
   attention/decode/decode.cpp
+  attention/decode/products.cpp
   attention/forward.cpp
   attention/prefill/prefill.cpp
   runtime/kernels.cpp

@@ -22,11 +22,14 @@ class Dropout {
     return active_ ? mix(mix(mix(row_seed_ + sequence) + head) + query) : 0;
   }
 
-  // All ones where the weights of `key` and the keys after it survive.
-  FAC_INLINE Ints kept(uint32_t row_hash, uint32_t key) const {
-    const Words hash = mix(row_hash ^ mix(bits_as<Words>(lane_numbers()) + (key_seed_ + key)));
+  // All ones where the weights of these keys survive.
+  FAC_INLINE Ints kept(uint32_t row_hash, Ints keys) const {
+    const Words hash = mix(row_hash ^ mix(bits_as<Words>(keys) + key_seed_));
     return bits_as<Ints>(hash >> 8) >= threshold_;
   }
+
+  // For `key` and the keys after it.
+  FAC_INLINE Ints kept(uint32_t row_hash, Index key) const { return kept(row_hash, lane_numbers() + int32_t(key)); }
 
   float survivor_scale = 1;
 

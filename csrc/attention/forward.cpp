@@ -7,19 +7,72 @@
 #include "runtime/threads.h"
 
 namespace fac::FAC_ISA {
+namespace {
+
+// Adds a later part's partial rows, for one key head, to those of the parts before it.
+__attribute__((noinline)) void merge(const Problem& problem, const Task& task, Index head_k, float* sums,
+                                     const float* part) {
+  const Index floats = partial_floats(problem), values = floats - 2, rows = task.queries.size() * problem.group();
+  const float to_log2 = ScoreRules(problem, task.sequence, head_k).to_log2;
+  const Index first = (head_k - task.heads_k.first) * rows * floats;
+  for (Index row = first; row < first + rows * floats; row += floats) {
+    float* a = sums + row;
+    const float* b = part + row;
+    const float max = std::max(a[values], b[values]);
+    const Floats weight_a = exp2(splat((a[values] - max) * to_log2)),
+                 weight_b = exp2(splat((b[values] - max) * to_log2));
+    for (Index c = 0; c < values; c += kLanes) store(a + c, load(a + c) * weight_a + load(b + c) * weight_b);
+    a[values] = max;
+    a[values + 1] = a[values + 1] * weight_a[0] + b[values + 1] * weight_b[0];
+  }
+}
+
+__attribute__((noinline)) void write_merged(const Problem& problem, const Task& task, Index head_k, const float* sums) {
+  const Index floats = partial_floats(problem), group = problem.group(), rows = task.queries.size() * group;
+  const ScoreRules rules(problem, task.sequence, head_k);
+  const float* row = sums + (head_k - task.heads_k.first) * rows * floats;
+  for (Index r = 0; r < rows; ++r, row += floats) {
+    write_row(problem, rules, task.sequence, task.queries.first + r / group, head_k * group + r % group, row,
+              row[floats - 2], row[floats - 1]);
+  }
+}
+
+void run_parts_in_turn(const Problem& problem, const Task& task, const Task* next, RunTask run) {
+  const Index rows = task.rows(problem), floats = rows * partial_floats(problem);
+  const std::unique_ptr<float[]> partials(new float[2 * floats]);
+  for (Index i = 0; i < task.parts; ++i) {
+    const Task following = task.part(i + 1, rows);
+    run(problem, task.part(i, i ? rows : 0), i + 1 < task.parts ? &following : next, partials.get());
+    for (Index head_k = task.heads_k.first; i && head_k < task.heads_k.end; ++head_k) {
+      merge(problem, task, head_k, partials.get(), partials.get() + floats);
+    }
+  }
+  for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k)
+    write_merged(problem, task, head_k, partials.get());
+}
+
+}  // namespace
 
 void forward(const Problem& problem, int threads) {
-  const RunTask run_packed = prefill_for(problem), run_direct = decode_for(problem);
+  const RunTask prefill = prefill_for(problem);
   const ForwardSchedule schedule = schedule_forward(problem, direct_rows(problem), threads);
-  const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * partial_floats(problem)]);
-  parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
-    const Task& task = schedule.tasks[i];
-    const Task* next = i + schedule.threads < Index(schedule.tasks.size()) ? &task + schedule.threads : nullptr;
-    (task.direct ? run_direct : run_packed)(problem, task, next, partials.get());
+  const Index floats = partial_floats(problem), count = schedule.tasks.size();
+  const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * floats]);
+  parallel_for(count, schedule.threads, [&](Index i) {
+    const Task &task = schedule.tasks[i], *next = i + schedule.threads < count ? &task + schedule.threads : nullptr;
+    const RunTask run = task.direct ? decode : prefill;
+    task.parts > 1 ? run_parts_in_turn(problem, task, next, run) : run(problem, task, next, partials.get());
   });
-  if (schedule.splits.empty()) return;
-  parallel_for(schedule.splits.size(), schedule.threads,
-               [&](Index i) { merge_parts(problem, schedule.splits[i], partials.get()); });
+  if (schedule.shared.empty()) return;
+  parallel_for(schedule.shared.size(), schedule.threads, [&](Index i) {
+    const Task& task = schedule.shared[i];
+    float* sums = partials.get() + task.partial * floats;
+    for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
+      for (Index part = 1; part < task.parts; ++part)
+        merge(problem, task, head_k, sums, sums + part * task.rows(problem) * floats);
+      write_merged(problem, task, head_k, sums);
+    }
+  });
 }
 
 }  // namespace fac::FAC_ISA

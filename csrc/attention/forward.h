@@ -12,12 +12,11 @@ using RunTask = void (*)(const Problem& problem, const Task& task, const Task* n
 RunTask prefill_for(const Problem& problem);
 
 // For direct tasks, in which at most direct_rows(problem) do. That is 0 if the keys cannot be read in place.
-RunTask decode_for(const Problem& problem);
+void decode(const Problem& problem, const Task& task, const Task* next, float* partials);
 Index direct_rows(const Problem& problem);
 
 }  // namespace fac::FAC_ISA
 
 namespace fac::FAC_BASE {
 FAC_ISA::RunTask prefill_for(const Problem& problem);
-FAC_ISA::RunTask decode_for(const Problem& problem);
 }  // namespace fac::FAC_BASE

@@ -5,11 +5,13 @@
 namespace fac {
 namespace {
 
-constexpr double kLeastParallelCost = 6e5;  // below this, waking a thread takes longer than the work
-constexpr double kRowsPerRead = 8;          // fetching a key costs about as much as this many rows' arithmetic on it
+constexpr double kRowsPerRead = 8;  // fetching a key costs about as much as this many rows' arithmetic on it
 constexpr Index kTasksPerThread = 4;
-constexpr Index kLeastSplitKeys = 256, kMostSplits = 128, kMostSplitRows = 256;
-constexpr Index kLeastRows = 96;
+constexpr Index kLeastRows = 96, kMostDirectTaskRows = 256;
+constexpr Index kMostParts = 128, kMostDividedRows = 256;
+
+// Parts meet at multiples of this, as tiles do.
+Index part_step(bool direct) { return direct ? 128 : 256; }
 
 double channels(const Problem& problem) { return problem.head_dim() + problem.head_dim_v(); }
 
@@ -20,26 +22,15 @@ double keys_seen(const Problem& problem, const Sequence& sequence, Range queries
   return std::min<double>(keys, double(problem.block_indices.shape[3]) * problem.block_k) + 1;
 }
 
-double cost_of(const Problem& problem, const Sequence& sequence, Range queries, Index heads_k) {
-  const double rows = queries.size() * problem.group() + kRowsPerRead;
-  return heads_k * rows * keys_seen(problem, sequence, queries) * channels(problem);
-}
-
-double total_cost(const Problem& problem) {
-  double cost = 0;
-  for (const Sequence& sequence : problem.sequences) {
-    cost += cost_of(problem, sequence, {0, sequence.seqlen_q}, problem.heads_k());
-  }
-  return cost;
-}
-
 // Packing a tile of keys is shared among a task's rows, whose state must still stay in cache.
 // Under block_indices only some of the rows meet each tile, so a task needs more of them.
 Index most_rows(const Problem& problem) {
   return std::clamp<Index>((1 << 18) / channels(problem), kLeastRows, 1024) * (problem.block_indices ? 2 : 1);
 }
 
-double rows_per_tile(const Problem& problem, const Sequence& sequence, Index queries) {
+// In the largest task that the sequence could have.
+double rows_per_tile(const Problem& problem, const Sequence& sequence) {
+  const Index queries = std::min(sequence.seqlen_q, ceil_div(most_rows(problem), problem.group()));
   if (problem.block_mask) {
     const bool per_query_head = problem.block_mask.shape[1] > problem.heads_k();
     return std::min(queries, problem.block_q) * (per_query_head ? 1 : problem.group());
@@ -50,70 +41,104 @@ double rows_per_tile(const Problem& problem, const Sequence& sequence, Index que
   return std::max(1.0, queries * share) * problem.group();
 }
 
-void add(ForwardSchedule& schedule, const Problem& problem, Task task, Index parts) {
-  const Index step = round_up(ceil_div(task.keys.size(), std::min(parts, kMostSplits)), 64);
-  if (parts <= 1 || step >= task.keys.size()) return schedule.tasks.push_back(task);
+// The queries of a task that should have at most about `rows` rows.
+Index queries_per_task(const Problem& problem, Index length, Index rows) {
+  const Index group = problem.group();
+  if (problem.block_mask && problem.block_q * group <= rows) return round_down(rows / group, problem.block_q);
+  return ceil_div(length, std::min(length, ceil_div(length * group, rows)));
+}
+
+// A sequence with few rows can keep many threads busy only if its keys are divided. A part is long enough that starting
+// and merging it costs a few percent, and a power of two of them is shared evenly.
+Index parts_of(const Problem& problem, const Sequence& sequence, bool direct) {
+  const Range queries{0, sequence.seqlen_q}, keys = problem.visible_keys(sequence, queries);
+  if (keys.size() <= part_step(direct) || queries.size() * problem.group() > kMostDividedRows) return 1;
+  const Index most = std::min(kMostParts, keys.size() / part_step(direct));
+  if (problem.num_splits > 1) return std::min(problem.num_splits, most);  // 1 is FA3's default, and would idle threads
+  const double seen = keys_seen(problem, sequence, queries), least_keys = direct ? 384 : 1024;
+  Index parts = 1;
+  while (2 * parts <= most && seen >= 2 * parts * least_keys) parts *= 2;
+  return parts;
+}
+
+// Where a token's heads lie side by side, memory is fastest for a task that reads them all.
+bool heads_are_adjacent(const Problem& problem) {
+  const auto adjacent = [](const Tensor& x) { return x.stride[2] == x.shape[3] * x.stride[3]; };
+  return adjacent(problem.k) && adjacent(problem.v) && !problem.sparse();
+}
+
+void add(ForwardSchedule& schedule, const Problem& problem, Task task, bool shared) {
+  if (task.parts == 1 || !shared) return schedule.tasks.push_back(task);
   task.partial = schedule.partial_rows;
-  parts = ceil_div(task.keys.size(), step);
-  schedule.splits.push_back({task, parts});
-  for (Index first = task.keys.first; first < task.keys.end; first += step) {
-    Task part = task;
-    part.keys = task.keys.within({first, first + step});
-    part.cost /= parts;
-    part.partial = schedule.partial_rows;
-    schedule.partial_rows += task.heads_k.size() * task.queries.size() * problem.group();
-    schedule.tasks.push_back(part);
+  schedule.shared.push_back(task);
+  for (Index i = 0; i < task.parts; ++i, schedule.partial_rows += task.rows(problem)) {
+    schedule.tasks.push_back(task.part(i, schedule.partial_rows));
   }
 }
 
-template <class T>
-void sort_by_cost(std::vector<T>& tasks) {
-  std::stable_sort(tasks.begin(), tasks.end(), [](const T& a, const T& b) { return a.cost > b.cost; });
+// `share` is the cost that falls to each thread.
+void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index, Index direct_rows, double share) {
+  const Sequence& sequence = problem.sequences[index];
+  const Range all{0, sequence.seqlen_q};
+  const Index rows = all.size() * problem.group(), heads_k = problem.heads_k();
+  const bool direct = rows_per_tile(problem, sequence) <= direct_rows;
+  const Index parts = parts_of(problem, sequence, direct);
+  const double part_cost = cost_of(problem, sequence, all) / parts;
+
+  // The order in which a direct task visits a tile's keys depends on its queries, so the threads have no say in those.
+  const Index pieces = std::max(1.0, std::ceil(part_cost * kTasksPerThread / share));
+  const Index task_rows = direct ? kLeastRows : std::clamp(rows / pieces, kLeastRows, most_rows(problem));
+  const Index step = queries_per_task(problem, all.size(), task_rows);
+  Index heads = 1;
+  if (direct && heads_are_adjacent(problem)) {
+    heads = std::clamp<double>(share / part_cost + 0.5, 1, std::max<Index>(1, kMostDirectTaskRows / rows));
+    heads = ceil_div(heads_k, ceil_div(heads_k, heads));
+  }
+
+  for (Index head = 0; head < heads_k; head += heads) {
+    for (Index first = 0; first < all.end; first += step) {
+      const Range task_heads{head, std::min(head + heads, heads_k)}, queries = all.within({first, first + step});
+      const Range keys = problem.visible_keys(sequence, parts > 1 ? all : queries);
+      const double cost = cost_of(problem, sequence, queries) * task_heads.size();
+      // A thread that takes every part of a task needs no memory for their partial results.
+      add(schedule, problem, {index, task_heads, queries, keys, direct, cost, parts}, cost * 16 > share);
+    }
+  }
 }
 
 }  // namespace
+
+Task Task::part(Index index, Index first_partial) const {
+  const Index step = part_step(direct), first = keys.first / step, steps = ceil_div(keys.end, step) - first;
+  const auto boundary = [&](Index i) { return (first + ceil_div(steps * i, parts)) * step; };
+  return {sequence, heads_k,      queries, keys.within({boundary(index), boundary(index + 1)}),
+          direct,   cost / parts, 1,       first_partial};
+}
+
+double cost_of(const Problem& problem, const Sequence& sequence, Range queries) {
+  return (queries.size() * problem.group() + kRowsPerRead) * keys_seen(problem, sequence, queries) * channels(problem);
+}
+
+double total_cost(const Problem& problem) {
+  double cost = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    if (sequence.seqlen_q) cost += cost_of(problem, sequence, {0, sequence.seqlen_q});
+  }
+  return cost * problem.heads_k();
+}
 
 ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int threads) {
   ForwardSchedule schedule;
   const double total = total_cost(problem);
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
-  const double fair_cost = schedule.threads > 1 ? total / (threads * kTasksPerThread) : total;
-  const bool splits_given = problem.num_splits > 1;  // 1 is FA3's default, and would leave threads idle
-  const Index group = problem.group(), heads_k = problem.heads_k();
-  // Where a token's heads lie side by side, a task that waits on memory takes as many of them as balance allows.
-  const auto adjacent = [](const Tensor& x) { return x.stride[2] == x.shape[3] * x.stride[3]; };
-  const bool heads_adjacent = adjacent(problem.k) && adjacent(problem.v) && !problem.sparse() && !problem.qk_descale;
-
+  const double share = schedule.threads > 1 ? total / threads : HUGE_VAL;
   for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
-    const Sequence& sequence = problem.sequences[index];
-    const Index length = sequence.seqlen_q;
-    if (length == 0) continue;
-    const Index shares = std::ceil(cost_of(problem, sequence, {0, length}, 1) / fair_cost);
-    const Index rows = std::clamp(length * group / shares, kLeastRows, most_rows(problem));
-    const Index chunks = std::min(length, ceil_div(length * group, rows));
-    const Index step = problem.block_mask && problem.block_q * group <= rows ? round_down(rows / group, problem.block_q)
-                                                                             : ceil_div(length, chunks);
-    const bool direct = rows_per_tile(problem, sequence, std::min(step, length)) <= direct_rows;
-
-    for (Index head = 0, heads = 1; head < heads_k; head += heads) {
-      for (Index first = 0; first < length; first += step) {
-        const Range queries{first, std::min(first + step, length)}, keys = problem.visible_keys(sequence, queries);
-        const Index task_rows = queries.size() * group;
-        const double head_cost = cost_of(problem, sequence, queries, 1);
-        Index most_parts = task_rows > kMostSplitRows ? 1 : std::max<Index>(1, keys.size() / kLeastSplitKeys);
-        if (splits_given) most_parts = task_rows > kMostSplitRows ? 1 : problem.num_splits;
-        if (direct && heads_adjacent && length * group <= kBlockRows) {
-          heads = std::clamp<double>(fair_cost * most_parts / head_cost + 0.5, 1, kBlockRows / task_rows);
-          heads = ceil_div(heads_k - head, ceil_div(heads_k - head, heads));
-        }
-        const Range task_heads{head, std::min(head + heads, heads_k)};
-        const Task task{index, task_heads, queries, keys, direct, head_cost * task_heads.size()};
-        const Index parts = std::min<double>(most_parts, task.cost / fair_cost + 0.5);
-        add(schedule, problem, task, splits_given ? most_parts : std::max<Index>(parts, 1));
-      }
-    }
+    if (problem.sequences[index].seqlen_q) add_sequence(schedule, problem, index, direct_rows, share);
   }
-  if (schedule.threads > 1) sort_by_cost(schedule.tasks);
+  const auto costlier = [](const Task& a, const Task& b) { return a.cost > b.cost; };
+  if (schedule.threads > 1 && !std::is_sorted(schedule.tasks.begin(), schedule.tasks.end(), costlier)) {
+    std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(), costlier);
+  }
   return schedule;
 }
 
@@ -127,7 +152,7 @@ BackwardSchedule schedule_backward(const Problem& problem, int threads) {
     const Sequence& sequence = problem.sequences[index];
     const Range queries{0, sequence.seqlen_q};
     if (!queries.size()) continue;
-    const double cost = cost_of(problem, sequence, queries, 1);
+    const double cost = cost_of(problem, sequence, queries);
     const Index rows = queries.size() * problem.group();
     const double room = std::min<double>(keys_seen(problem, sequence, queries) / kLeastKeysPerRound, rows / 256);
     const Index parts = std::max(1.0, std::min({std::ceil(kTasks * cost / total), room, kMostParts}));
@@ -141,7 +166,7 @@ BackwardSchedule schedule_backward(const Problem& problem, int threads) {
       }
     }
   }
-  sort_by_cost(schedule.tasks);
+  std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(), [](auto& a, auto& b) { return a.cost > b.cost; });
   return schedule;
 }
 

@@ -43,8 +43,13 @@ class ScoreRules {
     row.dropout_hash = dropout.row_hash(sequence_, head, query);
   }
 
-  // The scores of `key` and the keys after it, and their derivatives by the products.
+  // For `key` and the keys after it.
   FAC_INLINE Floats score(const Row& row, Index key, Floats products, Floats& derivative) const {
+    return score(row, lane_numbers() + int32_t(key), products, derivative);
+  }
+
+  // The scores of these keys, and their derivatives by the products.
+  FAC_INLINE Floats score(const Row& row, Ints keys, Floats products, Floats& derivative) const {
     Floats scores = products * scale;
     derivative = splat(scale);
     if (softcap_) {
@@ -52,7 +57,7 @@ class ScoreRules {
       scores = capped * softcap_;
       derivative *= 1.0f - capped * capped;
     }
-    const Floats offset = to_floats(lane_numbers() + int32_t(key - row.diagonal));
+    const Floats offset = to_floats(keys - row.diagonal);
     return scores - maximum(offset, -offset) * row.alibi_slope;
   }
 

@@ -1,129 +1,142 @@
-// The keys, or the values, of a direct task's heads: where each token lies, what to prefetch, and the scales.
+// The keys, or the values, of a decode task's heads: where each token lies, what to prefetch, and the scales.
 #pragma once
 
-#include "attention/decode/runs.h"
+#include "attention/decode/products.h"
+#include "attention/schedule.h"
 #include "runtime/threads.h"
+#include "simd/formats.h"
 
 namespace fac::FAC_ISA {
 
-constexpr Index kDirectKeys = 128;  // in a tile
+// A tile's tokens, dealt into streams. Column `step * kStreams + stream` holds token `stream * steps + step`.
+struct Streams {
+  Range keys{};
+  Index first_head = 0, steps = 0;
+  Slot slots[kDecodeKeys];
+
+  void locate(const Problem& problem, const Task& task, Range tile) {
+    keys = tile, first_head = task.heads_k.first, steps = ceil_div(tile.size(), kStreams);
+    if (steps) problem.locate(problem.sequences[task.sequence], tile, slots);
+  }
+
+  Index columns() const { return steps * kStreams; }
+  Index padded_columns() const { return round_up(columns(), 2 * kLanes); }
+
+  // The keys of a column and of those after it, with -1 where there is none.
+  FAC_INLINE Ints keys_from(Index column) const {
+    const Ints columns = lane_numbers() + int32_t(column), step = columns / int32_t(kStreams);
+    const Ints found = columns % int32_t(kStreams) * int32_t(steps) + step + int32_t(keys.first);
+    return (step < int32_t(steps)) & (found < int32_t(keys.end)) ? found : -1;
+  }
+
+  // Lists the addresses in x of the first `count` steps, with `filler` where there is no token.
+  __attribute__((noinline)) void list(const Tensor& x, Index count, const char* filler, const char** addresses) const {
+    const char* base = x.at(0, 0, first_head);
+    const Index row_bytes = x.stride[0], token_bytes = x.stride[1], tokens = keys.size(), length = steps;
+    for (Index stream = 0; stream < kStreams; ++stream) {
+      const Slot* slot = slots + stream * length;
+      const Index real = std::min({count, length, tokens - stream * length});
+      Index step = 0;
+      for (; step < real; ++step)
+        addresses[step * kStreams + stream] = base + slot[step].row * row_bytes + slot[step].token * token_bytes;
+      for (; step < count; ++step) addresses[step * kStreams + stream] = filler;
+    }
+  }
+};
 
 class Stored {
  public:
-  static bool can_read(const Problem& problem, const Tensor& stored, const Tensor& scale) {
+  static bool can_read(const Problem& problem, const Tensor& stored, const Tensor& scale, Index channels) {
     const bool by_token = scale.stride[1] || (scale.stride[0] && problem.block_table);
-    return stored.stride[3] == element_bytes(stored.dtype) && !(by_token && scale.stride[3]);
+    return channels >= kLanes && stored.stride[3] == element_bytes(stored.dtype) && !(by_token && scale.stride[3]);
   }
 
   // Several heads must lie side by side.
-  Stored(const Tensor& stored, const Tensor& scale, Range heads, Index channels, Scratch& scratch)
-      : dtype(stored.dtype),
+  Stored(const Problem& problem, const Task& task, const Tensor& stored, const Tensor& scale, Index channels,
+         Scratch& scratch)
+      : products(products_for(stored.dtype, channels, problem.q.dtype)),
+        channels(channels),
+        padded_channels(round_up(channels, products.load_channels)),
         stored_(stored),
         scale_(scale),
-        heads_(heads),
-        channels_(channels),
-        token_lines_(ceil_div(heads.size() * stored.shape[3] * stored.stride[3], 64)),
-        lead_(std::min(round_up(ceil_div(kLeadLines, token_lines_), kRun), kDirectKeys)) {
-    const Index lines = kRun * token_lines_, spare = kRun * ceil_div(channels, kLanes);
-    ahead_ = scratch.take<const char*>(lines + spare);
-    zeros_ = scratch.take<char>(64 * token_lines_);
-    std::fill_n(ahead_ + lines, spare, zeros_);
-    std::fill_n(zeros_, 64 * token_lines_, 0);
+        heads_(task.heads_k),
+        k_row_(problem.sequences[task.sequence].k_row),
+        head_bytes_(stored.shape[3] * stored.stride[3]),
+        lead_(std::min(ceil_div(kLeadBytes, heads_.size() * head_bytes_), kDecodeKeys / kStreams)),
+        zeros_(scratch.take<char>(heads_.size() * head_bytes_)),
+        channel_scales_(scratch.take<float>(padded_channels)) {
+    std::memset(zeros_, 0, heads_.size() * head_bytes_);
   }
 
-  // The tokens between the prefetches and the arithmetic.
-  Index lead() const { return lead_; }
-
-  // Takes a tile of `count` tokens, and up to lead() that follow it. Zeros fill the last run.
-  void locate(const Slot* slots, Index count, Index following) {
-    const Index known = count + std::min(following, lead_);
-    for (Index n = 0; n < known; ++n) tokens_[n] = stored_.at(slots[n].row, slots[n].token, heads_.first);
-    std::fill(tokens_ + known, tokens_ + round_up(count, kRun) + lead_, zeros_);
+  void start_tile(const Streams& tile, const Streams& next) {
+    columns_ = tile.columns(), padded_columns_ = tile.padded_columns();
+    tile.list(stored_, tile.steps, zeros_, tokens_);
+    next.list(stored_, lead_, zeros_, tokens_ + columns_);
     if (!by_token()) return;
-    for (Index n = 0; n < count; ++n) {
-      scales_[n] = scale_.at(slots[n].row, slots[n].token, heads_.first);
-      __builtin_prefetch(scales_[n]);
-    }
+    next.list(scale_, next.steps, zeros_, scales_);
+    for (Index column = 0; column < next.columns(); ++column) __builtin_prefetch(scales_[column], 0, 2);
+    tile.list(scale_, padded_columns_ / kStreams, scale_.at(tile.slots[0].row, tile.slots[0].token, heads_.first),
+              scales_);
   }
 
   // For a tile whose first tokens no earlier tile has fetched.
-  void prefetch_lead() {
-    for (Index first = 0; first < lead_; first += kRun) {
-      list_lines(first);
-      for (Index i = 0; i < kRun * token_lines_; ++i) __builtin_prefetch(ahead_[i], 0, 2);
-    }
-  }
-
-  // The run from token `first`, at the first head.
-  Run start_run(Index first, bool prefetches) {
-    if (prefetches) list_lines(first + lead_);
-    return {tokens_ + first, 0, channels_, prefetches ? ahead_ : nullptr};
-  }
-
-  void next_head(Run& run) const {
-    run.offset += stored_.stride[2];
-    if (run.ahead) run.ahead += kRun * stored_.shape[3] * stored_.stride[3] / 64;
-  }
-
-  // Multiplies each line by its tokens' scales, or by what is left once they have been applied by channel.
-  void scale_lines(const Block& block, const Sequence& sequence) const {
-    if (!scale_) return;
-    const Range columns = widened(block.columns, kLanes);
-    const Index head_rows = block.count / heads_.size();
-    const float unit = dtype == Dtype::uint8 ? kUnit<Float8> : 1;
-    alignas(64) float factors[kDirectKeys] = {};
-    for (Index h = 0; h < heads_.size(); ++h) {
-      const Index offset = h * scale_.stride[2];
-      if (!by_token()) {
-        const float factor = scale_.stride[3] ? 1 : load_scalar(scale_, scale_.at(sequence.k_row, 0, heads_.first + h));
-        for (Index n = columns.first; n < columns.end; n += kLanes) store(factors + n, splat(factor));
-      } else if (scale_.dtype == Dtype::float32) {
-        for (Index n = block.columns.first; n < block.columns.end; ++n) factors[n] = read<float>(scales_[n] + offset);
-      } else {
-        for (Index n = block.columns.first; n < block.columns.end; ++n)
-          factors[n] = load_scalar(scale_, scales_[n] + offset);
-      }
-      for (Index n = columns.first; n < columns.end; n += kLanes) {
-        const Floats factor = load(factors + n) * unit;
-        for (Index i = h * head_rows; i < (h + 1) * head_rows; ++i)
-          store(block.line(i) + n, load(block.line(i) + n) * factor);
+  FAC_INLINE void prefetch_lead() const {
+    for (Index first = 0; first < lead_ * kStreams; first += kStreams) {
+      for (Index byte = 0; byte < heads_.size() * head_bytes_; byte += 64) {
+        for (Index stream = 0; stream < kStreams; ++stream) __builtin_prefetch(tokens_[first + stream] + byte, 0, 2);
       }
     }
+  }
+
+  // Heads count from the task's first.
+  Sweep sweep(Range heads, Index rows, bool prefetches) const {
+    return {tokens_, prefetches ? tokens_ + lead_ * kStreams : nullptr, columns_, heads, head_bytes_, channels, rows};
+  }
+
+  bool scaled() const { return bool(scale_); }
+
+  // For each column, what a stored value must be multiplied by, apart from scales that go by channel.
+  void column_scales(Index head, float* factors) const {
+    const Index offset = head * scale_.stride[2], columns = padded_columns_;
+    if (!by_token()) {
+      const float factor =
+          !scale_ || scale_.stride[3] ? 1 : load_scalar(scale_, scale_.at(k_row_, 0, heads_.first + head));
+      for (Index n = 0; n < columns; n += kLanes) store(factors + n, splat(factor));
+    } else if (scale_.dtype == Dtype::float32) {
+      for (Index first = 0; first < columns; first += kStreams) {
+        FAC_UNROLL
+        for (Index n = first; n < first + kStreams; ++n) store(factors + n, read<uint32_t>(scales_[n] + offset));
+      }
+    } else {
+      for (Index n = 0; n < columns; ++n) factors[n] = load_scalar(scale_, scales_[n] + offset);
+    }
+    if (stored_.dtype == Dtype::uint8) scale_row(factors, columns, kUnit<Float8>);
   }
 
   // Multiplies a query or an output by the scales, if they go by channel.
-  void scale_channels(float* row, Index channels, const Sequence& sequence, Index head, float* buffer) const {
+  void scale_channels(float* row, Index head) const {
     if (!scale_.stride[3]) return;
-    load_row(scale_, scale_.at(sequence.k_row, 0, head), channels, buffer);
-    scale_row(row, channels, buffer);
+    load_row(scale_, scale_.at(k_row_, 0, heads_.first + head), channels, channel_scales_);
+    scale_row(row, channels, channel_scales_);
   }
 
-  const Dtype dtype;
+  const Products products;
+  const Index channels, padded_channels;
 
  private:
-  // One core needs this much on its way, into L2 and as several ascending streams, to come near the memory's speed.
-  static constexpr Index kLeadLines = 256, kStreams = 4;
+  // How far each stream's prefetches run ahead of the arithmetic.
+  static constexpr Index kLeadBytes = 2048;
 
   bool by_token() const { return !scale_.stride[3] && (scale_.stride[0] || scale_.stride[1]); }
 
-  void list_lines(Index first) {
-    using Addresses = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
-    const char** next = ahead_;
-    for (Index n = first; n < first + kRun / kStreams; ++n) {
-      Addresses lines;
-      FAC_UNROLL
-      for (Index s = 0; s < kStreams; ++s) lines[s] = reinterpret_cast<uintptr_t>(tokens_[n + s * (kRun / kStreams)]);
-      for (Index left = token_lines_; left > 0; --left, lines += 64, next += kStreams) store(next, lines);
-    }
-  }
-
   const Tensor &stored_, &scale_;
   const Range heads_;
-  const Index channels_, token_lines_, lead_;
-  const char** ahead_;
-  char* zeros_;
-  const char* tokens_[2 * kDirectKeys];
-  const char* scales_[kDirectKeys];
+  const Index k_row_, head_bytes_, lead_;  // the lead is in steps
+  char* const zeros_;
+  float* const channel_scales_;
+  Index columns_ = 0, padded_columns_ = 0;
+  const char* tokens_[2 * kDecodeKeys];  // this tile's, and then the next one's first
+  const char* scales_[kDecodeKeys];
 };
 
 }  // namespace fac::FAC_ISA

@@ -1,0 +1,161 @@
+// The inner loops of decode. Keys and values are read where they lie, with channels in the lanes, and are widened in
+// registers. Where one load's channels do not divide a row, the last load ends with the row and overlaps the one
+// before.
+#pragma once
+
+#include "attention/decode/products.h"
+#include "matmul/registers.h"
+#include "simd/pairs.h"
+
+namespace fac::FAC_ISA {
+
+template <class Format>
+constexpr Index kLoadChannels = kPerWord<typename Format::Word>* kLanes;
+
+// Goes with the reading of a cache line, so that memory works at the pace of the arithmetic: a later token comes from
+// memory to L2, and a later line of this stream from there to L1.
+FAC_INLINE void prefetch(const char* token, const char* ahead, Index byte) {
+  __builtin_prefetch(ahead + byte, 0, 2);
+  __builtin_prefetch(token + byte + 256);
+}
+
+// Calls body(number of rows, first row, first column, offset of the head, tokens to prefetch or null) for up to four
+// rows against one token of each stream.
+template <class Body>
+FAC_INLINE void for_each_step(const Sweep& shared_sweep, Body body) {
+  const Sweep sweep = shared_sweep;
+  for (Index column = 0; column < sweep.columns; column += kStreams) {
+    for (Index head = sweep.heads.first, row = 0; head < sweep.heads.end; ++head) {
+      const char* const* ahead = sweep.ahead ? sweep.ahead + column : nullptr;
+      for (Index left = sweep.rows, count; left > 0; left -= count, row += count, ahead = nullptr) {
+        count = next_rows<4>(left);
+        with_constant<4>(count, [&](auto rows) FAC_LAMBDA { body(rows, row, column, head * sweep.head_bytes, ahead); });
+      }
+    }
+  }
+}
+
+// The products of the rows with one token of each stream.
+template <class Format, int Rows, class Word = typename Format::Word>
+__attribute__((noinline)) void dot_step(const void* const* rows, const char* const* tokens, const char* const* ahead,
+                                        Index offset, Index channels, float* lines) {
+  constexpr Index kLoad = kLoadChannels<Format>, kKeys = std::min(kLanes, kRegisters / (Rows > 3 ? 8 : 4));
+  constexpr Index kFolded = std::min<Index>(kStreams, kLanes), kHeld = std::min(kKeys, kFolded);
+  const Word* queries[Rows];
+  FAC_UNROLL
+  for (int i = 0; i < Rows; ++i) queries[i] = static_cast<const Word*>(rows[i]);
+  Sums<Word> partial[Rows][kStreams / kHeld];
+  _Pragma("GCC unroll 1") for (Index first = 0; first < kStreams; first += kHeld) {
+    Sums<Word> sums[Rows][kHeld] = {};
+    const char* keys[kHeld];
+    FAC_UNROLL
+    for (int n = 0; n < kHeld; ++n) keys[n] = tokens[first + n] + offset;
+    // Takes `loads` of them, from channel c on.
+    const auto multiply = [&](auto loads, std::size_t c, std::size_t stored_channel) FAC_LAMBDA {
+      constexpr int kLoads = decltype(loads)::value;
+      const std::size_t byte = stored_channel * Format::kBits / 8;
+      if (ahead && c * Format::kBits % 512 == 0) {
+        FAC_UNROLL
+        for (int n = 0; n < kHeld; ++n) prefetch(keys[n], ahead[first + n] + offset, byte);
+      }
+      FAC_UNROLL
+      for (int j = 0; j < kLoads; ++j) {
+        add_outer_product(
+            sums, [&](int i) FAC_LAMBDA { return load(queries[i] + c / kPerWord<Word> + j * kLanes); },
+            [&](int n) FAC_LAMBDA { return Format::load(keys[n] + byte, j * kLoad); });
+      }
+    };
+    constexpr Index kUnrolled = std::min<Index>(4, 512 / (kLoad * Format::kBits));
+    Index c = 0;
+    for (; c + kUnrolled * kLoad <= channels; c += kUnrolled * kLoad) multiply(Fixed<kUnrolled>(), c, c);
+    for (; c < channels; c += kLoad) multiply(Fixed<1>(), c, std::min(c, channels - kLoad));
+    FAC_UNROLL
+    for (int i = 0; i < Rows; ++i) partial[i][first / kHeld] = fold_each<kHeld>(sums[i], kAdd);
+  }
+  FAC_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    FAC_UNROLL
+    for (Index n = 0; n < kStreams; n += kFolded) {
+      auto sums = fold_each<kFolded, kHeld>(partial[i] + n / kHeld, kAdd);
+      if constexpr (kFolded < kLanes) sums += exchange<kFolded, 1>(sums, sums);
+      std::memcpy(lines + i * kDecodeLine + n, &sums, kFolded * sizeof(float));
+    }
+  }
+}
+
+template <class Format>
+void dot(const Sweep& sweep, const void* const* queries, void* lines) {
+  for_each_step(sweep, [&, tokens = sweep.tokens, channels = sweep.channels](
+                           auto rows, Index row, Index column, Index offset, const char* const* ahead) FAC_LAMBDA {
+    dot_step<Format, rows()>(queries + row, tokens + column, ahead, offset, channels,
+                             static_cast<float*>(lines) + row * kDecodeLine + column);
+  });
+}
+
+// Adds one token of each stream to the rows' sums, for Vectors * kLanes channels. A pair holds one channel of two
+// tokens, which leaves the sums of one load out of order.
+template <class Format, int Rows, int Vectors, class Word>
+__attribute__((noinline)) void weigh_step(const Word* weights, const char* const* tokens, const char* const* ahead,
+                                          Index offset, float* place) {
+  Sums<Word> sums[Rows][Vectors];
+  FAC_UNROLL
+  for (int n = 0; n < Rows * Vectors; ++n) {
+    sums[n / Vectors][n % Vectors] = read<Sums<Word>>(place + n / Vectors * kSumsPanel + n % Vectors * kLanes);
+  }
+  FAC_UNROLL
+  for (int k = 0; k < kStreams / kPerWord<Word>; ++k, tokens += kPerWord<Word>) {
+    if (ahead) {
+      constexpr int kLines = ceil_div(Vectors * kLanes * Format::kBits, 512);
+      FAC_UNROLL
+      for (int n = 0; n < kPerWord<Word> * kLines; ++n)
+        prefetch(tokens[n / kLines], ahead[k * kPerWord<Word> + n / kLines], offset + n % kLines * 64);
+    }
+    const auto values = [&](int j) FAC_LAMBDA {
+      if constexpr (kPerWord<Word> == 1) {
+        return Format::load(tokens[0] + offset, j * kLanes);
+      } else {
+        const auto a = Format::load(tokens[0] + offset, j / 2 * 2 * kLanes);
+        const auto b = Format::load(tokens[1] + offset, j / 2 * 2 * kLanes);
+        return j % 2 ? interleave<1>(a, b) : interleave<0>(a, b);
+      }
+    };
+    add_outer_product(
+        sums, [&](int i) FAC_LAMBDA { return splat(weights[i * kDecodeLine + k]); }, values);
+    FAC_UNROLL
+    for (int n = 0; n < Rows * Vectors; ++n) keep_in_order(sums[n / Vectors][n % Vectors]);
+  }
+  FAC_UNROLL
+  for (int n = 0; n < Rows * Vectors; ++n) {
+    store(place + n / Vectors * kSumsPanel + n % Vectors * kLanes, sums[n / Vectors][n % Vectors]);
+  }
+}
+
+// The same for the channels from `c` on.
+template <class Format, int Rows, int Vectors, class Word>
+FAC_INLINE void weigh_channels(const Word* weights, const char* const* tokens, const char* const* ahead, Index offset,
+                               Index channels, TileSums sums, Index c) {
+  constexpr bool kNarrowest = Vectors == kPerWord<Word>;
+  constexpr Index kSpan = Vectors * kLanes;
+  for (; c + (kNarrowest ? 1 : kSpan) <= channels; c += kSpan) {
+    const std::size_t first = kNarrowest ? std::min(c, channels - kSpan) : c;
+    const bool starts_line = std::size_t(c) * Format::kBits % 512 == 0;
+    weigh_step<Format, Rows, Vectors>(weights, tokens, starts_line ? ahead : nullptr,
+                                      offset + first * Format::kBits / 8, sums.at(0, c));
+  }
+  if constexpr (!kNarrowest) {
+    if (c < channels) weigh_channels<Format, Rows, Vectors / 2>(weights, tokens, ahead, offset, channels, sums, c);
+  }
+}
+
+template <class Format, class Word = typename Format::Word>
+void weigh(const Sweep& sweep, const void* weights, TileSums sums) {
+  for_each_step(sweep, [=, tokens = sweep.tokens, channels = sweep.channels](
+                           auto rows, Index row, Index column, Index offset, const char* const* ahead) FAC_LAMBDA {
+    constexpr int kVectors = kRegisters == 32 || rows() <= 2 + (kPerWord<Word> == 1) ? 4 : 2;
+    const Word* first = static_cast<const Word*>(weights) + row * kDecodeLine + std::size_t(column) / kPerWord<Word>;
+    weigh_channels<Format, rows(), kVectors>(first, tokens + column, ahead, offset, channels,
+                                             {sums.at(row, 0), sums.rows}, 0);
+  });
+}
+
+}  // namespace fac::FAC_ISA
