@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
 
+#include "attention/backward/schedule.h"
 #include "attention/sequences.h"
 #include "runtime/threads.h"
 
@@ -82,13 +83,23 @@ bool backward(std::string_view instruction_set, int threads, nb::handle request,
               nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv) {
   Problem problem = problem_from(request, precision, tensor_from(out), lse);
   problem.dout = tensor_from(dout);
-  problem.dq = tensor_from(dq);
-  problem.dk = tensor_from(dk);
-  problem.dv = tensor_from(dv);
+  problem.dq = result_from(dq);
+  problem.dk = result_from(dk);
+  problem.dv = result_from(dv);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
   kernels_named(instruction_set).backward(problem, threads);
   return true;
+}
+
+// For the tests, which check the balance on more threads than their machine has.
+nb::list backward_task_costs(int threads, nb::handle request, nb::handle out) {
+  Problem problem = problem_from(request, kFloat32Precision, tensor_from(out), nb::none());
+  if (!find_sequences(problem)) throw nb::value_error("an index leads out of a tensor");
+  const BackwardSchedule schedule(problem, threads, 0, 0);
+  nb::list costs;
+  for (const BackwardTask& task : schedule.tasks) costs.append(task.cost);
+  return costs;
 }
 
 DeltaProblem delta_problem_from(nb::handle request, nb::list offsets) {
@@ -159,6 +170,7 @@ NB_MODULE(_kernels, module) {
   module.def("share_openmp_pool", [](uintptr_t address) { share_openmp_pool(reinterpret_cast<void*>(address)); });
   module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("backward", backward);
+  module.def("backward_task_costs", backward_task_costs);
   module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("delta_rule_backward", delta_rule_backward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg());

@@ -10,6 +10,7 @@ set(CSRC ${CMAKE_CURRENT_LIST_DIR})
 
 # Compiled once, for any processor.
 set(SHARED_SOURCES
+  attention/backward/schedule.cpp
   attention/problem.cpp
   attention/schedule.cpp
   attention/sequences.cpp
@@ -21,12 +22,13 @@ set(SHARED_SOURCES
 )
 # Compiled once for each width of vector, because they use fp32 alone.
 set(FLOAT_SOURCES
+  attention/backward/backward.cpp
   delta_rule/backward.cpp
   delta_rule/forward.cpp
 )
 # Compiled once for each instruction set.
 set(VECTOR_SOURCES
-  attention/backward/backward.cpp
+  attention/backward/products.cpp
   attention/decode/decode.cpp
   attention/decode/products.cpp
   attention/forward.cpp

@@ -24,7 +24,7 @@ struct Problem {
   Tensor block_indices, block_mask, seed;
   Tensor cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx;  // read into `sequences`
   Tensor out, lse;  // written by the forward pass, and read by the backward pass. The forward pass can do without lse
-  Tensor dout, dq, dk, dv;  // the gradients are contiguous fp32, and are added to
+  Tensor dout, dq, dk, dv;  // the gradients are contiguous, and only the sequences' tokens are written
   std::vector<Sequence> sequences;
   double softmax_scale = 1, softcap = 0, dropout_p = 0;
   Index window_left = -1, window_right = -1, attention_chunk = 0, block_q = 0, block_k = 0, num_splits = 0;

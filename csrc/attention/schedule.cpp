@@ -8,6 +8,7 @@ namespace {
 constexpr double kRowsPerRead = 8;  // fetching a key costs about as much as this many rows' arithmetic on it
 constexpr Index kTasksPerThread = 4;
 constexpr Index kLeastRows = 96, kMostDirectTaskRows = 256;
+constexpr Index kFewKeys = 256, kMostRowsOfFewKeys = 384;
 constexpr Index kMostParts = 128, kMostDividedRows = 256;
 
 // Parts meet at multiples of this, as tiles do.
@@ -87,13 +88,17 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
 
   // The order in which a direct task visits a tile's keys depends on its queries, so the threads have no say in those.
   const Index pieces = std::max(1.0, std::ceil(part_cost * kTasksPerThread / share));
-  const Index task_rows = direct ? kLeastRows : std::clamp(rows / pieces, kLeastRows, most_rows(problem));
+  const bool few_keys = sequence.seqlen_k <= kFewKeys;
+  const Index most = few_keys ? std::min(kMostRowsOfFewKeys, most_rows(problem)) : most_rows(problem);
+  const Index task_rows = direct ? kLeastRows : std::clamp(rows / pieces, kLeastRows, most);
   const Index step = queries_per_task(problem, all.size(), task_rows);
   Index heads = 1;
   if (direct && heads_are_adjacent(problem)) {
     heads = std::clamp<double>(share / part_cost + 0.5, 1, std::max<Index>(1, kMostDirectTaskRows / rows));
-    heads = ceil_div(heads_k, ceil_div(heads_k, heads));
+  } else if (!direct && few_keys) {  // the queries and outputs are then most of the traffic
+    heads = std::clamp<double>(share / kTasksPerThread / (part_cost * step / all.size()), 1, heads_k);
   }
+  heads = ceil_div(heads_k, ceil_div(heads_k, heads));
 
   for (Index head = 0; head < heads_k; head += heads) {
     for (Index first = 0; first < all.end; first += step) {
@@ -139,34 +144,6 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   if (schedule.threads > 1 && !std::is_sorted(schedule.tasks.begin(), schedule.tasks.end(), costlier)) {
     std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(), costlier);
   }
-  return schedule;
-}
-
-BackwardSchedule schedule_backward(const Problem& problem, int threads) {
-  // Enough tasks for a large machine, as far as each row still meets many keys in a round.
-  constexpr double kTasks = 64, kLeastKeysPerRound = 256, kMostParts = 32;
-  BackwardSchedule schedule;
-  const double total = total_cost(problem);
-  schedule.threads = total * 3 < kLeastParallelCost ? 1 : threads;
-  for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
-    const Sequence& sequence = problem.sequences[index];
-    const Range queries{0, sequence.seqlen_q};
-    if (!queries.size()) continue;
-    const double cost = cost_of(problem, sequence, queries);
-    const Index rows = queries.size() * problem.group();
-    const double room = std::min<double>(keys_seen(problem, sequence, queries) / kLeastKeysPerRound, rows / 256);
-    const Index parts = std::max(1.0, std::min({std::ceil(kTasks * cost / total), room, kMostParts}));
-    // Under a causal mask, several chunks a hand even out the work.
-    const Index chunk_rows = std::clamp(rows / (parts > 1 ? 4 * parts : 1), kLeastRows, most_rows(problem));
-    const Index chunk_queries = std::min(ceil_div(chunk_rows, problem.group()), queries.size());
-    schedule.rounds = std::max(schedule.rounds, parts);
-    for (Index head = 0; head < problem.heads_k(); ++head) {
-      for (Index part = parts - 1; part >= 0; --part) {
-        schedule.tasks.push_back({index, head, part, parts, chunk_queries, cost / (parts * parts)});
-      }
-    }
-  }
-  std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(), [](auto& a, auto& b) { return a.cost > b.cost; });
   return schedule;
 }
 

@@ -56,14 +56,6 @@ struct Panels {
   // As far as the end of this column's panel.
   FAC_INLINE auto from(Index k, Index column) const { return by_rows(at(k, column), Fixed<kPanel>()); }
 
-  // For gemm.h's `multiply`, from row `first` on.
-  auto from(Index first) const {
-    return [*this, first](Index column) FAC_LAMBDA {
-      const Word* base = at(first, column);
-      return [base, column](Index k, Index j) FAC_LAMBDA { return load(base + k * kPanel + (j - column)); };
-    };
-  }
-
   void set_row(Index k, const Word* row, Index columns) const {
     for (Index j = 0; j < columns; j += kLanes) store(at(k, j), load(row + j));
   }

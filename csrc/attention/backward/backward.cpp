@@ -1,219 +1,346 @@
-// The backward pass, in fp32. It recomputes each tile's weights from the LSE, so nothing quadratic is stored.
+// The backward pass. It recomputes each tile's weights from the LSE, so nothing quadratic is stored.
 #include <cmath>
+#include <utility>
 
-#include "attention/prefetch.h"
-#include "attention/schedule.h"
+#include "attention/backward/products.h"
 #include "attention/scores.h"
 #include "attention/tiles.h"
-#include "matmul/gemm.h"
-#include "runtime/entries.h"
-#include "runtime/threads.h"
+#include "matmul/registers.h"
 
 namespace fac::FAC_ISA {
+namespace {
+
+// A weight is 2^((score - base) * to_log2 + offset), where the score is a product if the rules are plain.
+struct Normalizer {
+  float base, offset;
+};
 
 struct BackwardRow : Row {
-  float *q, *dout, *dq;
+  Normalizer normalizer;
   float lse, delta;  // delta = out . dout
 };
 
+// A row of sums holds dk and then dv, or dq and then its Normalizer. An odd number of cache lines spreads over all
+// sets.
+Index k_floats(const Problem& problem) { return round_up(problem.head_dim(), 16); }
+Index key_floats(const Problem& problem) { return (k_floats(problem) + round_up(problem.head_dim_v(), 16)) | 16; }
+Index query_floats(const Problem& problem) { return k_floats(problem) + 16; }
+
+void clear(float* sums, Index count) { std::memset(sums, 0, count * sizeof(float)); }
+
+// Adds `part` to `total`, and clears it.
+void move_sums(float* part, float* total, Index count) {
+  for (Index c = 0; c < count; c += kLanes) {
+    store(total + c, load(total + c) + load(part + c));
+    store(part + c, Floats{});
+  }
+}
+
+void write_keys(const Problem& p, const Sequence& sequence, Index head_k, Range keys, const float* sums) {
+  const Index stride = key_floats(p), dv = k_floats(p);
+  for (Index token = sequence.k_start + keys.first; token < sequence.k_start + keys.end; ++token, sums += stride) {
+    store_row(p.dk, p.dk.at(sequence.k_row, token, head_k), p.head_dim(), sums, 1);
+    store_row(p.dv, p.dv.at(sequence.k_row, token, head_k), p.head_dim_v(), sums + dv, 1);
+  }
+}
+
 class BackwardPass {
  public:
-  BackwardPass(const Problem& problem, const BackwardTask& task)
+  BackwardPass(const Problem& problem, BackwardSchedule& schedule, const BackwardTask& task, MakeProducts make_narrow)
       : problem_(problem),
+        schedule_(schedule),
         task_(task),
         sequence_(problem.sequences[task.sequence]),
-        rules_(problem, task.sequence, task.head_k),
-        k_floats_(round_up(problem.head_dim(), kLanes)),
-        v_floats_(round_up(problem.head_dim_v(), kLanes)),
-        state_floats_(odd_lines(2 * k_floats_ + v_floats_)),
-        sum_floats_(odd_lines(k_floats_ + v_floats_)) {
-    const Index rows = task.chunk_queries * problem.group();
-    rows_ = scratch_.take<BackwardRow>(rows);
-    state_ = scratch_.take<float>(rows * state_floats_);
-    k_by_channel_ = {scratch_.take<float>(Panels<float>::words(k_floats_, kKeys)), k_floats_};
-    v_by_channel_ = {scratch_.take<float>(Panels<float>::words(v_floats_, kKeys)), v_floats_};
-    k_by_key_ = {scratch_.take<float>(Panels<float>::words(kKeys, k_floats_)), kKeys};
-    sums_ = scratch_.take<float>(kKeys * sum_floats_);
-    weights_ = scratch_.take<float>(kRows * kStride);
-    dscores_ = scratch_.take<float>(kRows * kStride);
-    staged_ = scratch_.take<float>(kLanes * std::max(k_floats_, v_floats_));
-  }
+        most_rows_(task.chunk_queries * problem.group()),
+        shares_keys_(task.key_sums >= 0),
+        rows_(scratch_.take<BackwardRow>(most_rows_)),
+        dq_{scratch_.take<float>(most_rows_ * query_floats(problem)), query_floats(problem)},
+        dq_part_{scratch_.take<float>(most_rows_ * dq_.stride), dq_.stride},
+        dkv_{shares_keys_ ? schedule.key_sums(task.key_sums)
+                          : scratch_.take<float>(sequence_.seqlen_k * key_floats(problem)),
+             key_floats(problem)},
+        dkv_part_{scratch_.take<float>(kBackwardKeys * dkv_.stride), dkv_.stride},
+        weights_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
+        dscores_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
+        staged_(scratch_.take<float>(dkv_.stride + round_up(problem.head_dim_v(), kLanes))),
+        narrow_(make_narrow ? make_narrow(problem, sequence_, most_rows_, scratch_) : nullptr) {}
 
-  void run(Index round) {
-    const Index step = task_.chunk_queries, key_part = (task_.part + round) % task_.parts;
-    for (Index first = task_.part * step; first < sequence_.seqlen_q; first += task_.parts * step) {
-      const Range queries{first, std::min(first + step, sequence_.seqlen_q)};
-      Index loaded = 0;
-      TileWalk walk(problem_, task_.sequence, task_.head_k, queries, {0, sequence_.seqlen_k}, kKeys);
-      while (const Tile* tile = walk.next()) {
-        if (tile->id % task_.parts != key_part) continue;
-        if (!loaded) loaded = load_rows(queries);
-        run_tile(*tile);
+  void run() {
+    const Index step = task_.chunk_queries;
+    if (shares_keys_ || task_.queries.size() > step) clear(dkv_part_[0], kBackwardKeys * dkv_.stride);
+    if (task_.keys.end > round_down(task_.keys.first, task_.part_keys) + task_.part_keys)
+      clear(dq_part_[0], most_rows_ * dq_.stride);
+    for (head_k_ = task_.heads_k.first; head_k_ < task_.heads_k.end; ++head_k_) {
+      const ScoreRules rules(problem_, task_.sequence, head_k_);
+      if (!shares_keys_) clear(dkv_[0], sequence_.seqlen_k * dkv_.stride);
+      for (Index end = task_.queries.end; end > task_.queries.first; end = queries_.first) {
+        queries_ = {round_down(end - 1, step), end};
+        run_chunk(rules);
       }
-      for (const BackwardRow* row = rows_; row < rows_ + loaded; ++row) {
-        add_to(problem_.dq, {sequence_.q_row, sequence_.q_start + row->query}, row->head, row->dq);
-      }
+      if (!shares_keys_) write_keys(problem_, sequence_, head_k_, task_.keys, dkv_[0]);
     }
   }
 
  private:
-  static constexpr Index kKeys = 128, kRows = 72, kStride = kKeys + 16;
+  // From this size on, the rounding of the LSE and of the scores would show in the weights.
+  static constexpr float kLargeLse = 256;
 
-  // Rows an odd number of cache lines apart spread over all cache sets.
-  static Index odd_lines(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
-
-  static void add_to(const Tensor& gradient, Slot slot, Index head, const float* values) {
-    float* row = reinterpret_cast<float*>(gradient.at(slot.row, slot.token, head));
-    Index c = 0;
-    for (; c + kLanes <= gradient.shape[3]; c += kLanes) store(row + c, load(row + c) + load(values + c));
-    for (; c < gradient.shape[3]; ++c) row[c] += values[c];
+  void run_chunk(const ScoreRules& rules) {
+    const Range seen = problem_.visible_keys(sequence_, queries_), keys = seen.within(task_.keys);
+    const SumRows shared{task_.query_sums < 0 ? nullptr : schedule_.query_sums(task_.query_sums), dq_.stride};
+    if (load_rows(rules) >= kLargeLse) normalize_afresh(rules, seen, shared);
+    clear(dq_[0], count_ * dq_.stride);
+    // The first part is summed where it would be added.
+    bool first = true;
+    for_each_part(keys, [&](TileWalk& walk) {
+      while (const Tile* tile = walk.next()) run_tile(rules, *tile, first ? dq_ : dq_part_);
+      if (!std::exchange(first, false)) move_sums(dq_part_[0], dq_[0], count_ * dq_.stride);
+    });
+    schedule_.wait_for(task_.before_keys, task_.keys.end);
+    schedule_.report(task_, BackwardSchedule::kFinished - 1);
+    if (shared.data) {
+      schedule_.wait_for(task_.before_queries, BackwardSchedule::kFinished);
+      move_sums(dq_[0], shared[0], count_ * dq_.stride);
+      if (keys.end < seen.end) return;
+    }
+    for (Index r = 0; r < count_; ++r) {
+      store_row(problem_.dq, address(problem_.dq, rows_[r]), problem_.head_dim(), shared.data ? shared[r] : dq_[r], 1);
+    }
   }
 
-  Index load_rows(Range queries) {
+  char* address(const Tensor& x, const Row& row) const {
+    return x.at(sequence_.q_row, sequence_.q_start + row.query, row.head);
+  }
+
+  // Returns the largest finite magnitude of their LSE.
+  float load_rows(const ScoreRules& rules) {
     const Problem& p = problem_;
-    const Index group = p.group();
-    BackwardRow* row = rows_;
-    float* q = state_;
-    for (Index query = queries.first; query < queries.end; ++query) {
-      const Index b = sequence_.q_row, token = sequence_.q_start + query;
-      for (Index head = task_.head_k * group; head < (task_.head_k + 1) * group; ++head, q += state_floats_) {
-        if (const Index ahead = ceil_div(kRowsAhead, group); query + ahead < queries.end) {
-          for (const Tensor* x : {&p.q, &p.dout, &p.out, &p.dq}) prefetch_row(*x, {b, token + ahead}, head);
-        }
-        float *dq = q + k_floats_, *dout = dq + k_floats_;
-        load_row(p.q, p.q.at(b, token, head), p.head_dim(), q);
-        load_row(p.dout, p.dout.at(b, token, head), p.head_dim_v(), dout);
-        load_row(p.out, p.out.at(b, token, head), p.head_dim_v(), staged_);
-        std::fill_n(dq, k_floats_, 0.0f);
-        Floats delta{};
-        for (Index c = 0; c < v_floats_; c += kLanes) delta += load(staged_ + c) * load(dout + c);
-        const float lse = read<float>(p.lse.at(0, b, head, token));
-        *row = {{}, q, dout, dq, std::isinf(lse) ? kInfinity : lse, sum_of(delta)};
-        rules_.describe(*row++, query, head);
-      }
+    const Index group = p.group(), channels = p.head_dim_v();
+    count_ = 0;
+    for (Index query = queries_.first; query < queries_.end; ++query) {
+      for (Index head = head_k_ * group; head < (head_k_ + 1) * group; ++head)
+        rules.describe(rows_[count_++], query, head);
     }
-    return row - rows_;
+    if (narrow_) narrow_->load_rows(sequence_, head_k_, queries_);
+    floats_loaded_ = false;
+    const double to_score = rules.plain ? rules.scale : 1, from_score = 1 / to_score;
+    const Index bytes = std::min<Index>(channels * p.out.stride[3], 1024);
+    float *out = staged_, *dout = staged_ + round_up(channels, kLanes), largest = 0;
+    for (BackwardRow* row = rows_; row < rows_ + count_; ++row) {
+      for (const Tensor* x : {&p.out, &p.dout}) {
+        const char* ahead = address(*x, rows_[std::min(row - rows_ + kLanes, count_ - 1)]);
+        for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte);
+      }
+      load_row(p.out, address(p.out, *row), channels, out);
+      load_row(p.dout, address(p.dout, *row), channels, dout);
+      row->delta = dot(out, dout, channels);
+      row->lse = read<float>(p.lse.at(0, sequence_.q_row, row->head, sequence_.q_start + row->query));
+      const float base = row->lse * from_score;
+      row->normalizer = std::isinf(row->lse) ? Normalizer{0, -kInfinity}
+                                             : Normalizer{base, float((base * to_score - row->lse) * kLog2E)};
+      if (std::isfinite(row->lse)) largest = std::max(largest, std::abs(row->lse));
+    }
+    return largest;
   }
 
-  void pack(const Tensor& x, Index count, const Panels<float>& by_channel, const Panels<float>* by_key) {
-    const Index floats = by_channel.depth;
-    for (Index first = 0; first < count; first += kLanes) {
-      if (first + kLanes > count) std::fill_n(staged_, kLanes * floats, 0.0f);
-      for (Index n = first; n < std::min(first + kLanes, count); ++n) {
-        float* row = staged_ + (n - first) * floats;
-        if (n + kRowsAhead < count) prefetch_row(x, slots_[n + kRowsAhead], task_.head_k);
-        load_row(x, x.at(slots_[n].row, slots_[n].token, task_.head_k), x.shape[3], row);
-        if (by_key) by_key->set_row(n, row, floats);
-      }
-      by_channel.set_columns(first, staged_, floats);
+  static FAC_INLINE float dot(const float* a, const float* b, Index channels) {
+    Floats sum{};
+    for (Index c = 0; c < channels; c += kLanes) sum += load(a + c) * load(b + c);
+    return sum_of(sum);
+  }
+
+  template <class Body>
+  FAC_INLINE void for_each_part(Range keys, Body body) const {
+    const Index step = task_.part_keys;
+    for (Index first = round_down(keys.first, step); keys.size() && first < keys.end; first += step) {
+      TileWalk walk(problem_, task_.sequence, head_k_, queries_, keys.within({first, first + step}), kBackwardKeys);
+      body(walk);
     }
   }
 
-  void run_tile(const Tile& tile) {
-    const Index count = tile.keys.size();
+  // Calls body(products, block) with q . k and dout . v in the block's lines.
+  template <class Body>
+  FAC_INLINE void for_each_block(const ScoreRules& rules, const Tile& tile, Body body) {
     problem_.locate(sequence_, tile.keys, slots_);
-    pack(problem_.k, count, k_by_channel_, &k_by_key_);
-    pack(problem_.v, count, v_by_channel_, nullptr);
-    std::fill_n(sums_, count * sum_floats_, 0.0f);
-    for (Index first = 0, listed = tile.rows.size(), rows; first < listed; first += rows) {
-      rows = next_rows<kRows>(listed - first);
-      BackwardRow* block[kRows];
-      for (Index i = 0; i < rows; ++i) block[i] = rows_ + tile.rows[first + i];
-      run_block(block, rows, tile.keys);
+    BackwardProducts* products = narrow_;
+    if (!narrow_ || !narrow_->load_keys(slots_, tile.keys.size(), rules.scale)) {
+      if (!floats_) floats_ = float_products()(problem_, sequence_, most_rows_, scratch_);
+      if (!std::exchange(floats_loaded_, true)) floats_->load_rows(sequence_, head_k_, queries_);
+      floats_->load_keys(slots_, tile.keys.size(), rules.scale);
+      products = floats_;
     }
-    for (Index n = 0; n < count; ++n) {
-      add_to(problem_.dk, slots_[n], task_.head_k, sums_ + n * sum_floats_);
-      add_to(problem_.dv, slots_[n], task_.head_k, sums_ + n * sum_floats_ + k_floats_);
-    }
-  }
-
-  void run_block(BackwardRow* const* rows, Index count, Range keys) {
-    const Range columns = columns_seen(rows, count, keys), vectors = widened(columns, kLanes);
-    float *q[kRows], *dout[kRows], *dq[kRows];
-    for (Index i = 0; i < count; ++i) q[i] = rows[i]->q, dout[i] = rows[i]->dout, dq[i] = rows[i]->dq;
-
-    dot_rows(q, count, k_by_channel_, problem_.head_dim(), vectors, weights_);
-    dot_rows(dout, count, v_by_channel_, problem_.head_dim_v(), vectors, dscores_);
-    for (Index i = 0; i < count; ++i) {
-      if (rules_.plain && !rules_.dropout) {
-        differentiate<true>(*rows[i], keys, vectors, weights_ + i * kStride, dscores_ + i * kStride);
-      } else {
-        differentiate<false>(*rows[i], keys, vectors, weights_ + i * kStride, dscores_ + i * kStride);
+    for (Index first = 0, listed = tile.rows.size(), count; first < listed; first += count) {
+      count = next_rows<kBackwardRows>(listed - first);
+      BackwardBlock block{tile.rows.data() + first, count, {kBackwardKeys, 0}, weights_, dscores_};
+      for (Index i = 0; i < count; ++i) {
+        const Range seen = columns_seen(rows_[block.rows[i]], tile.keys);
+        block.columns = {std::min(block.columns.first, seen.first), std::max(block.columns.end, seen.end)};
       }
+      products->multiply_tokens(block);
+      body(*products, block);
     }
-    add_to_keys(weights_, dout, count, columns, v_floats_, sums_ + k_floats_);
-    add_to_keys(dscores_, q, count, columns, k_floats_, sums_);
-    multiply(
-        count, 0, k_floats_, columns.size(),
-        [lines = dscores_ + columns.first](Index i, Index n) FAC_LAMBDA { return lines[i * kStride + n]; },
-        k_by_key_.from(columns.first), [&dq](Index i, Index c) FAC_LAMBDA { return load(dq[i] + c); },
-        [&dq](Index i, Index c, Floats sum) FAC_LAMBDA { store(dq[i] + c, sum); });
   }
 
-  // lines[i][n] = rows[i] . token n
-  static void dot_rows(float* const* rows, Index count, const Panels<float>& tokens, Index depth, Range columns,
-                       float* lines) {
-    multiply(
-        count, columns.first, columns.end, depth, [rows](Index i, Index c) FAC_LAMBDA { return rows[i][c]; },
-        tokens.from(0), kFromZero,
-        [lines](Index i, Index n, Floats sum) FAC_LAMBDA { store(lines + i * kStride + n, sum); });
+  void run_tile(const ScoreRules& rules, const Tile& tile, SumRows dq) {
+    // The first chunk of a task that has its grid to itself is summed where it would be added.
+    const bool in_place = !shares_keys_ && queries_.end == task_.queries.end;
+    const SumRows dk{in_place ? dkv_[tile.keys.first] : dkv_part_[0], dkv_.stride},
+        dv{dk[0] + k_floats(problem_), dk.stride};
+    for_each_block(rules, tile, [&](BackwardProducts& products, const BackwardBlock& block) {
+      if (!rules.plain || rules.dropout) {
+        differentiate<false, false>(rules, block, tile.keys);
+      } else {
+        rules.coarse ? differentiate<true, true>(rules, block, tile.keys)
+                     : differentiate<true, false>(rules, block, tile.keys);
+      }
+      products.add_gradients(block, dq, dk, dv);
+    });
+    if (in_place) return;
+    schedule_.wait_for(task_.before_keys, tile.keys.end);
+    move_sums(dk[0], dkv_[tile.keys.first], tile.keys.size() * dk.stride);
+    schedule_.report(task_, tile.keys.end);
   }
 
-  // sums[n] += lines[i][n] * rows[i], over i
-  void add_to_keys(const float* lines, float* const* rows, Index count, Range columns, Index floats,
-                   float* sums) const {
-    const Index stride = sum_floats_;
-    sums += columns.first * stride;
-    multiply(
-        columns.size(), 0, floats, count,
-        [lines = lines + columns.first](Index n, Index i) FAC_LAMBDA { return lines[i * kStride + n]; },
-        [rows](Index) FAC_LAMBDA { return [rows](Index i, Index c) FAC_LAMBDA { return load(rows[i] + c); }; },
-        [sums, stride](Index n, Index c) FAC_LAMBDA { return load(sums + n * stride + c); },
-        [sums, stride](Index n, Index c, Floats sum) FAC_LAMBDA { store(sums + n * stride + c, sum); });
+  // Not inlined, so that it rounds alike for both of its callers.
+  static __attribute__((noinline)) void to_scores(const ScoreRules& rules, const Row& row, Range keys, Range columns,
+                                                  float* line, float* derivatives) {
+    for (Index j = columns.first; j < columns.end; j += kLanes) {
+      Floats derivative = splat(rules.scale);
+      if (!rules.plain) store(line + j, rules.score(row, keys.first + j, load(line + j), derivative));
+      store(derivatives + j, derivative);
+    }
   }
 
   // Turns q . k into the weights after dropout, and dout . v into the gradients of q . k.
-  template <bool Plain>
-  FAC_INLINE void differentiate(const BackwardRow& row, Range keys, Range columns, float* weights,
-                                float* dscores) const {
-    const Floats lse = splat(row.lse), delta = splat(row.delta), scale = splat(rules_.scale);
-    for (Index j = columns.first; j < columns.end; j += kLanes) {
-      Floats derivative = scale, keep = splat(1.0f);
-      const Floats score =
-          Plain ? load(weights + j) * scale : rules_.score(row, keys.first + j, load(weights + j), derivative);
-      // Rounding can lift a very large score above its LSE.
-      const Floats weight = exp2(minimum(Floats{}, (score - lse) * kLog2E));
-      if (!Plain && rules_.dropout) {
-        keep = rules_.dropout.kept(row.dropout_hash, keys.first + j) ? splat(rules_.dropout.survivor_scale) : 0;
-      }
-      store(weights + j, weight * keep);
-      store(dscores + j, weight * derivative * (load(dscores + j) * keep - delta));
+  template <bool Plain, bool Coarse>
+  __attribute__((noinline)) void differentiate(const ScoreRules& rules, const BackwardBlock& block, Range keys) const {
+    const Range columns = widened(block.columns, kLanes), padded = widened(block.columns, 2 * kLanes);
+    const Floats to_log2 = splat(rules.to_log2), scale = splat(rules.scale);
+    alignas(64) float derivatives[kBackwardKeys];
+    for (Index i = 0; i < block.count; ++i) {
+      const BackwardRow& row = rows_[block.rows[i]];
+      const Floats base = splat(row.normalizer.base), offset = splat(row.normalizer.offset), delta = splat(row.delta);
+      float *weights = block.weights + i * kBackwardLine, *dscores = block.dscores + i * kBackwardLine;
+      if (!Plain) to_scores(rules, row, keys, columns, weights, derivatives);
+      const auto step = [&](auto count, Index first) FAC_LAMBDA {
+        constexpr int kCount = decltype(count)::value;
+        Floats found[kCount];
+        // Rounding can lift a score above its LSE.
+        set_each(found, [&](int n) FAC_LAMBDA {
+          return minimum(Floats{}, (load(weights + first + n * kLanes) - base) * to_log2 + offset);
+        });
+        exp2_each<Coarse>(found);
+        FAC_UNROLL
+        for (int n = 0; n < kCount; ++n) {
+          const Index j = first + n * kLanes;
+          Floats keep = splat(1.0f);
+          if (!Plain && rules.dropout) {
+            keep = rules.dropout.kept(row.dropout_hash, keys.first + j) ? splat(rules.dropout.survivor_scale) : 0;
+          }
+          store(weights + j, found[n] * keep);
+          store(dscores + j, found[n] * (Plain ? scale : load(derivatives + j)) * (load(dscores + j) * keep - delta));
+        }
+      };
+      Index j = columns.first;
+      for (; j + 4 * kLanes <= columns.end; j += 4 * kLanes) step(std::integral_constant<int, 4>(), j);
+      for (; j < columns.end; j += kLanes) step(std::integral_constant<int, 1>(), j);
+      mask(weights, padded, columns_seen(row, keys), 0);
+      mask(dscores, padded, columns_seen(row, keys), 0);
     }
-    mask(weights, columns, columns_seen(row, keys), 0);
-    mask(dscores, columns, columns_seen(row, keys), 0);
+  }
+
+  // Large scores round otherwise here than they did in the forward pass, and their LSE is coarse too, so the weights
+  // would not add up to 1. The first task of a chunk sums them again, and leaves what it finds for the others.
+  void normalize_afresh(const ScoreRules& rules, Range keys, SumRows shared) {
+    const Index place = k_floats(problem_);
+    if (task_.before_queries >= 0) {
+      schedule_.wait_for(task_.before_queries, BackwardSchedule::kFinished);
+      for (Index r = 0; r < count_; ++r) rows_[r].normalizer = read<Normalizer>(shared[r] + place);
+      return;
+    }
+    // dq_ is free until the chunk starts. Each of its rows holds the largest score and the sum of the weights so far.
+    for (Index r = 0; r < count_; ++r) dq_[r][0] = std::numeric_limits<float>::lowest(), dq_[r][1] = 0;
+    float longest_key = 0;
+    for_each_part(keys, [&](TileWalk& walk) {
+      while (const Tile* tile = walk.next()) {
+        for_each_block(rules, *tile,
+                       [&](BackwardProducts&, const BackwardBlock& block) { sum_weights(rules, block, tile->keys); });
+        for (Index n = 0; n < tile->keys.size(); ++n) {
+          longest_key =
+              std::max(longest_key, length_of(problem_.k, problem_.k.at(slots_[n].row, slots_[n].token, head_k_)));
+        }
+      }
+    });
+    for (Index r = 0; r < count_; ++r) {
+      BackwardRow& row = rows_[r];
+      const float max = dq_[r][0], total = dq_[r][1];
+      const double lse = max * double(rules.plain ? rules.scale : 1) + std::log(total);
+      const double products =
+          double(length_of(problem_.q, address(problem_.q, row))) * longest_key * std::abs(rules.scale);
+      // An LSE that is larger than rounding can explain also covers a sink, or the keys of another call.
+      if (std::isfinite(row.lse) && total > 0 && row.lse - lse <= 0x1p-21 * products + 0x1p-20 * std::abs(lse)) {
+        row.normalizer = {max, -std::log2(total)};
+      }
+      if (shared.data) store(shared[r] + place, row.normalizer);
+    }
+  }
+
+  void sum_weights(const ScoreRules& rules, const BackwardBlock& block, Range keys) const {
+    const Range columns = widened(block.columns, kLanes);
+    for (Index i = 0; i < block.count; ++i) {
+      const Row& row = rows_[block.rows[i]];
+      float *line = block.weights + i * kBackwardLine, *found = dq_[block.rows[i]];
+      to_scores(rules, row, keys, columns, line, block.dscores);
+      mask(line, columns, columns_seen(row, keys), -kInfinity);
+      Floats largest = splat(found[0]), total{};
+      for (Index j = columns.first; j < columns.end; j += kLanes) largest = maximum(load(line + j), largest);
+      const float max = fold(largest, kMaximum);
+      for (Index j = columns.first; j < columns.end; j += kLanes) total += exp2((load(line + j) - max) * rules.to_log2);
+      found[1] = found[1] * std::exp2((found[0] - max) * rules.to_log2) + sum_of(total);
+      found[0] = max;
+    }
+  }
+
+  float length_of(const Tensor& x, const char* row) const {
+    load_row(x, row, problem_.head_dim(), staged_);
+    return std::sqrt(dot(staged_, staged_, problem_.head_dim()));
   }
 
   const Problem& problem_;
+  BackwardSchedule& schedule_;
   const BackwardTask& task_;
   const Sequence& sequence_;
-  const ScoreRules rules_;
-  const Index k_floats_, v_floats_, state_floats_, sum_floats_;
+  const Index most_rows_;
+  const bool shares_keys_;
   Scratch scratch_;
-  BackwardRow* rows_;
-  Panels<float> k_by_channel_, v_by_channel_, k_by_key_;
-  float *state_, *weights_, *dscores_, *staged_;
-  float* sums_;  // for each key of the tile, dk and then dv
-  Slot slots_[kKeys];
+  BackwardRow* const rows_;
+  const SumRows dq_, dq_part_, dkv_, dkv_part_;  // a part's rows are zero between uses
+  float *const weights_, *const dscores_, *const staged_;
+  BackwardProducts *const narrow_, *floats_ = nullptr;
+  bool floats_loaded_ = false;
+  Index head_k_ = 0, count_ = 0;
+  Range queries_{};  // the chunk, which has count_ rows
+  Slot slots_[kBackwardKeys];
 };
 
-void backward(const Problem& problem, int threads) {
-  if constexpr (!kBrings<float>) return FAC_BASE::backward(problem, threads);
-  const BackwardSchedule schedule = schedule_backward(problem, threads);
-  for (Index round = 0; round < schedule.rounds; ++round) {
-    parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
-      if (round < schedule.tasks[i].parts) BackwardPass(problem, schedule.tasks[i]).run(round);
-    });
-  }
+}  // namespace
+
+void run_backward(const Problem& problem, int threads, MakeProducts narrow) {
+  BackwardSchedule schedule(problem, threads, key_floats(problem), query_floats(problem));
+  parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
+    // Even a task that throws must let the others go on.
+    struct Finish {
+      BackwardSchedule& schedule;
+      const BackwardTask& task;
+      ~Finish() { schedule.report(task, BackwardSchedule::kFinished); }
+    } const finish{schedule, schedule.tasks[i]};
+    BackwardPass(problem, schedule, finish.task, narrow).run();
+  });
+  parallel_for(schedule.shared_keys.size(), schedule.threads, [&](Index i) {
+    const SharedKeys& shared = schedule.shared_keys[i];
+    write_keys(problem, problem.sequences[shared.sequence], shared.head_k, shared.keys,
+               schedule.key_sums(shared.key_sums));
+  });
 }
 
 }  // namespace fac::FAC_ISA

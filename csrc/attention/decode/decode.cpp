@@ -2,7 +2,7 @@
 // place and in the order that memory serves best: see kStreams.
 #include <optional>
 
-#include "attention/decode/terms.h"
+#include "attention/decode/tile_products.h"
 #include "attention/forward.h"
 #include "attention/results.h"
 #include "attention/tiles.h"
@@ -133,7 +133,7 @@ class DecodePass {
       largest = maximum(scores, largest);
       store(line + j, scores);
     }
-    const float max = fold(largest, [](Floats a, Floats b) FAC_LAMBDA { return maximum(a, b); });
+    const float max = fold(largest, kMaximum);
     rescale_[i] = max == row.max ? 1 : exp2(splat((row.max - max) * rules.to_log2))[0];
     row.max = max;
   }

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...core.attention.backend import Backend
 from ...core.attention.features import FEATURES
 from ...core.attention.request import Gradients, Request, Result
-from ...core.attention.sequences import sequences
+from ...core.attention.sequences import INDEX_TENSORS, sequences
 from . import extension
 
 _LOWERED_PRECISION = {"high": 11, "tf32": 11, "medium": 8, "bf16": 8}
@@ -35,9 +35,11 @@ class Cpu(Backend):
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in (request.q, request.k, request.v)]
-        _run(extension.kernels.backward, request, out, lse, dout, *sums)
-        return Gradients(*(x.to(request.q.dtype) for x in sums))
+        # The extension writes the gradients of the sequences' tokens, and leaves padding as it finds it.
+        padded = any(x is not None for x in INDEX_TENSORS(request))
+        gradients = [(x.new_zeros if padded else x.new_empty)(x.shape) for x in (request.q, request.k, request.v)]
+        _run(extension.kernels.backward, request, out, lse, dout, *gradients)
+        return Gradients(*gradients)
 
 
 def _run(kernel: Callable[..., bool], request: Request, *tensors: Tensor | None) -> None:

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "attention/decode/stored.h"
+#include "matmul/rounding.h"
 
 namespace fac::FAC_ISA {
 
@@ -32,8 +33,8 @@ FAC_INLINE Floats load_sums(const float* sums, bool integers) {
 
 inline float largest_magnitude(const float* values, Index count) {
   Floats largest{};
-  for (Index c = 0; c < count; c += kLanes) largest = maximum(maximum(load(values + c), -load(values + c)), largest);
-  return fold(largest, [](Floats a, Floats b) FAC_LAMBDA { return maximum(a, b); });
+  for (Index c = 0; c < count; c += kLanes) largest = maximum(magnitude_of(load(values + c)), largest);
+  return fold(largest, kMaximum);
 }
 
 class KeyProducts {

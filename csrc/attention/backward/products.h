@@ -1,0 +1,59 @@
+// The five matrix products of the backward pass, for a block of rows and a tile of keys.
+#pragma once
+
+#include "attention/backward/schedule.h"
+#include "runtime/threads.h"
+
+namespace fac {
+
+constexpr Index kBackwardRows = 96;                  // in a block
+constexpr Index kBackwardLine = kBackwardKeys + 16;  // rows a power of two apart would share cache sets
+
+struct BackwardBlock {
+  const int32_t* rows;  // as in Tile
+  Index count;
+  Range columns;             // the part of the tile that these rows see
+  float *weights, *dscores;  // [row][kBackwardLine]
+};
+
+// Rows of fp32 sums, padded to whole vectors.
+struct SumRows {
+  float* data;
+  Index stride;
+
+  FAC_INLINE float* operator[](Index row) const { return data + row * stride; }
+};
+
+// These live in a task's Scratch, and are never destroyed.
+class BackwardProducts {
+ public:
+  // Takes q and dout for a chunk of queries.
+  virtual void load_rows(const Sequence& sequence, Index head_k, Range queries) = 0;
+
+  // Takes k and v for a tile. Returns whether its products with those rows are exact enough, given the softmax scale.
+  virtual bool load_keys(const Slot* slots, Index count, float scale) = 0;
+
+  // weights = q . k, and dscores = dout . v
+  virtual void multiply_tokens(const BackwardBlock& block) = 0;
+
+  // After multiply_tokens: dv += weights' * dout, dk += dscores' * q, and dq += dscores * k. The lines must be zero
+  // outside block.columns, as far as whole pairs of vectors reach.
+  virtual void add_gradients(const BackwardBlock& block, SumRows dq, SumRows dk, SumRows dv) = 0;
+};
+
+// For chunks of at most `rows` rows. It returns null where fp32 would be as fast.
+using MakeProducts = BackwardProducts* (*)(const Problem& problem, const Sequence& sequence, Index rows,
+                                           Scratch& scratch);
+
+namespace FAC_ISA {
+MakeProducts float_products();  // null in a build that extends another
+}
+
+namespace FAC_ROOT {
+MakeProducts float_products();
+
+// `narrow` may be null.
+void run_backward(const Problem& problem, int threads, MakeProducts narrow);
+}  // namespace FAC_ROOT
+
+}  // namespace fac
