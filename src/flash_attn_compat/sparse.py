@@ -5,11 +5,12 @@ from einops import einsum, rearrange, reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .backends.tilelang.lists import prepared
 from .core.attention.sequences import read_offsets
 from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, check_tensor, integer
 from .core.dispatch.tensors import without_autocast
 
-__all__ = ["local_global_mask", "topk_block_indices"]
+__all__ = ["local_global_mask", "prepare_blocks", "topk_block_indices"]
 
 _CHUNK_SCORES = 2**22  # held at once, which keeps memory linear in the tokens
 
@@ -82,6 +83,18 @@ def local_global_mask(
     mask = band | (block < global_blocks)
     mask = mask & (block <= last) if causal else mask | (first.clamp(min=0) < global_blocks) & (last >= 0)
     return mask[None, None]
+
+
+def prepare_blocks(blocks: Tensor) -> Tensor:
+    """A copy of a `block_mask` or `block_indices` that many calls will share, such as every layer of a model.
+
+    The GPU's kernels build their tables once for the copy, and not in every call. It must not be written to.
+    """
+    check_tensor("blocks", blocks)
+    copy = blocks.clone()
+    if not torch.compiler.is_compiling():
+        prepared[copy] = {}
+    return copy
 
 
 def _choose(

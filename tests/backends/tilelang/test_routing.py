@@ -4,9 +4,11 @@ import sys
 import warnings
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.tilelang import attention as tilelang
@@ -16,6 +18,7 @@ from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, choose, kernels
 from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.attention.request import Request
 from flash_attn_compat.core.dispatch import op, router
+from flash_attn_compat.sparse import local_global_mask, prepare_blocks
 from tests.support.attention import CASES, prepare
 
 Q, K = torch.zeros(2, 40, 4, 64), torch.zeros(2, 70, 2, 64)
@@ -114,6 +117,11 @@ def test_the_schedule_reads_nothing_on_the_host(name):
     assert all(x.dtype == torch.int32 and x.is_contiguous() for x in (*schedule.for_queries(), *schedule.for_keys()))
 
 
+def items_in(ranges, items):
+    """For each block, the items of all its choosers."""
+    return [torch.cat([items[start:stop] for start, stop in choosers]) for choosers in ranges.tolist()]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_bad_offsets_lead_no_kernel_out_of_bounds(seed):
     torch.manual_seed(seed)
@@ -122,10 +130,35 @@ def test_bad_offsets_lead_no_kernel_out_of_bounds(seed):
         {"block_indices": INDICES[0].long().random_(-9, 9)} if seed % 2 else {"block_mask": MASK[:1], "block_q": 8}
     )
     schedule = Schedule(Request(Q[0], K[0], K[0], cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, block_k=16, **sparsity))
-    blocks, chosen, counts = schedule.for_queries()
-    assert blocks[:, :2].min() >= 0 and blocks[:, :2].sum(1).max() <= 40
-    visited = torch.arange(chosen.shape[2]) < counts[..., None]
-    slots, keys = chosen[..., 1][visited], (blocks[:, 3, None, None] - chosen[..., 0]).clamp(max=16)[visited]
-    assert (slots >= 0).all() and (keys > 0).all() and (slots + keys <= 70).all()
-    blocks, _, readers = schedule.for_keys()
-    assert blocks.min() >= 0 and blocks[:, :2].sum(1).max() <= 70 and blocks[:, 3].max() <= 40 and readers.min() >= 0
+    blocks, ranges, chosen, pages = schedule.for_queries()
+    assert blocks[:, :2].min() >= 0 and blocks[:, :2].sum(1).max() <= 40 and ranges.max() <= len(chosen)
+    for (*_, end, sequence), visited in zip(blocks.tolist(), items_in(ranges, chosen), strict=True):
+        assert ((visited >= 0) & (visited * 16 < end)).all() and 0 <= pages[sequence] <= 70 - max(end, 0)
+    blocks, ranges, readers = schedule.for_keys()
+    assert blocks.min() >= 0 and blocks[:, :2].sum(1).max() <= 70 and ranges.max() <= len(readers)
+    for (*_, end, origin), own in zip(blocks.tolist(), items_in(ranges, readers), strict=True):
+        assert ((own >= 0) & (origin + own * schedule.grain.span < end)).all() and end <= 40
+
+
+class Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_prepared_mask_has_its_tables_built_once_and_in_proportion_to_what_it_keeps():
+    x = torch.zeros(1, 1, 4, 64).expand(-1, 2**15, -1, -1)
+    mask = local_global_mask(2**15, 2**15, 64, local_blocks=4, causal=True).expand(-1, 4, -1, -1)
+    request = Request(x, x, x, block_mask=prepare_blocks(mask), block_q=64, block_k=64, window_right=0)
+    tables = (*Schedule(request).for_queries(), *Schedule(request).for_keys())
+    assert sum(table.numel() for table in tables) < 4 * mask.sum() < mask.numel() / 20
+    with Operators() as operators:
+        Schedule(request).for_queries(), Schedule(request).for_keys()
+    assert operators.count == 0
+
+
+def test_an_old_tilelang_is_declined(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tilelang", SimpleNamespace(__version__="0.1.6.post2"))
+    assert "too old" in toolchain.missing.__wrapped__()

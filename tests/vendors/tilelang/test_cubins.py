@@ -9,6 +9,7 @@ import torch
 
 from flash_attn_compat.backends.tilelang import toolchain
 from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, SHAPES, Tile, kernels_for
+from tests.vendors.tilelang import generated
 
 AMPERE, HOPPER = toolchain.Gpu(8, 0), toolchain.Gpu(9, 0)
 DTYPES = (torch.bfloat16, torch.float16)
@@ -33,11 +34,16 @@ BUILDS = [(tile, dtype, gpu) for tile, dtype, gpu in EVERY if os.environ.get("AL
     ("tile", "dtype", "gpu"), BUILDS, ids=["-".join(map(str, (*tile, dtype, gpu.arch))) for tile, dtype, gpu in BUILDS]
 )
 def test_compiles(tile, dtype, gpu):
-    source = toolchain.build(tile, dtype, gpu).get_kernel_source()
+    kernel = toolchain.build(tile, dtype, gpu)
+    source = kernel.get_kernel_source()
     assert "cp_async_gs_conditional<16>" in source, "the tiles must arrive asynchronously, 16 bytes at a time"
     assert ("wgmma_ss" if gpu == HOPPER and tile.threads >= 128 else "mma_sync") in source
     # The kernels place their own barriers, so no reduction may need one: each stays within four lanes of a warp.
     assert set(re.findall(r"AllReduce<tl::\w+, (\d+)", source)) <= {"4"}
+    assert 0.7 * tile.shared_bytes < generated.shared_bytes(kernel.get_host_source()) <= tile.shared_bytes
+    assert not generated.races(source)
+    for statement, weaker in ("__syncthreads();", ""), ("cp_async_wait<0>", "cp_async_wait<1>"):
+        assert generated.races(source.replace(statement, weaker)), "the check must be able to fail"
 
 
 def test_the_sample_can_be_chosen():

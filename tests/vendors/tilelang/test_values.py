@@ -1,14 +1,16 @@
 """The kernels' source, run on the CPU against the float64 oracle."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat.sparse import prepare_blocks
 from tests.support.attention import CASES, prepare, random_case, run
 from tests.support.attention.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense
-from tests.vendors.tilelang.on_cpu import build
+from tests.vendors.tilelang.on_cpu import OnCpu, build
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -26,6 +28,8 @@ MORE = {
     "varlen-one-choice": replace(RAGGED, sparse_heads="one", window=(16, 16), tail=9, strides="heads_first"),
     "decode": replace(DECODE, batch_idx=True, leftpad=True, alibi="batch"),
     "small-pages": replace(DECODE, page_size=16, batch_idx=True),
+    "freed-pages": replace(DECODE, page_size=16, window=(40, 0), freed_pages=True),
+    "decode-sinks": replace(DECODE, sinks=True, num_splits=2),
     "large-pages": replace(CHUNKED, page_size=128, append=20),
     "varlen-pages": replace(UNEVEN, page_size=48, causal=True),
     **{f"group-{n}": dense(21, 100, heads=(2 * n, 2), causal=True) for n in (1, 3, 7, 16, 20, 72)},
@@ -51,6 +55,7 @@ def test_in_fp32_where_rounding_hides_nothing(name):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_calls(seed):
     case = replace(random_case(seed), sparse=FORMS[seed % 2], head_dim=64, head_dim_v=0, dropout=0.0, quantized="")
+    case = replace(case, chunk=0, qv=False, descales=False, unused_queries=0)
     case = replace(case, page_size=0 if case.leftpad else case.page_size // 16 * 16)
     case = replace(case, block=(32, 32)) if case.page_size else case
     run(case, "tilelang", torch.float16, may_decline=False)
@@ -106,3 +111,56 @@ def test_blocks_that_are_not_chosen_are_not_read():
     indices = torch.tensor([2, 0]).expand(1, 96, 1, 2)
     out = fa.flash_attn_func(*leaves, block_indices=indices, block_size=32, backend="tilelang")
     assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), leaves)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_prepared_blocks_serve_calls_with_other_lengths_and_masks(form):
+    call, kwargs = prepare(replace(RAGGED, sparse=form), torch.float16, lse=False)
+    ready = {f"block_{form}": prepare_blocks(kwargs[f"block_{form}"])}
+    agrees_with_vanilla(call, kwargs, **ready)
+    kwargs["cu_seqlens_k"][1] -= 20
+    agrees_with_vanilla(call, kwargs, **ready)
+
+    call, kwargs = prepare(dense(70, 90, sparse=form), torch.float16, backward=True, lse=False)
+    ready, leaves = {f"block_{form}": prepare_blocks(kwargs[f"block_{form}"])}, [kwargs[name] for name in "qkv"]
+    for causal in False, True:
+        outs = [call.fn(**kwargs | {"causal": causal} | blocks, backend="tilelang") for blocks in (ready, {})]
+        ours, expected = ((out, *torch.autograd.grad(out.sum(), leaves)) for out in outs)
+        torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The grid of each launch, which must happen where the current device is put back afterwards."""
+    grids, guarded = [], []
+
+    @contextmanager
+    def device_of(x):
+        guarded.append(x)
+        yield
+        guarded.pop()
+
+    def watched(self, tile, dtype, gpu):
+        def launch(*arguments):
+            assert guarded
+            grids.append(next(x for x in arguments if isinstance(x, int)))
+            build(tile, dtype)(*arguments)
+
+        return launch
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(OnCpu, "build", watched)
+    return grids
+
+
+def test_every_launch_restores_the_current_device(launches):
+    run(CASES["indices-plain"], "tilelang", torch.float16, may_decline=False)
+    assert len(launches) == 3
+
+
+def test_decoding_one_sequence_gives_each_block_a_thread_block(launches):
+    q, k, v = (torch.randn(1, *shape, 64).half() for shape in ((1, 8), (1024, 2), (1024, 2)))
+    sparsity = {"block_indices": torch.randperm(32).view(1, 1, 2, 16), "block_size": 32}
+    ours, expected = (fa.flash_attn_with_kvcache(q, k, v, **sparsity, backend=name) for name in ("tilelang", "vanilla"))
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+    assert launches == [2 * 16]

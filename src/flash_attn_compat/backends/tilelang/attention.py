@@ -74,6 +74,8 @@ def _shape_limits(facts: Facts) -> list[str]:
         reasons.append("there are no blocks to choose from")
     if max(facts.seqlen_q, facts.seqlen_k, facts.block_q, facts.block_k) > _MOST_TOKENS:
         reasons.append(f"sequences and blocks of more than {_MOST_TOKENS} tokens are not supported")
+    if math.prod(choice.shape) * (facts.block_k // grain_of(facts).block_k) >= _MOST_ROWS:
+        reasons.append(f"there must be fewer than {_MOST_ROWS} blocks to choose from")
     if max(math.prod(facts.q.shape[:-1]), math.prod(facts.k.shape[:-1]), facts.capacity) >= _MOST_ROWS:
         reasons.append(f"tokens times heads must be fewer than {_MOST_ROWS}")
     return reasons

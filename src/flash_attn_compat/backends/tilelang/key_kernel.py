@@ -25,13 +25,13 @@ def key_kernel(T: Any, tile: Tile, dtype: str) -> Any:
     @T.macro
     def find_rows(Readers, walk, step, entries, places):
         """Where a step's rows lie in q. Those past the end of the walk get -1."""
-        first, length, first_head, heads, span, pack = walk
+        origin, first, length, first_head, heads, span, pack = walk
         for i in T.Parallel(rows):
             entries[i] = first + div(step * rows + i, span * pack)
         for i in T.Parallel(rows):
             places[step % 2, i] = T.if_then_else(
                 step * rows + i < length,
-                (Readers[entries[i]] + mod(div(step * rows + i, pack), span)) * heads
+                (origin + Readers[entries[i]] * span + mod(div(step * rows + i, pack), span)) * heads
                 + (first_head + mod(step * rows + i, pack)),
                 -1,
             )
@@ -54,7 +54,7 @@ def key_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         Notes: T.Tensor((all_rows, 4), "float32"),  # from the dq kernel: lse, out . dout, diagonal, slope
         DK: T.Tensor((parts, total_k, heads_k, dim), "float32"),
         DV: T.Tensor((parts, total_k, heads_k, dim), "float32"),
-        Blocks: T.Tensor((blocks, 4), "int32"),
+        Blocks: T.Tensor((blocks, 5), "int32"),
         Ranges: T.Tensor((blocks, choosers, 2), "int32"),
         Readers: T.Tensor((readers,), "int32"),
         grid: T.int32,
@@ -99,6 +99,7 @@ def key_kernel(T: Any, tile: Tile, dtype: str) -> Any:
             slot = T.alloc_var("int32", init=Blocks[block, 0] + offset)
             count = T.alloc_var("int32", init=Blocks[block, 1] - offset)
             position = T.alloc_var("int32", init=Blocks[block, 2] + offset)
+            origin = T.alloc_var("int32", init=Blocks[block, 4])
             start = T.alloc_var("int32", init=Ranges[block, chooser, 0])
             stop = T.alloc_var("int32", init=Ranges[block, chooser, 1])
             share = T.alloc_var("int32", init=div(stop - start + splits - 1, splits))
@@ -107,8 +108,8 @@ def key_kernel(T: Any, tile: Tile, dtype: str) -> Any:
             length = T.alloc_var("int32", init=0)
             if count > 0 and first <= last:
                 # Readers ascend, so only the last can be cut short by the end of the sequence.
-                length = ((last - first) * span + T.min(span, Blocks[block, 3] - Readers[last])) * pack
-            walk = (first, length, first_head, heads, span, pack)
+                length = ((last - first) * span + T.min(span, Blocks[block, 3] - origin - Readers[last] * span)) * pack
+            walk = (origin, first, length, first_head, heads, span, pack)
 
             for j, d in fetching(T, keys, dim):
                 k[j, d] = T.if_then_else(j < count, K[slot + j, kv_head, d], 0)

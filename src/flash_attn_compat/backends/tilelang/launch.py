@@ -8,16 +8,19 @@ from einops import rearrange
 from torch import Tensor
 
 from ...core.attention.backend import Kernel
+from ...core.attention.combine import combine
 from ...core.attention.request import AnyCall, Gradients, Request, Result
 from ...core.checks import MAX_SEQLEN
 from ..common.layouts import has_padding
-from ..common.results import finished_gradients
-from ..common.tensors import aligned, narrowed, widened
-from .schedule import Schedule, grain_of
+from ..common.results import finished, finished_gradients
+from ..common.tensors import aligned, widened
+from .schedule import ONE_PAGE, QueryTables, Schedule, grain_of
 from .tiles import Tile
 
 _ALIGNMENT = 32  # bytes in the widest load
 _MOST_SPLITS = 8
+_DECODING = 16  # queries in a sequence, at most
+_FILLS_A_GPU = 512  # thread blocks
 
 
 def block_rows(facts: AnyCall) -> int:
@@ -32,16 +35,21 @@ class Launcher(Kernel):
     build: Callable[[Tile], Callable[..., None]]
 
     def forward(self, request: Request) -> Result:
-        tile = self.tiles["forward"]
+        tile, tables = self.tiles["forward"], Schedule(request).for_queries()
         q, k, v = _rows(request.q, tile), _tokens(request.k, tile), _tokens(request.v, tile)
-        out = _new_rows(request, q)
-        lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.float32)
-        sinks = lse.new_full((request.heads,), -torch.inf)
-        if request.s_aux is not None:
+        sinks = q.new_full((request.heads,), -torch.inf, dtype=torch.float32)
+        splits = _key_splits(request, _grid(request, tile, tables))
+        if splits > 1:
+            q, tables = q.repeat(splits, 1), _split(tables, splits, tokens=len(q) // request.heads)
+        elif request.s_aux is not None:
             sinks.copy_(request.s_aux)
-        self._walk_keys(tile, Schedule(request), q, k, v, sinks, out, lse)
-        lse = rearrange(lse.view(request.q.shape[:-1]), "... q head -> ... head q")
-        return Result(narrowed(out, request.head_dim_v, out.dtype).view(request.out_shape), lse.contiguous())
+            request = request._replace(s_aux=None)
+        out, lse = _new_rows(request, q), sinks.new_full((len(q),), -torch.inf)
+        self._walk_keys(tile, request, tables, q, k, v, sinks, out, lse)
+        if splits > 1:
+            out, lse = combine(out.unflatten(0, (splits, -1)), lse.view(splits, -1))
+        rows = request.q.shape[:-1]
+        return finished(request, out.unflatten(0, rows), lse.view(rows).transpose(-1, -2))
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         tile, schedule = self.tiles["dq"], Schedule(request)
@@ -49,7 +57,7 @@ class Launcher(Kernel):
         k, v = _tokens(request.k, tile), _tokens(request.v, tile)
         lse = rearrange(lse.where(lse.isfinite(), torch.inf), "... head q -> (... q head)").contiguous()
         dq, notes = _new_rows(request, q), lse.new_empty(*lse.shape, 4)
-        self._walk_keys(tile, schedule, q, k, v, out, lse, dout, dq, notes)
+        self._walk_keys(tile, request, schedule.for_queries(), q, k, v, out, lse, dout, dq, notes)
 
         # A block that every query chooses would hold up the rest, so its rows are shared out. The wider the pack,
         # the smaller k is beside q, and the more parts there is room for.
@@ -60,21 +68,47 @@ class Launcher(Kernel):
         for tile in self.tiles.values():
             if not tile.walks_keys:
                 tiles = -(-block_k // tile.keys)
-                grid = tiles * splits * len(tables[0]) * (request.heads // pack)
+                grid = tiles * splits * len(tables.blocks) * (request.heads // pack)
                 counts = grid, tiles, splits, request.heads, span, pack
-                self.build(tile)(q, k, v, dout, notes, dk, dv, *tables, *counts, *_options(request))
+                self._launch(tile, q, k, v, dout, notes, dk, dv, *tables, *counts, *_options(request))
         return finished_gradients(request, dq, *(x[0] if len(x) == 1 else x.sum(0) for x in (dk, dv)))
 
-    def _walk_keys(self, tile: Tile, schedule: Schedule, *tensors: Tensor) -> None:
-        request, block_k = schedule.request, schedule.grain.block_k
+    def _walk_keys(self, tile: Tile, request: Request, tables: QueryTables, *tensors: Tensor) -> None:
+        _, block_k, pack = grain_of(request)
         slopes = request.q.new_zeros(request.batch, request.heads, dtype=torch.float32)
         if request.alibi_slopes is not None:
             slopes.copy_(request.alibi_slopes)
-        tables = schedule.for_queries()
-        pack, tiles = schedule.grain.pack, -(-block_rows(request) // tile.rows)
-        grid = tiles * len(tables[0]) * (request.heads // pack)
-        counts = grid, tiles, pack, block_k, -(-block_k // tile.keys)
-        self.build(tile)(*tensors, slopes, *tables, *counts, *_options(request))
+        counts = _grid(request, tile, tables), -(-block_rows(request) // tile.rows), pack
+        walk = request.page_size or ONE_PAGE, block_k, -(-block_k // tile.keys)
+        self._launch(tile, *tensors, slopes, *tables, *counts, *walk, *_options(request))
+
+    def _launch(self, tile: Tile, q: Tensor, *arguments: Tensor | float) -> None:
+        with torch.cuda.device_of(q):  # TileLang's launcher makes q's device current, and may leave it so
+            self.build(tile)(q, *arguments)
+
+
+def _grid(request: Request, tile: Tile, tables: QueryTables) -> int:
+    return -(-block_rows(request) // tile.rows) * len(tables.blocks) * (request.heads // grain_of(request).pack)
+
+
+def _key_splits(request: Request, grid: int) -> int:
+    """Decoding a few sequences would leave most of the GPU idle, so each share of the blocks gets a thread block."""
+    choice = request.block_mask if request.block_indices is None else request.block_indices
+    assert choice is not None
+    if request.seqlen_q > _DECODING:
+        return 1
+    return max(1, min(request.num_splits or _FILLS_A_GPU // grid, choice.shape[-1], _FILLS_A_GPU))
+
+
+def _split(tables: QueryTables, splits: int, tokens: int) -> QueryTables:
+    """For a q that is repeated `splits` times, where each copy visits its share of the chosen blocks."""
+    split = torch.arange(splits + 1, dtype=torch.int32, device=tables.blocks.device)
+    blocks = tables.blocks.repeat(splits, 1, 1)
+    blocks[..., 0] += split[:-1, None] * tokens
+    start, stop = tables.ranges.unbind(-1)
+    bounds = start + (stop - start) * split[:, None, None] // splits
+    ranges = torch.stack([bounds[:-1], bounds[1:]], -1)
+    return tables._replace(blocks=blocks.flatten(0, 1), ranges=ranges.flatten(0, 1))
 
 
 def _options(request: Request) -> tuple[int, int, int, float, float]:

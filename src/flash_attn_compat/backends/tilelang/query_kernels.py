@@ -25,8 +25,8 @@ _FLOOR = -1e30  # the running maximum of a row that has seen no key: finite, so 
 class _Place:
     """Where a thread block works. The fields are run-time values."""
 
-    block: Any
-    chooser: Any
+    sequence: Any
+    first: Any  # of its entries in Chosen
     kv_head: Any
     rows: Any  # in use
     places: Any  # (rows, 2): where each lies in q, and its head
@@ -40,12 +40,12 @@ class _Place:
 def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
     rows, keys, dim = tile.rows, tile.keys, tile.head_dim
     all_rows, total_k, heads, heads_k = map(T.dynamic, ("all_rows", "total_k", "heads", "heads_k"))
-    batch, blocks, choosers, width = map(T.dynamic, ("batch", "blocks", "choosers", "width"))
+    batch, pages, blocks, choosers, entries = map(T.dynamic, ("batch", "pages", "blocks", "choosers", "entries"))
     by_rows = T.GemmWarpPolicy.FullRow
     div, mod = T.truncdiv, T.truncmod  # nothing negative is divided
 
     @T.macro
-    def locate(index, Blocks, Counts, Slopes, tiles, pack, per_block, diagonal, slope):
+    def locate(index, Blocks, Ranges, Slopes, tiles, pack, per_block, diagonal, slope):
         # Late queries have the most keys under a causal mask, so they start first.
         block = T.alloc_var("int32", init=blocks - 1 - mod(div(index, tiles), blocks))
         first_row = T.alloc_var("int32", init=mod(index, tiles) * rows)
@@ -56,7 +56,9 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         lowest = T.alloc_var("int32", init=Blocks[block, 2] + div(first_row, pack))
         highest = T.alloc_var("int32", init=Blocks[block, 2] + div(first_row + rows - 1, pack))
         end = T.alloc_var("int32", init=Blocks[block, 3])
-        steps = T.alloc_var("int32", init=T.if_then_else(used > 0, Counts[block, chooser] * per_block, 0))
+        sequence = T.alloc_var("int32", init=Blocks[block, 4])
+        first = T.alloc_var("int32", init=Ranges[block, chooser, 0])
+        steps = T.alloc_var("int32", init=T.if_then_else(used > 0, (Ranges[block, chooser, 1] - first) * per_block, 0))
         places = T.alloc_shared((rows, 2), "int32")
         for i in T.Parallel(rows):
             places[i, 1] = first_head + mod(first_row + i, pack)
@@ -64,8 +66,8 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         T.sync_threads()
         for i in T.Parallel(rows):
             diagonal[i] = Blocks[block, 2] + div(first_row + i, pack)
-            slope[i] = Slopes[Blocks[block, 4], places[i, 1]] * LOG2_E
-        return _Place(block, chooser, kv_head, used, places, lowest, highest, end, steps)
+            slope[i] = Slopes[sequence, places[i, 1]] * LOG2_E
+        return _Place(sequence, first, kv_head, used, places, lowest, highest, end, steps)
 
     @T.macro
     def fetch_rows(at, X, x):
@@ -82,13 +84,15 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
                 X[at.places[i, 0], d] = staging[i, d]
 
     @T.macro
-    def fetch_keys(at, Chosen, block_k, per_block, step, K, V, k, v, position, count):
+    def fetch_keys(at, walk, step, K, V, k, v, position, count):
         """Start a step's copies. Sets the position of its first key in the sequence, and how many keys it has."""
+        Chosen, Pages, page_size, block_k, per_block = walk
         if step < at.steps:
-            entry = T.alloc_var("int32", init=div(step, per_block))
+            entry = T.alloc_var("int32", init=at.first + div(step, per_block))
             offset = T.alloc_var("int32", init=mod(step, per_block) * keys)
-            slot = T.alloc_var("int32", init=Chosen[at.block, at.chooser, entry, 1] + offset)
-            position[0] = Chosen[at.block, at.chooser, entry, 0] + offset
+            position[0] = Chosen[entry] * block_k + offset
+            page = T.alloc_var("int32", init=div(position[0], page_size))
+            slot = T.alloc_var("int32", init=Pages[at.sequence, page] + position[0] - page * page_size)
             count[0] = T.min(block_k - offset, at.end - position[0])
             # Zeros, because the slots beyond may hold NaN.
             for j, d in fetching(T, keys, dim):
@@ -118,11 +122,13 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         Lse: T.Tensor((all_rows,), "float32"),
         Slopes: T.Tensor((batch, heads), "float32"),
         Blocks: T.Tensor((blocks, 5), "int32"),
-        Chosen: T.Tensor((blocks, choosers, width, 2), "int32"),
-        Counts: T.Tensor((blocks, choosers), "int32"),
+        Ranges: T.Tensor((blocks, choosers, 2), "int32"),
+        Chosen: T.Tensor((entries,), "int32"),
+        Pages: T.Tensor((batch, pages), "int32"),
         grid: T.int32,
         tiles: T.int32,
         pack: T.int32,
+        page_size: T.int32,
         block_k: T.int32,
         per_block: T.int32,
         left: T.int32,
@@ -147,7 +153,7 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
             next_position = T.alloc_local((1,), "int32")
             next_count = T.alloc_local((1,), "int32")
 
-            at = locate(index, Blocks, Counts, Slopes, tiles, pack, per_block, diagonal, slope)
+            at = locate(index, Blocks, Ranges, Slopes, tiles, pack, per_block, diagonal, slope)
             fetch_rows(at, Q, q)
             T.clear(out)
             for i in T.Parallel(rows):
@@ -155,12 +161,13 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
                 top[i] = T.max(sink, _FLOOR)
                 total[i] = T.exp2(sink - top[i])
 
-            fetch_keys(at, Chosen, block_k, per_block, 0, K, V, k, v, next_position, next_count)
+            walk = (Chosen, Pages, page_size, block_k, per_block)
+            fetch_keys(at, walk, 0, K, V, k, v, next_position, next_count)
             for step in T.serial(at.steps):
                 position = T.alloc_var("int32", init=next_position[0])
                 count = T.alloc_var("int32", init=next_count[0])
                 arrive(T)
-                fetch_keys(at, Chosen, block_k, per_block, step + 1, K, V, k, v, next_position, next_count)
+                fetch_keys(at, walk, step + 1, K, V, k, v, next_position, next_count)
                 T.gemm(q, k[step % 2, :, :], scores, transpose_B=True, clear_accum=True, policy=by_rows)
                 if softcap > 0:
                     for i, j in T.Parallel(rows, keys):
@@ -202,11 +209,13 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         Notes: T.Tensor((all_rows, 4), "float32"),  # for the key kernel: lse, out . dout, diagonal, slope
         Slopes: T.Tensor((batch, heads), "float32"),
         Blocks: T.Tensor((blocks, 5), "int32"),
-        Chosen: T.Tensor((blocks, choosers, width, 2), "int32"),
-        Counts: T.Tensor((blocks, choosers), "int32"),
+        Ranges: T.Tensor((blocks, choosers, 2), "int32"),
+        Chosen: T.Tensor((entries,), "int32"),
+        Pages: T.Tensor((batch, pages), "int32"),
         grid: T.int32,
         tiles: T.int32,
         pack: T.int32,
+        page_size: T.int32,
         block_k: T.int32,
         per_block: T.int32,
         left: T.int32,
@@ -231,7 +240,7 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
             next_position = T.alloc_local((1,), "int32")
             next_count = T.alloc_local((1,), "int32")
 
-            at = locate(index, Blocks, Counts, Slopes, tiles, pack, per_block, diagonal, slope)
+            at = locate(index, Blocks, Ranges, Slopes, tiles, pack, per_block, diagonal, slope)
             fetch_rows(at, Out, q)
             fetch_rows(at, DOut, dout)
             arrive(T)
@@ -250,12 +259,13 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
                     Notes[at.places[i, 0], 2] = T.cast(diagonal[i], "float32")
                     Notes[at.places[i, 0], 3] = slope[i]
 
-            fetch_keys(at, Chosen, block_k, per_block, 0, K, V, k, v, next_position, next_count)
+            walk = (Chosen, Pages, page_size, block_k, per_block)
+            fetch_keys(at, walk, 0, K, V, k, v, next_position, next_count)
             for step in T.serial(at.steps):
                 position = T.alloc_var("int32", init=next_position[0])
                 count = T.alloc_var("int32", init=next_count[0])
                 arrive(T)
-                fetch_keys(at, Chosen, block_k, per_block, step + 1, K, V, k, v, next_position, next_count)
+                fetch_keys(at, walk, step + 1, K, V, k, v, next_position, next_count)
                 T.gemm(q, k[step % 2, :, :], scores, transpose_B=True, clear_accum=True, policy=by_rows)
                 T.gemm(dout, v[step % 2, :, :], dweights, transpose_B=True, clear_accum=True, policy=by_rows)
                 for i, j in T.Parallel(rows, keys):

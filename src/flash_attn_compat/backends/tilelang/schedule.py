@@ -8,7 +8,8 @@ Index values cannot be checked without a host read, so they are clamped, and no 
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ from torch import Tensor
 from ...core.attention.masking import visible_keys
 from ...core.attention.request import AnyCall, Request
 from ...core.attention.sequences import locate_tokens
+from ..common.layouts import is_dense
+from .lists import index_lists, mask_lists, prepared, reader_lists
+
+ONE_PAGE = 2**30  # the page size of keys that are not paged
 
 
 class Grain(NamedTuple):
@@ -52,77 +57,107 @@ def grain_of(facts: AnyCall) -> Grain:
     return Grain(max(facts.block_q, 1), math.gcd(facts.block_k, facts.page_size), pack)
 
 
+class QueryTables(NamedTuple):
+    blocks: Tensor  # (blocks, 5): the first token, the queries, the diagonal, the end of the keys, the sequence
+    ranges: Tensor  # (blocks, choosers, 2) in `chosen`
+    chosen: Tensor  # key blocks, counted from the sequence's first key
+    pages: Tensor  # (batch, pages): the first slot of each
+
+
+class KeyTables(NamedTuple):
+    blocks: Tensor  # (blocks, 5): the first slot, the keys, the position, the end of the queries, the readers' origin
+    ranges: Tensor  # (blocks, choosers, 2) in `readers`
+    readers: Tensor  # query blocks that chose the key block, counted from that origin. Those of one range ascend
+
+
 class Schedule:
     def __init__(self, request: Request) -> None:
         self.request, self.grain = request, grain_of(request)
-        self.queries = _extents(request, request.q.shape[-3], request.cu_seqlens_q, request.seqused_q)
-        self.keys = _key_extents(request)
-        self.q_blocks, _ = _cut(self.queries, self.grain.span, request.q, request.cu_seqlens_q is not None)
-        sequence, position, _, size = self.q_blocks
-        seqlen_k = self.keys.lengths[sequence]
-        self.diagonal = position + seqlen_k - self.queries.lengths[sequence]
-        first, _ = visible_keys(request, self.diagonal, seqlen_k)
-        _, self.end = visible_keys(request, self.diagonal + size - 1, seqlen_k)
+        self.choice: Any = request.block_indices if request.block_mask is None else request.block_mask
+        self.exact = self.choice in prepared
+        self.store = prepared.get(self.choice, {})
 
-        chosen, kept = self._candidates()
-        block_k = self.grain.block_k
-        lowest, beyond = first // block_k, (self.end + block_k - 1) // block_k * ((size > 0) & (first < self.end))
-        kept = kept & (chosen >= lowest[:, None, None]) & (chosen < beyond[:, None, None])
-        # (blocks, choosers, width): the key blocks to visit come first, in rising order.
-        self.chosen = chosen.where(kept, request.capacity // block_k + 1).sort().values
-        self.counts = kept.sum(-1, dtype=torch.int32)
+    def for_queries(self) -> QueryTables:
+        tables: QueryTables = self._tables(self._for_queries)
+        return tables
 
-    def for_queries(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Blocks (first token, queries, diagonal, end of the keys, sequence), Chosen (position, slot) and Counts."""
-        request, (sequence, _, start, size) = self.request, self.q_blocks
-        position = self.chosen * self.grain.block_k
-        if request.block_table is None:
-            slot = position + self.keys.starts[sequence, None, None]
+    def for_keys(self) -> KeyTables:
+        tables: KeyTables = self._tables(self._for_keys)
+        return tables
+
+    def _tables(self, make: Callable[[], Any]) -> Any:
+        """Offsets and lengths may be refilled between calls, so only a dense call's tables are kept whole."""
+        call = self.request
+        if not is_dense(call):
+            return make()
+        shape = call.q.shape[:2], call.k.shape[1], call.window_left, call.window_right, self.grain
+        return self._stored((make.__name__, shape), make)
+
+    def _stored(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self.store:
+            self.store[key] = make()
+        return self.store[key]
+
+    def _for_queries(self) -> QueryTables:
+        request, (span, block_k, _), mask = self.request, self.grain, self.request.block_mask
+        queries, keys = _query_extents(request), _key_extents(request)
+        sequence, position, start, size = _cut(queries, span, request.q, request.cu_seqlens_q is not None)
+        seqlen_k = keys.lengths[sequence]
+        diagonal = position + seqlen_k - queries.lengths[sequence]
+        first, _ = visible_keys(request, diagonal, seqlen_k)
+        _, end = visible_keys(request, diagonal + size - 1, seqlen_k)
+        visits = (size > 0) & (first < end)
+
+        pieces = request.block_k // block_k
+        if mask is None:
+            lists = self._stored(("chosen", pieces), lambda: index_lists(self.choice).subdivided(pieces))
+            own = self._for_each_chooser(start)
         else:
-            column = (position // request.page_size).clamp(max=request.block_table.shape[1] - 1)
-            page = request.block_table[_cache_rows(request)[sequence, None, None], column]
-            slot = page.clamp(0, len(request.k) - 1) * request.page_size + position % request.page_size
-        return _table(start, size, self.diagonal, self.end, sequence), _table(position, slot), self.counts
+            lists = self._stored(("chosen", pieces), lambda: mask_lists(mask, self.exact).subdivided(pieces))
+            row = position // span
+            visits &= row < mask.shape[2]  # an overestimated length may exceed the mask
+            own = self._for_each_chooser(sequence % len(mask)) * mask.shape[2] + row[:, None]
+        ranges = lists.ranges(own, first // block_k, (end + block_k - 1) // block_k * visits)
+        return QueryTables(_table(start, size, diagonal, end, sequence), ranges, lists.items, _pages(request, keys))
 
-    def for_keys(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Blocks (first slot, keys, position, end of the queries), and for each chooser its Ranges of Readers.
+    def _for_keys(self) -> KeyTables:
+        request, (span, block_k, _), mask = self.request, self.grain, self.request.block_mask
+        queries, keys = _query_extents(request), _key_extents(request)
+        sequence, position, start, size = _cut(keys, block_k, request.k, request.cu_seqlens_k is not None)
+        origin, seqlen_q = queries.starts[sequence], queries.lengths[sequence]
+        # The queries that can see the block.
+        own_query = position + seqlen_q - keys.lengths[sequence]
+        low, high = torch.zeros_like(seqlen_q), seqlen_q
+        if request.window_right >= 0:
+            low = (own_query - request.window_right).clamp(min=0)
+        if request.window_left >= 0:
+            high = high.minimum(own_query + size + request.window_left)
 
-        A reader is the first token of a query block that chose the key block. Those of one range ascend.
-        """
-        request, (_, choosers, width) = self.request, self.chosen.shape
-        blocks, offsets = _cut(self.keys, self.grain.block_k, request.k, request.cu_seqlens_k is not None)
-        lists = len(blocks.start) * choosers
-        owner = (offsets[self.q_blocks.sequence, None, None] + self.chosen) * choosers
-        owner = owner + _arange(request, choosers)[:, None]
-        owner, order = owner.where(_arange(request, width) < self.counts[..., None], lists).flatten().sort(stable=True)
-        bounds = torch.searchsorted(owner, _arange(request, lists + 1))
-        end = (self.queries.starts + self.queries.lengths)[blocks.sequence]
-        return (
-            _table(blocks.start, blocks.size, blocks.position, end),
-            _table(bounds[:-1], bounds[1:]).view(-1, choosers, 2),
-            self.q_blocks.start[order // (choosers * width)],
-        )
-
-    def _candidates(self) -> tuple[Tensor, Tensor]:
-        """Key blocks at the kernels' grain, and whether each counts. They broadcast to (blocks, choosers, width)."""
-        request, (sequence, position, start, _) = self.request, self.q_blocks
-        pieces = request.block_k // self.grain.block_k
-        if (mask := request.block_mask) is not None:
-            # A mask may be smaller than an overestimated length, so its own size sets the bounds.
-            row = position // request.block_q
-            kept = mask[sequence % len(mask), :, row.clamp(max=mask.shape[2] - 1)] != 0
-            kept = kept & (row < mask.shape[2])[:, None, None]
-            chosen = _arange(request, mask.shape[3])
+        column, end = position // block_k, origin + seqlen_q
+        if mask is None:
+            lists = self._stored("readers", lambda: reader_lists(self.choice))
+            ranges = lists.ranges(self._for_each_chooser(column), origin + low, origin + high)
+            origin = torch.zeros_like(origin)
         else:
-            assert request.block_indices is not None
-            indices = request.block_indices.flatten(0, -3)
-            indices = indices[start.clamp(max=len(indices) - 1)]
-            chosen = indices.clamp(-1, request.capacity // request.block_k + 1).int().sort().values
-            kept = chosen.diff(prepend=chosen[..., :1] - 1) > 0
-        if pieces > 1:
-            chosen = (chosen[..., None] * pieces + _arange(request, pieces)).flatten(-2)
-            kept = kept.repeat_interleave(pieces, -1)
-        return chosen, kept
+            lists = self._stored("readers", lambda: mask_lists(mask.mT, self.exact))
+            own = self._for_each_chooser(sequence % len(mask)) * mask.shape[3] + column[:, None]
+            ranges = lists.ranges(own, low // span, (high + span - 1) // span * (column < mask.shape[3]))
+        return KeyTables(_table(start, size, position, end, origin), ranges, lists.items)
+
+    def _for_each_chooser(self, numbers: Tensor) -> Tensor:
+        choosers = self.choice.shape[-2 if self.request.block_mask is None else 1]
+        return numbers.long()[:, None] * choosers + _arange(self.request, choosers)
+
+
+def _pages(request: Request, keys: Extents) -> Tensor:
+    if request.block_table is None:
+        return keys.starts[:, None].contiguous()
+    table = request.block_table.index_select(0, _cache_rows(request))
+    return table.clamp(0, len(request.k) - 1).int() * request.page_size
+
+
+def _query_extents(request: Request) -> Extents:
+    return _extents(request, request.q.shape[-3], request.cu_seqlens_q, request.seqused_q)
 
 
 def _extents(request: Request, room: int, cu_seqlens: Tensor | None, seqused: Tensor | None) -> Extents:
@@ -158,17 +193,15 @@ def _cache_rows(request: Request) -> Tensor:
     return request.cache_batch_idx.clamp(0, rows - 1).int()
 
 
-def _cut(extents: Extents, size: int, tokens: Tensor, packed: bool) -> tuple[Blocks, Tensor]:
-    """Cut every sequence into blocks. Also returns the number of each sequence's first block."""
+def _cut(extents: Extents, size: int, tokens: Tensor, packed: bool) -> Blocks:
+    """Cut every sequence into blocks."""
     batch, room = len(extents.starts), tokens.shape[-3]
     bound = min(room, room // size + batch) if packed else batch * -(-room // size)
     offsets = torch.nn.functional.pad(((extents.lengths + size - 1) // size).cumsum(0, dtype=torch.int32), (1, 0))
     sequence, block = locate_tokens(offsets, bound)
     lengths = extents.lengths[sequence]
     position = lengths.minimum(block.long() * size).int()
-    return Blocks(
-        sequence, position, extents.starts[sequence] + position, (lengths - position).clamp(max=size)
-    ), offsets
+    return Blocks(sequence, position, extents.starts[sequence] + position, (lengths - position).clamp(max=size))
 
 
 def _arange(request: Request, count: int) -> Tensor:

@@ -6,11 +6,13 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
 
 from .key_kernel import key_kernel
 from .query_kernels import query_kernel
 from .tiles import Tile
 
+_OLDEST = Version("0.1.16")
 PASSES = {
     # The kernels do their own double buffering, barriers and bounds checks. TileLang cannot tell the two buffers
     # apart, and would put a barrier before every copy.
@@ -44,6 +46,8 @@ def missing() -> str | None:
         tilelang = import_module("tilelang")
     except (ImportError, OSError) as error:
         return f"block-sparse calls need TileLang ({error}): pip install tilelang"
+    if Version(tilelang.__version__).release < _OLDEST.release:
+        return f"TileLang {tilelang.__version__} is too old; {_OLDEST} or later is needed"
     try:
         tilelang.contrib.nvcc.find_cuda_path()
     except RuntimeError:
