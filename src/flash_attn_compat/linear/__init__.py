@@ -50,13 +50,12 @@ def chunk_gated_delta_rule(
     refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     if kwargs.pop("head_first", False):
         raise ValueError("head_first is True; inputs must be (batch, seqlen, heads, head_dim)")
-    if cu_seqlens is None and cu_seqlens_cpu is not None:
-        raise ValueError("cu_seqlens_cpu needs cu_seqlens, which is None")
-    kwargs.pop("chunk_size", None)  # a scheduling hint, as are chunk_indices and the last three positional arguments
+    kwargs.pop("chunk_size", None)  # a scheduling hint, as are chunk_indices, disable_recompute and max_num_seqs
     return delta_rule(
         q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens,
         l2norm=use_qk_l2norm_in_kernel, recurrent=False, beta_sigmoid=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval, state_v_first=state_v_first, backend=backend, **kwargs,
+        allow_neg_eigval=allow_neg_eigval, state_v_first=state_v_first, backend=backend,
+        cu_seqlens_cpu=cu_seqlens_cpu, use_graph=use_graph, **kwargs,
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 import inspect
 import sys
+from functools import wraps
 
 import fla.ops.gated_delta_rule as package
 import pytest
@@ -103,3 +104,46 @@ def test_a_head_size_beyond_its_chunked_kernel_is_declined():
     call = prepare(Case("wide", seqlen=1, head_dim=272))
     assert "at most 256" in explain(linear.chunk_gated_delta_rule, **call).declined["fla"][0]
     assert explain(linear.fused_recurrent_gated_delta_rule, **call).backend == "fla"
+
+
+@pytest.fixture
+def chunked_calls(monkeypatch):
+    """The arguments of each call of the package's chunked function."""
+    calls, real = [], package.chunk_gated_delta_rule
+
+    @wraps(real)
+    def spy(**arguments):
+        calls.append(arguments)
+        return real(**arguments)
+
+    monkeypatch.setattr(package, "chunk_gated_delta_rule", spy)
+    return calls
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_what_spares_it_a_host_read_reaches_it(grad, chunked_calls):
+    call = prepare(Case("hints", lengths=(5, 2), **SMALL))
+    call["v"].requires_grad_(grad)
+    hints = {"cu_seqlens_cpu": call["cu_seqlens"].clone(), "use_graph": True}
+    ours, expected = (linear.chunk_gated_delta_rule(**call, **hints, backend=name)[0] for name in ("fla", "vanilla"))
+    assert_close("out", ours, expected, 2e-5)
+    (given,) = chunked_calls
+    assert given["cu_seqlens"] is call["cu_seqlens"] and given["cu_seqlens_cpu"] is hints["cu_seqlens_cpu"]
+    assert given["use_graph"] is not grad
+
+
+def test_an_older_release_gets_a_key_head_for_each_value_head(chunked_calls, monkeypatch):
+    monkeypatch.setattr("fla.__version__", "0.4.2")
+    run(Case("older", lengths=(5, 2), **SMALL), "fla", grad=False)
+    assert chunked_calls and all(x["q"].shape[2] == x["k"].shape[2] == x["v"].shape[2] for x in chunked_calls)
+    monkeypatch.setattr("fla.__version__", "0.2.0")
+    assert "too old" in Fla().unavailable()
+
+
+def test_the_backward_pass_is_declined_where_the_package_would_raise(monkeypatch):
+    monkeypatch.setattr("fla.utils.IS_NVIDIA_HOPPER", True)
+    monkeypatch.setattr("fla.utils.TRITON_ABOVE_3_7_1", False)
+    call = prepare(Case("hopper", seqlen=1))
+    assert explain(linear.chunk_gated_delta_rule, **call).backend == "fla"
+    call["v"].requires_grad_()
+    assert "wrong on Hopper" in explain(linear.chunk_gated_delta_rule, **call).declined["fla"][0]

@@ -1,9 +1,13 @@
 """The flash-linear-attention package's Triton kernels."""
 
+import os
 from importlib import import_module
+from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from ...core.delta_rule.backend import FEATURES, Backend
@@ -13,6 +17,10 @@ from ...core.dispatch import torch_private
 
 _MODULE = "fla.ops.gated_delta_rule"
 _MAX_HEAD_DIM = 256
+_OLDEST = Version("0.3.2")
+_WITH_TILELANG = Version("0.5")
+# Earlier releases are wrong or incomplete with more value heads than key heads, and miss a refilled cu_seqlens.
+_COMPLETE = Version("0.6.2")
 
 
 class Fla(Backend):
@@ -31,6 +39,8 @@ class Fla(Backend):
             import_module(_MODULE)
         except Exception as error:  # Triton and its driver fail in many ways
             return f"flash-linear-attention cannot be imported ({error}); pip install fla-core"
+        if _version() < _OLDEST:
+            return f"flash-linear-attention {_version()} is too old; {_OLDEST} or later is needed"
         return None
 
     def declines(self, facts: Facts) -> list[str]:
@@ -39,6 +49,8 @@ class Fla(Backend):
             reasons.append(f"head_dim is {facts.head_dim}, and its chunked kernel takes at most {_MAX_HEAD_DIM}")
         if facts.needs_grad and facts.q.dtype.itemsize == 2 and (facts.head_dim % 2 or facts.head_dim_v % 2):
             reasons.append("its backward pass needs even head sizes in half precision")
+        if facts.needs_grad and _backward_is_broken():
+            reasons.append("its backward pass is wrong on Hopper with this Triton; upgrade both, or install tilelang")
         return reasons
 
     def forward(self, request: Request) -> Result:
@@ -47,14 +59,22 @@ class Fla(Backend):
         inputs = {"q": request.q, "k": request.k, "v": request.v, "g": request.g, "beta": request.beta}
         if request.needs_grad:
             inputs = {name: _without_padding(request, x) for name, x in inputs.items()}
+        cu_seqlens, hints = request.cu_seqlens, dict[str, Any]()
+        if _version() < _COMPLETE:
+            group = request.heads // request.heads_k
+            inputs |= {name: inputs[name].repeat_interleave(group, 2) for name in "qk" if group > 1}
+            cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(torch.int64, copy=True)
+        if cu_seqlens is not None and not _is_recurrent(request):
+            use_graph = request.use_graph and not request.needs_grad  # that mode has no backward pass
+            hints = {"cu_seqlens_cpu": request.cu_seqlens_cpu, "use_graph": use_graph}
         out, state = kernel(
             **inputs,
             scale=request.scale,
             initial_state=None if request.initial_state is None else request.initial_state.float(),
             output_final_state=request.output_final_state,
             use_qk_l2norm_in_kernel=request.l2norm,
-            # It caches its chunk list on this tensor's identity, so a buffer that the caller refills needs a copy.
-            cu_seqlens=None if request.cu_seqlens is None else request.cu_seqlens.to(torch.int64, copy=True),
+            cu_seqlens=cu_seqlens,  # it keeps the list of chunks for this very tensor, so only the first layer waits
+            **{name: hint for name, hint in hints.items() if name in signature(kernel).parameters},
         )
         return Result(_without_padding(request, out), state)
 
@@ -70,6 +90,18 @@ class Fla(Backend):
             doutputs = [dout] if dfinal_state is None else [dout, dfinal_state]
             grads: Any = torch.autograd.grad(outputs, list(leaves.values()), doutputs)
         return Gradients._make((*grads, None)[: len(Gradients._fields)])
+
+
+def _version() -> Version:
+    return Version(import_module("fla").__version__)
+
+
+def _backward_is_broken() -> bool:
+    """The package raises there, unless it can use its TileLang kernel."""
+    flags = vars(import_module("fla.utils"))
+    affected = flags.get("IS_NVIDIA_HOPPER") and flags.get("TRITON_ABOVE_3_4_0") and not flags.get("TRITON_ABOVE_3_7_1")
+    has_tilelang = _version() >= _WITH_TILELANG and os.environ.get("FLA_TILELANG") != "0"
+    return bool(affected) and not (has_tilelang and find_spec("tilelang"))
 
 
 def _is_recurrent(facts: AnyCall) -> bool:

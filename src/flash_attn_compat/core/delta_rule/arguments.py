@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..checks import check_device, check_shape, check_tensor, number
 from ..dispatch.router import current_pin
-from ..dispatch.tensors import autocast_dtype, autocast_to
+from ..dispatch.tensors import autocast_dtype, autocast_to, runs_eagerly
 from .op import DELTA_RULE
 from .request import Request
 
@@ -30,6 +30,8 @@ def delta_rule(
     allow_neg_eigval: bool,
     state_v_first: bool,
     backend: str | None,
+    cu_seqlens_cpu: Tensor | None = None,
+    use_graph: bool = False,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -43,6 +45,11 @@ def delta_rule(
     for name, optional in ("g", g), ("beta", beta), ("initial_state", initial_state), ("cu_seqlens", cu_seqlens):
         if optional is not None:
             check_tensor(name, optional)
+    if cu_seqlens_cpu is not None:
+        check_tensor("cu_seqlens_cpu", cu_seqlens_cpu)
+        if cu_seqlens is None:
+            raise ValueError("cu_seqlens_cpu needs cu_seqlens, which is None")
+        cu_seqlens_cpu = cu_seqlens_cpu if runs_eagerly((q, cu_seqlens_cpu)) else None
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = autocast_to(dtype, "q", q), autocast_to(dtype, "k", k), autocast_to(dtype, "v", v)
 
@@ -68,7 +75,7 @@ def delta_rule(
     request = Request(
         q, k, v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=number("scale", scale),
         l2norm=bool(l2norm), output_final_state=bool(output_final_state), recurrent=recurrent,
-        backend=current_pin(backend),
+        backend=current_pin(backend), cu_seqlens_cpu=cu_seqlens_cpu, use_graph=bool(use_graph),
     )  # fmt: skip
     out, state = DELTA_RULE.run(request)
     if state is None or not output_final_state:

@@ -20,7 +20,7 @@ from .request import Facts
 def check(facts: Facts) -> None:
     for field, tensor in facts._asdict().items():
         if isinstance(tensor, Spec):
-            dtypes = {"k": (facts.q.dtype,), "v": (facts.q.dtype,), "cu_seqlens": INDICES}
+            dtypes = {"k": (facts.q.dtype,), "v": (facts.q.dtype,), "cu_seqlens": INDICES, "cu_seqlens_cpu": INDICES}
             check_dtype(field, tensor, dtypes.get(field, FLOATS))
     check_shape("q", facts.q, batch=None, seqlen=None, heads_k=None, head_dim=None)
     batch, seqlen, heads_k, head_dim = facts.q.shape
@@ -39,6 +39,8 @@ def check(facts: Facts) -> None:
             raise ValueError(f"cu_seqlens has shape {tuple(facts.cu_seqlens.shape)}; it must be (sequences + 1,)")
         if batch != 1:
             raise ValueError(f"q has a batch of {batch}; with cu_seqlens it must be 1, with the sequences end to end")
+    if facts.cu_seqlens_cpu is not None:
+        check_shape("cu_seqlens_cpu", facts.cu_seqlens_cpu, **{"sequences + 1": facts.sequences + 1})
     check_range("the number of sequences", facts.sequences, 0, MAX_SEQUENCES)
     if facts.initial_state is not None:
         axes = zip(("sequences", "heads", "head_dim", "head_dim_v"), facts.state_shape, strict=True)

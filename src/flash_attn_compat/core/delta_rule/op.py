@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch.fields import replaced
 from ..dispatch.op import Op
 from .checks import check
 from .request import Facts, Gradients, OutputGradients, Request, Result
@@ -20,6 +21,9 @@ class DeltaRule(Op[Request, Facts, Result]):
 
     def check(self, facts: Facts) -> None:
         check(facts)
+
+    def check_devices(self, call: Any) -> None:
+        super().check_devices(replaced(call, cu_seqlens_cpu=None))
 
     def is_empty(self, facts: Facts) -> bool:
         return not (facts.sequences and facts.seqlen)

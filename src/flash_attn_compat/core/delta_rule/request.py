@@ -31,6 +31,8 @@ class Call(NamedTuple, Generic[T]):
     recurrent: bool = False  # a scheduling hint: the caller expects few tokens
     needs_grad: bool = False  # a backward pass may follow, on the same backend
     backend: str = ""  # the pin
+    cu_seqlens_cpu: T | None = None  # a scheduling hint: cu_seqlens on the host. Only eager calls have it
+    use_graph: bool = False  # a scheduling hint: a CUDA graph will capture the call
 
     @property
     def sequences(self) -> int:

@@ -11,7 +11,7 @@ from .fields import field_types
 
 NAMESPACE = "flash_attn_compat"
 # Exported programs hold the schemas, so a field that is newer than the first release goes last, with its default.
-_ADDED_FIELDS = {"dialect": '""', "fp8_q": "False"}
+_ADDED_FIELDS = {"dialect": '""', "fp8_q": "False", "cu_seqlens_cpu": "None", "use_graph": "False"}
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
