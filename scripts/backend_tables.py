@@ -1,14 +1,29 @@
 """Rewrite the tables of docs/backends.md from the backends' declarations: `python scripts/backend_tables.py`."""
 
 import re
+import sys
 from pathlib import Path
 
 from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.checks import FLOATS
 from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 
-PAGE = Path(__file__).parents[1] / "docs" / "backends.md"
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "backends.md"
 OPS = {"attention": ATTENTION, "delta rule": DELTA_RULE}
+COLUMNS = [
+    "T4",
+    "A100",
+    "A100 + FA2",
+    "H100",
+    "H100 + FA3",
+    "B200 + FA4",
+    "RTX5090",
+    "MI300",
+    "MI300 + FA2",
+    "B580",
+    "MPS",
+]
 
 
 def table(header, rows):
@@ -29,8 +44,22 @@ def tables(family, features):
     return f"{table(['', *names], rows)}\n\n{table(['Backend', 'How it was verified'], evidence)}"
 
 
+def kernels():
+    sys.path.insert(0, str(ROOT))
+    from tests.support.machines import COMMON_CALLS, machine
+
+    columns = []
+    for title in COLUMNS:
+        gpu, *packages = title.split(" + ")
+        with machine(gpu, triton=True, cudnn=True, **{name.lower(): True for name in packages}) as here:
+            columns.append([here.kernel(**call) for call in COMMON_CALLS.values()])
+    return table(["", *COLUMNS], zip(COMMON_CALLS, *columns, strict=True))
+
+
 def updated(page):
     def section(match):
+        if match[2] == "kernels":
+            return f"{match[1]}\n{kernels()}\n{match[3]}"
         op = OPS[match[2]]
         return f"{match[1]}\n{tables(op.backends, op.reference.all_features)}\n{match[3]}"
 

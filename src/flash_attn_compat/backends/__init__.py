@@ -13,3 +13,7 @@ def _backends(module: str, *vendors: str) -> list[Any]:
 
 ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "triton", "vanilla"))
 DELTA_RULE.use(*_backends("delta_rule", "fla", "npu", "cpu", "vanilla"))
+
+# PyTorch's operators come first only for the calls that they take in one launch, with no copy.
+_pytorch, _triton = _backends("attention", "pytorch", "triton")
+_pytorch.successor = _triton

@@ -220,9 +220,9 @@ def test_sdpa_is_asked_about_tensors_like_the_calls(monkeypatch):
     [
         ("h100", ("cudnn",), FLASH),
         ("h100", ("cudnn", "_flash_attention_backward"), "efficient"),
-        ("h100", ("attention",), "scaled_dot_product_attention"),
+        ("h100", ("attention",), "SDPA"),
         ("rocm", ("flash",), "efficient"),
-        ("cpu", ("for_cpu",), "scaled_dot_product_attention"),
+        ("cpu", ("for_cpu",), "SDPA"),
     ],
     indirect=["machine"],
 )

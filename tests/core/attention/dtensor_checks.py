@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3, vllm
+from flash_attn_compat.core.attention.arguments import make_request
+from flash_attn_compat.core.attention.op import sharding_of
 from flash_attn_compat.flash_attn_interface import _flash_attn_backward
 from tests.support.training_calls import cached, dense, packed
 
@@ -128,6 +130,13 @@ def check_dropout_differs_between_shards_only(mesh):
     assert_close(out[0].transpose(0, 1), kept @ x[0].transpose(0, 1))
     replica = fa.flash_attn_func(*[shard(mesh, x, WHOLE)] * 3, 0.5).to_local()
     assert torch.equal(*DTensor.from_local(replica, mesh, [BATCH]).full_tensor())
+
+
+def check_shards_avoid_kernels_that_draw_their_own_dropout(mesh):
+    x = torch.randn(1, 9, 2, 16)
+    for placement in HEADS, WHOLE:
+        request = make_request(*[shard(mesh, x, placement)] * 3, dropout_p=0.5)
+        assert sharding_of(request).localize(request).needs_dropout_mask == (placement is HEADS)
 
 
 def check_two_mesh_axes(mesh):

@@ -1,106 +1,27 @@
 """Which backend, and which generation of flash-attn, serves a call on each GPU with each set of packages."""
 
-import sys
 import warnings
+from contextlib import ExitStack
 from itertools import product
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from flash_attn_compat.backends import real_flash_attn as vendor
-from flash_attn_compat.backends.common import sdpa
 from flash_attn_compat.backends.flash import attention as flash
-from flash_attn_compat.backends.tilelang import toolchain
 from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Facts
-from flash_attn_compat.core.dispatch.fields import Spec
+from tests.support import machines
+from tests.support.machines import COMMON_CALLS, DECODE, DROPOUT
 
-GPUS = {"V100": 70, "T4": 75, "A100": 80, "L40": 89, "H100": 90, "B200": 100, "RTX5090": 120, "MI300": 94, "MPS": 0}
 BROKEN = ImportError("flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2E")
 
 
-def fa2_function(seqused_k, cache_leftpad, zero_tensors): ...
-
-
-def fa3_function(page_table, leftpad_k, seqused_q, num_splits, qv, attention_chunk): ...
-
-
-def module(function, *names, **attributes):
-    return SimpleNamespace(__name__="module", **dict.fromkeys(names, function), **attributes)
-
-
 @pytest.fixture
-def machine(monkeypatch):
-    """Sets the GPU and the packages. A package is True, its version, or the error that importing it raises."""
-
-    def become(gpu, fa2=None, fa3=None, fa4=None, **fa2_attributes):
-        passes = "_flash_attn_forward", "_flash_attn_backward"
-        more = "_flash_attn_varlen_forward", "_flash_attn_varlen_backward", "flash_attn_with_kvcache"
-        modules = {
-            "flash_attn": (fa2, module(None, __version__="2.8.3" if fa2 is True else fa2)),
-            "flash_attn.flash_attn_interface": (fa2, module(fa2_function, *passes, *more, **fa2_attributes)),
-            "flash_attn_interface": (fa3, module(fa3_function, *passes)),
-            "flash_attn.cute.interface": (fa4, module(fa3_function, "_flash_attn_fwd", "_flash_attn_bwd")),
-        }
-        versions = {"flash-attn-3": fa3 and "3.0.0", "flash-attn-4": fa4 and (fa4 if type(fa4) is str else "4.0.0b43")}
-        imported = []
-
-        def import_real(name):
-            imported.append(name)
-            state, found = modules.get(name, (None, None))
-            if state is None or isinstance(state, Exception):
-                raise state or ModuleNotFoundError(f"No module named {name!r}", name=name)
-            return found
-
-        monkeypatch.setattr(vendor, "import_real", import_real)
-        monkeypatch.setattr(vendor, "real_version", versions.get)
-        monkeypatch.setattr(torch.version, "hip", "6.4" if gpu == "MI300" else None)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu not in ("MI300", "MPS"))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: divmod(GPUS[gpu], 10))
-        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
-        monkeypatch.setattr(sdpa, "preferred_kernel", lambda facts: None)
-        monkeypatch.setattr(sdpa, "has_flash_kernel", lambda facts: False)
-        monkeypatch.setattr(toolchain, "missing", lambda: None)
-        monkeypatch.setattr(sys.modules[__name__], "device", torch.device("mps" if gpu == "MPS" else "cuda", 0))
-        flash.forget_packages()
-        ATTENTION.forget_plans()
-        return imported
-
-    yield become
-    flash.forget_packages()
-    ATTENTION.forget_plans()
+def machine():
+    """Call it with the GPU and the packages."""
+    with ExitStack() as stack:
+        yield lambda gpu, **packages: stack.enter_context(machines.machine(gpu, **packages))
 
 
-device = None
-
-
-def spec(*shape, dtype=torch.int32):
-    return Spec(torch.Size(shape), dtype, device)
-
-
-def call(dtype=torch.half, sizes=(128, 128), lengths=(512, 512), page_size=0, varlen=False, tensors=(), **fields):
-    """The facts of a call, which are all that routing reads."""
-    q_axes, k_axes = (2, lengths[0]), (2, lengths[1])
-    if varlen:
-        q_axes, k_axes = (lengths[0],), (lengths[1],)
-        fields |= {"cu_seqlens_q": spec(3), "cu_seqlens_k": spec(3)}
-    if page_size:
-        k_axes, fields["block_table"] = (64, page_size), spec(2, 32)
-    optional = {
-        "alibi_slopes": spec(8, dtype=torch.float32),
-        "s_aux": spec(8, dtype=torch.float32),
-        "seed": spec(2, dtype=torch.int64),
-        "seqused_k": spec(2),
-        "cache_leftpad": spec(2),
-        "block_indices": spec(*q_axes, 2, 4),
-    }
-    k, v = (spec(*k_axes, 2, size, dtype=dtype) for size in sizes)
-    return Facts(spec(*q_axes, 8, sizes[0], dtype=dtype), k, v, **fields, **{name: optional[name] for name in tensors})
-
-
-DECODE = {"lengths": (1, 4096), "from_cache": True, "tensors": ["seqused_k"]}
-DROPOUT = {"dropout_p": 0.1, "needs_grad": True, "tensors": ["seed"]}
 CALLS = {
     "causal": {"window_right": 0},
     "train": {"window_right": 0, "needs_grad": True, "varlen": True},
@@ -114,7 +35,8 @@ CALLS = {
     "dim512": {"sizes": (512, 512)},
     "sparse": {"tensors": ["block_indices"], "block_k": 64},
 }
-# Each row holds for each of its GPUs and sets of packages. 234 is FA2, FA3 and FA4 together, and - is none.
+# Without Triton or cuDNN. Each row holds for each of its GPUs and sets of packages.
+# 234 is FA2, FA3 and FA4 together, and - is none.
 TABLE = """
 gpu      packages     causal train   decode pages16 dropout alibi softcap sinks   fp32  dim512 sparse
 V100,T4  -,2,3,4,234  torch  torch   torch  torch   torch   torch vanilla torch   torch torch  vanilla
@@ -153,7 +75,7 @@ def server(request):
 
 @pytest.mark.parametrize(("gpu", "packages"), EXPECTED)
 def test_table(machine, gpu, packages):
-    machine(gpu, **{f"fa{digit}": True for digit in packages.strip("-")})
+    call = machine(gpu, **{f"fa{digit}": True for digit in packages.strip("-")}).call
     found = {name: server(call(**CALLS[name])) for name in HEADER[2:]}
     assert found == dict(zip(HEADER[2:], EXPECTED[gpu, packages], strict=True))
 
@@ -194,7 +116,7 @@ REASONS = [
 
 @pytest.mark.parametrize(("gpu", "packages", "options", "reason"), REASONS, ids=[row[-1] for row in REASONS])
 def test_reasons(machine, gpu, packages, options, reason):
-    machine(gpu, **packages)
+    call = machine(gpu, **packages).call
     request = call(**options)
     assert reason in "; ".join(ATTENTION.route(request).declined["flash_attn"])
     with pytest.raises(NotImplementedError) as raised:
@@ -211,12 +133,12 @@ def test_reasons(machine, gpu, packages, options, reason):
     ],
 )
 def test_reasons_of_torch(machine, gpu, options, reason):
-    machine(gpu)
+    call = machine(gpu).call
     assert reason in "; ".join(ATTENTION.route(call(**options)).declined["torch"])
 
 
 def test_a_broken_generation_is_skipped_and_shown(machine):
-    machine("H100", fa2=True, fa3=OSError("libcudart.so.12: cannot open shared object file"))
+    call = machine("H100", fa2=True, fa3=OSError("libcudart.so.12: cannot open shared object file")).call
     error = "FA3 is installed but fails to import (OSError: libcudart.so.12: cannot open shared object file)"
     assert (
         str(ATTENTION.route(call())).splitlines()[0]
@@ -227,13 +149,50 @@ def test_a_broken_generation_is_skipped_and_shown(machine):
 
 
 def test_a_broken_wheel_still_gets_a_fused_kernel(machine):
-    machine("A100", fa2=BROKEN)
+    call = machine("A100", fa2=BROKEN).call
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert ATTENTION.plan_of(call()).backend.name == "torch"
 
 
 def test_slower_generations_stay_unimported(machine):
-    imported = machine("A100", **ALL)
-    assert isinstance(ATTENTION.plan_of(call()).kernel, flash.FA2)
-    assert set(imported) == {"flash_attn", "flash_attn.flash_attn_interface"}
+    a100 = machine("A100", **ALL)
+    assert isinstance(ATTENTION.plan_of(a100.call()).kernel, flash.FA2)
+    assert set(a100.imported) == {"flash_attn", "flash_attn.flash_attn_interface"}
+
+
+HALF_PRECISION = {name: call for name, call in COMMON_CALLS.items() if name not in ("fp32", "Block-sparse")}
+
+
+@pytest.mark.parametrize("packages", [{}, {"fa2": True}, ALL], ids=["alone", "FA2", "all"])
+@pytest.mark.parametrize("gpu", ["A100", "L40", "H100", "B200", "RTX5090", "MI300", "B580"])
+def test_with_triton_no_call_is_left_to_a_python_loop(machine, gpu, packages):
+    here = machine(gpu, triton=True, **packages)
+    variants = [{}, {"sizes": (80, 80)}, {"sizes": (60, 60)}, {"sizes": (192, 128)}, {"needs_lse": True}]
+    for (name, call), variant in product(HALF_PRECISION.items(), variants):
+        assert here.kernel(**call | variant) not in ("vanilla", "pieces"), (name, variant)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="SDPA does not prefer cuDNN yet")
+@pytest.mark.parametrize(
+    ("options", "alone", "with_fa2"),
+    [
+        (CALLS["causal"], "cuDNN", "cuDNN"),
+        (CALLS["train"], "flash", "FA2"),
+        ({"window_left": 64}, "flash", "FA2"),
+        ({"lengths": (1, 512)}, "flash", "FA2"),
+        (CALLS["decode"], "triton", "FA2"),
+        (CALLS["pages16"], "triton", "triton"),
+        (CALLS["alibi"], "triton", "FA2"),
+        ({"sizes": (60, 60), "window_left": 64}, "triton", "FA2"),
+    ],
+)
+def test_pytorch_keeps_the_calls_that_it_takes_as_they_are(machine, options, alone, with_fa2):
+    assert machine("H100", triton=True, cudnn=True).kernel(**options) == alone
+    assert machine("H100", triton=True, cudnn=True, fa2=True).kernel(**options) == with_fa2
+
+
+def test_a_pinned_backend_does_not_step_aside(machine):
+    here = machine("H100", triton=True, cudnn=True, fa2=True)
+    assert here.kernel(backend="flash_attn") == "FA2"
+    assert here.kernel(**CALLS["alibi"], backend="torch") == "pieces"

@@ -50,7 +50,7 @@ class Operator:
 
 
 class Cpu(Operator):
-    title = "the CPU's flash operator"
+    title = "flash"
     needs = "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"
 
     @property
@@ -152,7 +152,7 @@ class Cudnn(Operator):
 class Public(Operator):
     """Whatever the device offers behind `scaled_dot_product_attention`."""
 
-    title = "scaled_dot_product_attention"
+    title = "SDPA"
     has_lse = False
     fused: bool  # whether the device is known to have a kernel for it
 

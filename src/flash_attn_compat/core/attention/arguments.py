@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from ..checks import FLOATS, MAX_SEQLEN, check_tensor, integer, number
 from ..dispatch.router import current_pin
-from ..dispatch.tensors import autocast_dtype, autocast_to
+from ..dispatch.tensors import autocast_dtype, autocast_to, runs_eagerly
 from .dropout import draw_seed
 from .request import Request
 
@@ -111,12 +111,19 @@ def _window(window_size: Any) -> tuple[int, int]:
 def _max_seqlen(name: str, value: Any) -> int:
     if value is None or torch.jit.is_tracing():  # a trace would keep the example's bound for all later input
         return -1
-    if isinstance(value, Tensor) and (is_compiling() or value.device.type != "cpu"):
-        return -1  # reading it would stall the device or break the graph, and the token count is a bound too
+    if isinstance(value, Tensor) and not _can_read(value):
+        return -1  # the token count is a bound too, though it multiplies a kernel's grid by the batch
     bound = integer(name, value)
     if bound < 0:
         raise ValueError(f"{name} is {bound}; it must not be negative")
     return min(bound, MAX_SEQLEN)
+
+
+def _can_read(x: Tensor) -> bool:
+    """Without breaking a compiled or a captured graph."""
+    if is_compiling():
+        return False
+    return x.is_cpu or (runs_eagerly((x,)) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _block_size(block_size: Any, per_token: bool) -> tuple[int, int]:
