@@ -60,7 +60,8 @@ def test_other_devices_and_bad_names_are_left_alone():
 def test_pytorch_and_the_router_see_the_truth():
     q = torch.randn(1, 4, 2, 8).cuda()
     question = "q.is_cuda, q.device.type, torch.cuda.is_available(), torch.cuda.device_count(), torch.version.cuda"
-    assert as_seen_by("transformers.trainer", question, q=q) == (True, "cuda", True, 1, "12.8")
+    for module in "transformers.trainer", "torchtune", "torch.distributed.run":
+        assert as_seen_by(module, question, q=q) == (True, "cuda", True, 1, "12.8")
     for module in "torch.optim.adam", "flash_attn_compat.core":
         assert as_seen_by(module, question, q=q)[:4] == (False, "cpu", False, 0)
     assert explain(flash_attn_func, q, q, q).backend in ("cpu", "torch")

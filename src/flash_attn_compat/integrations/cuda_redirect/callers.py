@@ -19,7 +19,8 @@ _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 
 
 def is_program(module_globals: dict[str, Any]) -> bool:
-    return not f"{module_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
+    name = module_globals.get("__name__")
+    return name == "torch.distributed.run" or not f"{name}.".startswith(_TOLD_THE_TRUTH)  # torchrun counts the GPUs
 
 
 def program_asks(depth: int = 1) -> bool:

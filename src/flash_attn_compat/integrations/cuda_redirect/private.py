@@ -56,7 +56,7 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     """What a collective returns with `async_op=True`, for one that has been done already."""
     future: Any = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def _patch_dynamo(dynamo: Any) -> None:
