@@ -34,7 +34,7 @@ _HINTS = [
 ]
 # With CUDA redirected already: the symptom, and the way round.
 _LIMITS = {
-    r"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?(lib(?:cu|nv|torch_cuda|c10_cuda)[\w.]*|[\w.]*_cuda\w*)": (
+    r"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?(lib(?:cu[bdfs]|nv|nccl)[\w.]*|[\w.]*_cuda[\w.]*)": (
         "{} is compiled for CUDA and cannot be redirected. Turn on the program's plain PyTorch path, which is usually "
         "an option that turns fused or custom kernels off."
     ),

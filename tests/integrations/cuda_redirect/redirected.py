@@ -109,6 +109,9 @@ def test_moves_between_host_and_device_copy():
     batch = staging[:2].cuda(non_blocking=True)
     staging += 1
     assert staging.is_pinned() and batch.tolist() == [0, 0]
+    module = nn.Module()
+    module.register_buffer("table", torch.zeros(2, device="cpu"))
+    assert not module.table.is_cuda and module.to("cuda").table.is_cuda
     assert nn.Linear(2, 2).cuda()(weight).cpu().grad_fn is not None
 
 
@@ -148,6 +151,11 @@ def test_random_numbers_repeat():
     torch.cuda.set_rng_state(state)
     draws.append(torch.rand(3, device="cuda"))
     assert all(torch.equal(draw, draws[0]) for draw in draws)
+
+    saved_on_cuda = torch.tensor([1, 0]).view(torch.uint8)  # a seed and an offset
+    with pytest.warns(UserWarning, match="cannot continue CUDA's random stream"):
+        torch.cuda.set_rng_state_all([saved_on_cuda])
+    assert torch.equal(torch.rand(3, device="cuda"), draws[0])
 
 
 def test_loading(tmp_path, monkeypatch):

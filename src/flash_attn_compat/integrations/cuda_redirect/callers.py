@@ -18,6 +18,14 @@ _TOLD_THE_TRUTH = (
 _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 
 
+def nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def always(value: Any) -> Function:
+    return lambda *args, **kwargs: value
+
+
 def is_program(module_globals: dict[str, Any]) -> bool:
     name = module_globals.get("__name__")
     return name == "torch.distributed.run" or not f"{name}.".startswith(_TOLD_THE_TRUTH)  # torchrun counts the GPUs

@@ -6,13 +6,13 @@ import torch
 import torch.nn.attention
 
 from ..after_import import after_import
-from .callers import Function, for_program, wrap
+from .callers import Function, for_program, nothing, wrap
 from .gpu import GPU, converting
 
 
 def patch() -> None:
-    for_program(torch.backends.cuda, "preferred_linalg_library", lambda *args, **kwargs: None)
-    for_program(torch.backends.cuda, "enable_math_sdp", lambda *args, **kwargs: None)
+    for_program(torch.backends.cuda, "preferred_linalg_library", nothing)
+    for_program(torch.backends.cuda, "enable_math_sdp", nothing)
     wrap(torch.nn.attention, "sdpa_kernel", converting(_with_math, "backends", 0))
     # An operator that the program defines for CUDA, usually around a Triton kernel, serves the real device.
     operator = torch.library.CustomOpDef

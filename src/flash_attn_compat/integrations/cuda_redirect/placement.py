@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .callers import Function, for_program, program_asks, program_reads, show, stand_in, wrap
+from .callers import Function, for_all, for_program, nothing, program_asks, program_reads, show, stand_in, wrap
 from .gpu import GPU, converting, names_cuda
 
 # Each takes `device` by keyword, and most take `pin_memory`.
@@ -38,12 +38,12 @@ def patch() -> None:
         for name in names.split():
             wrap(owner, name, _factory)
     wrap(Tensor, "to", _to)
-    wrap(Tensor, "cuda", lambda real: _cuda)
+    for_all(Tensor, "cuda", _cuda)
     wrap(Tensor, "type", _type)
     wrap(Tensor, "type_as", lambda real: lambda self, other: self.to(other) if _is_on_host(self) else real(self, other))
     wrap(torch.UntypedStorage, "to", converting(GPU.place, "device"))
-    wrap(Tensor, "pin_memory", lambda real: lambda self, device=None: _to_host(self, self))
-    wrap(Tensor, "record_stream", lambda real: lambda self, stream: None)
+    for_all(Tensor, "pin_memory", lambda self, device=None: _to_host(self, self))
+    for_all(Tensor, "record_stream", nothing)
     wrap(Tensor, "cpu", _cpu)
     for_program(Tensor, "is_pinned", lambda self, device=None: _is_on_host(self))
     for_program(Tensor, "get_device", lambda self: shown.index if (shown := _shown(self)).type == "cuda" else -1)

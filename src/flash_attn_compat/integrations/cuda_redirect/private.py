@@ -11,7 +11,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils._device import DeviceContext, _device_constructors
 
 from ..after_import import after_import
-from .callers import Function, for_all, for_program, is_program, wrap
+from .callers import Function, for_all, for_program, is_program, nothing, wrap
 from .gpu import GPU, converting
 from .placement import FACTORIES
 
@@ -20,8 +20,9 @@ uncompiled = torch._disable_dynamo
 
 
 def patch() -> None:
-    # `Module.to`, and the default device of both `set_default_device` and `with torch.device(...)`.
-    wrap(torch._C._nn, "_parse_to", converting(GPU.place, "device", 0))
+    # `Module.to(0)`. It passes the device on to `Tensor.to`, which needs to know that CUDA was meant.
+    wrap(torch._C._nn, "_parse_to", converting(lambda x: f"cuda:{x}" if type(x) is int else x, "device", 0))
+    # The default device, of both `set_default_device` and `with torch.device(...)`.
     wrap(DeviceContext, "__init__", converting(GPU.place, "device", 1))
 
     # A tensor subclass passes on the device that it was shown.
@@ -31,7 +32,7 @@ def patch() -> None:
     for name in "_exchange_device", "_maybe_exchange_device":
         for_all(torch.cuda, name, lambda index: GPU.current)
     # Megatron sets its generators' states through these.
-    for_program(torch.cuda, "_lazy_init", lambda: None)
+    for_program(torch.cuda, "_lazy_init", nothing)
     for_program(torch.cuda, "_lazy_call", lambda function, **options: function())
 
     # These tables know functions by identity, and must know both the replacements and the originals.
@@ -49,7 +50,7 @@ def patch() -> None:
     after_import("torch._dynamo", _patch_dynamo)
     # FSDP refuses to broadcast a module that is on the CPU, which gloo can do.
     check = "_check_module_states_for_sync_module_states"
-    after_import("torch.distributed.fsdp._init_utils", lambda module: for_all(module, check, lambda states: None))
+    after_import("torch.distributed.fsdp._init_utils", lambda module: for_all(module, check, nothing))
 
 
 def finished_work(result: list[torch.Tensor]) -> Any:

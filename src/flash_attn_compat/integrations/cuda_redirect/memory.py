@@ -1,0 +1,42 @@
+"""The answers to `torch.cuda`'s questions about memory."""
+
+from collections import defaultdict
+from typing import Any
+
+import psutil
+
+from .gpu import GPU
+
+
+class Memory:
+    """This process's part of the real device's memory."""
+
+    peak = 0  # the most that was found allocated, since the last reset
+
+    def free_and_total(self, device: Any = None) -> tuple[int, int]:
+        if GPU.real.type in ("npu", "xpu"):
+            free, total = GPU.module.mem_get_info(GPU.place(GPU.index(device)))
+        else:  # MPS shares the host's memory
+            host = psutil.virtual_memory()
+            free, total = host.available, host.total
+        sharers = 1 if GPU.indexed else GPU.count()
+        return free // sharers, total // sharers
+
+    def allocated(self, device: Any = None) -> int:
+        if GPU.real.type in ("npu", "xpu"):
+            allocated = int(GPU.module.memory_allocated(GPU.place(GPU.index(device))))
+        else:
+            allocated = psutil.Process().memory_info().rss
+        self.peak = max(self.peak, allocated)
+        return allocated
+
+    def most_allocated(self, device: Any = None) -> int:
+        return max(self.allocated(device), self.peak)
+
+    def reset_peak(self, device: Any = None) -> None:
+        self.peak = 0
+
+    def stats(self, device: Any = None) -> dict[str, int]:
+        values = {"current": self.allocated(device), "peak": self.peak}
+        kinds = "active", "allocated", "requested", "reserved"
+        return defaultdict(int, {f"{kind}_bytes.all.{key}": values[key] for kind in kinds for key in values})

@@ -1,0 +1,69 @@
+"""Stand-ins for CUDA's streams, events and graphs."""
+
+import time
+from typing import Any, NoReturn
+
+import torch
+
+from .callers import always, nothing
+from .gpu import GPU
+
+
+def synchronize(device: Any = None) -> None:
+    GPU.module.synchronize()
+
+
+class Event:
+    """All work runs on one real stream, in the program's order, so there is never anything to wait for."""
+
+    def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
+        self._timed = enable_timing
+        self._seconds: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        if self._timed:
+            synchronize()
+            self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        if self._seconds is None or end_event._seconds is None:
+            raise RuntimeError("elapsed_time needs two recorded events that were made with enable_timing=True")
+        return 1000 * (end_event._seconds - self._seconds)
+
+    def query(self) -> bool:
+        synchronize()
+        return True
+
+    synchronize = synchronize
+    wait = nothing
+
+
+class Stream:
+    cuda_stream = 0
+
+    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        self.device, self.priority = torch.device("cuda", GPU.index(device)), priority
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    priority_range = staticmethod(always((0, 0)))
+    query = Event.query
+    synchronize = synchronize
+    wait_event = wait_stream = __exit__ = nothing
+
+
+def refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"CUDA graph capture cannot be redirected to {GPU.real}. Turn on the program's eager mode, which is usually "
+        "an option such as enforce_eager=True or --disable-cuda-graph."
+    )
+
+
+class Graph:
+    __init__ = refuse_graph
