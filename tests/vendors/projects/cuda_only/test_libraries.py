@@ -1,14 +1,12 @@
 """Libraries to which a program hands its CUDA devices, and scGPT."""
 
-import sys
-from importlib import import_module, util
-
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from flash_attn_compat import verify
+from tests.vendors.projects.harness import load
 
 TOKENS = torch.arange(10)[None]
 
@@ -59,11 +57,8 @@ def test_diffusers_offloading():
     assert (image("cuda") == expected).all()
 
 
-def test_scgpt(monkeypatch):
-    # Their __init__ files import the whole of scanpy and torchtext, which the model does not use.
-    for package in "scgpt", "scgpt.model":
-        monkeypatch.setitem(sys.modules, package, util.module_from_spec(util.find_spec(package)))
-    build = import_module("scgpt.model.model").TransformerModel
+def test_scgpt():
+    build = load("scgpt.model.model", parents=False).TransformerModel
     fast, eager = (
         build(20, 32, 2, 32, 2, vocab={"<pad>": 0}, dropout=0, use_fast_transformer=flash).to("cuda")
         for flash in (True, False)
