@@ -127,13 +127,6 @@ MODEL_ROWS = _in_both_dtypes(
         "SmolLM2-135M, one token after {shape.tokens}",
     ),
     _model(
-        "model-redirect-cuda",
-        redirected.decode,
-        Shape(128, 9, 3, 64),
-        ("written for the CPU",),
-        "SmolLM2-135M with CUDA redirected, 16 tokens after {shape.tokens}",
-    ),
-    _model(
         "model-ragged",
         models.ragged,
         Shape(256, 9, 3, 64, batch=24),
@@ -142,8 +135,15 @@ MODEL_ROWS = _in_both_dtypes(
     ),
     _model("model-image", models.image, Shape(4096, 6, 6, 64), ("SDPA",), "ViT-S/16, {shape.tokens} patches"),
 )
+REDIRECT_ROW = _model(
+    "redirect-cuda",
+    redirected.decode,
+    Shape(128, 9, 3, 64, dtype=torch.float32),
+    ("written for the CPU",),
+    "SmolLM2-135M with CUDA redirected, 16 tokens after {shape.tokens}",
+)
 
-ROWS = {row.name: row for row in CPU_ROWS + CUDA_ROWS + SWEEP_ROWS + MODEL_ROWS}
+ROWS = {row.name: row for row in CPU_ROWS + CUDA_ROWS + SWEEP_ROWS + MODEL_ROWS + [REDIRECT_ROW]}
 
 # A backend whose memory is quadratic in the tokens needs gigabytes for this.
 MEMORY_ROW = Row("memory", partial(workloads.train, left=512), Shape(32768, 1, 1, 32), ())

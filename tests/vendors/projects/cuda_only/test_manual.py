@@ -1,5 +1,6 @@
-"""The manual's example of debugging gives the message that the manual shows."""
+"""The commands in docs/cuda-programs.md."""
 
+import json
 import re
 
 from tests.support.programs import python
@@ -14,3 +15,10 @@ def test_finding_a_fault(monkeypatch):
     monkeypatch.setenv(variable, "1")
     result = python(*command.split())
     assert message in result.stderr and "(Attention, layer 2)" in result.stderr
+
+
+def test_the_benchmark_of_the_cost(monkeypatch):
+    monkeypatch.delenv("FLASH_ATTN_COMPAT_INSTALL")
+    result = python("-m", "flash_attn_compat", "bench", "redirect-cuda", "--quick", "--json")
+    (record,) = json.loads(result.stdout)["comparisons"]
+    assert [peer["difference"] for peer in record["peers"]] == [0]
