@@ -1,5 +1,6 @@
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -11,10 +12,11 @@ from tests.support.programs import TOP_LEVEL
 @pytest.fixture
 def sandbox(monkeypatch):
     """Undoes `install()` in this process."""
+    if find_spec("flash_attn"):
+        pytest.skip("this assumes that flash-attn is missing")
     monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)])
-    monkeypatch.setattr(
-        alias, "serve_transformers", lambda *generations: None
-    )  # other tests need transformers as it is
+    # Other tests need transformers as it is.
+    monkeypatch.setattr(alias, "serve_transformers", lambda *generations: None)
     for name in "PYTHONPATH", installation.ENVIRONMENT_VARIABLE:
         monkeypatch.setenv(name, os.environ.get(name, ""))
     yield

@@ -1,4 +1,4 @@
-"""The import alias. `sandbox` undoes it in this process, and children import torch only where a test needs it."""
+"""The import alias, where no real flash-attn is installed."""
 
 import os
 import pkgutil
@@ -17,10 +17,9 @@ import flash_attn_compat
 from flash_attn_compat import bert_padding, fa3, install
 from flash_attn_compat.backends.real_flash_attn import import_real, real_version
 from flash_attn_compat.integrations import installation
+from flash_attn_compat.integrations.hints import hint_on_crash
 from flash_attn_compat.integrations.huggingface.availability import serve_transformers
 from tests.support.programs import TOP_LEVEL, python, write
-
-pytestmark = pytest.mark.skipif(find_spec("flash_attn") is not None, reason="these assume that flash-attn is missing")
 
 
 def test_importing_us_changes_nothing_and_imports_no_framework():
@@ -184,3 +183,14 @@ def test_hub_kernels_are_ours_only_where_no_real_build_fits(sandbox, monkeypatch
     assert kernel.flash_attn_func is kernel.flash_attn_interface.flash_attn_func is fa3.flash_attn_func
     with pytest.raises(FileNotFoundError):
         kernels.get_kernel("kernels-community/relu")
+
+
+@pytest.mark.parametrize(("call", "hinted"), [("unpad_input(mask, mask)", True), ("range(5)", False)])
+def test_a_crash_on_the_arity_of_unpad_input_names_the_option(sandbox, monkeypatch, capsys, call, hinted):
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    hint_on_crash(options=[])
+    with pytest.raises(ValueError) as raised:  # the traceback has no source, as under `python -c`
+        exec(f"a, b, c, d = {call}", {"unpad_input": bert_padding.unpad_input, "mask": torch.ones(1, 1)})
+    trace = raised.tb.tb_next
+    sys.excepthook(raised.type, raised.value.with_traceback(trace), trace)
+    assert ("--legacy-unpad" in capsys.readouterr().err) is hinted

@@ -12,7 +12,7 @@ from tests.support.programs import Environment, write
 
 
 @pytest.fixture
-def env(tmp_path, monkeypatch):
+def env(tmp_path, monkeypatch, sandbox):
     """`provide` installs there when this process runs it."""
     env = Environment(tmp_path / "mon répertoire 环境")
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(env.site))
@@ -52,7 +52,7 @@ def test_a_new_python_has_the_alias_and_knows_that_it_is_not_real(env):
     assert "flash_attn  unavailable" in shown
 
 
-def test_a_running_python_gets_the_alias_without_a_restart(env, sandbox, monkeypatch):
+def test_a_running_python_gets_the_alias_without_a_restart(env, monkeypatch):
     cli.main(["provide"])
     monkeypatch.syspath_prepend(env.site)
     from flash_attn.layers.rotary import RotaryEmbedding

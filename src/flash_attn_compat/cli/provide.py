@@ -79,12 +79,13 @@ def _wheel(version: str) -> dict[str, bytes]:
     """The files of the wheel, by path."""
     info = f"flash_attn-{version}+{LOCAL_VERSION}.dist-info"
     texts = {
+        # These come first, because theirs is the one folder that may exist already and be closed to us.
+        f"flash_attn/{MARKER}": version,
+        "flash_attn/__init__.py": _PACKAGE,
         f"{_STARTUP}.py": (PACKAGE / "integrations" / "startup" / f"{_STARTUP}.py").read_text(encoding="utf-8"),
         # transformers decides that there is no flash-attn without importing it, so the alias starts with Python.
         # Python runs these files in alphabetical order, and an earlier one may be what puts our package on the path.
         "zz_flash_attn_placeholder.pth": f"import {_STARTUP}; {_STARTUP}.call('alias', 'serve')\n",
-        "flash_attn/__init__.py": _PACKAGE,
-        f"flash_attn/{MARKER}": version,
         f"{info}/METADATA": _METADATA.format(version=f"{version}+{LOCAL_VERSION}"),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: flash_attn_compat\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/INSTALLER": "flash_attn_compat\n",

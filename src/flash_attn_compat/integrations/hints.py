@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 class _Hint(NamedTuple):
     option: str  # as `install()` spells it
-    symptom: str  # a pattern, searched for in the text of the traceback
+    symptom: str  # a pattern, searched for in the traceback and then the names that the failing function uses
     cause: str
 
 
@@ -22,7 +22,7 @@ _NO_CUDA = (
 _HINTS = [
     _Hint(
         "legacy_unpad",
-        r"unpad_input.*\n.*ValueError: too many values to unpack \(expected 4",
+        r"ValueError: too many values to unpack \(expected 4.*unpad",
         "this code expects the four values that unpad_input returned before flash-attn 2.7",
     ),
     _Hint(
@@ -53,10 +53,11 @@ def hint_on_crash(options: Collection[str]) -> None:
     def print_with_hints(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         print_traceback(kind, error, trace)
         text = "".join(traceback.format_exception(error))
+        names = _names_in_last_frame(trace)
         for option, symptom, cause in _HINTS:
             if option == "redirect_cuda" and _has_cuda():
                 continue
-            if option not in options and re.search(symptom, text, re.DOTALL):
+            if option not in options and re.search(symptom, f"{text}\n# {names}", re.DOTALL):
                 command = f"python -m flash_attn_compat run --{option.replace('_', '-')}"
                 print(f"flash_attn_compat: {cause}. Start it with `{command}`.", file=sys.stderr)
         for symptom, advice in _LIMITS.items():
@@ -64,6 +65,12 @@ def hint_on_crash(options: Collection[str]) -> None:
                 print(f"flash_attn_compat: {advice.format(found[1])}", file=sys.stderr)
 
     sys.excepthook = print_with_hints
+
+
+def _names_in_last_frame(trace: TracebackType | None) -> list[str]:
+    """A traceback may show no source, or only the first line of a statement."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(trace)]
+    return [name for code in codes[-1:] for name in (*code.co_names, *code.co_varnames)]
 
 
 def _has_cuda() -> bool:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from flash_attn_compat import explain
 
 
-@pytest.mark.parametrize("backend", ["flash", "flash_varlen"])
+@pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_varlen_3"])
 def test_flux_and_its_gradients(backend):
     model = FluxTransformer2DModel(
         in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 
 from ..after_import import after_import
@@ -49,3 +50,6 @@ def _accept_any_device(modeling_utils: ModuleType, generation: int) -> None:
     else:
         from .private import serve_flash_attention
     serve_flash_attention(modeling_utils, generation)
+    if (4, 53) <= release() < (4, 57):  # these make no mask for flash_attention_3, and so would attend to the padding
+        masks = import_module("transformers.masking_utils").AttentionMaskInterface
+        masks.register(f"flash_attention_{generation}", masks()["flash_attention_2"])

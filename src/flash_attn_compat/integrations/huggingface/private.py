@@ -1,6 +1,7 @@
 """Adding attention implementations to transformers 4.54 and later, through its private names."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial, wraps
 from importlib import import_module
@@ -14,6 +15,10 @@ from .masks import key_mask, noted_key_mask
 from .versions import OLDEST_FOR_OUR_NAME, check_version, private, release
 
 OUR_NAME = "flash_attn_compat"
+_BROKEN_RELEASE = (
+    "transformers 4.54 gives flash attention wrong offsets for a batch without padding, with the real flash-attn too; "
+    "install another release"
+)
 _served: set[str] = set()
 
 
@@ -65,6 +70,8 @@ def _serve(modeling_utils: ModuleType, name: str, function: Callable[..., Any], 
         if attn_implementation not in _served:
             return choose(self, attn_implementation, *args, **kwargs)
         _check_model(self, attn_implementation)
+        if release() == (4, 54):
+            warnings.warn(_BROKEN_RELEASE, RuntimeWarning, stacklevel=1)
         if attn_implementation != OUR_NAME and (load := getattr(modeling_utils, "lazy_import_flash_attention", None)):
             # Where it can be forced, it would otherwise keep the functions of the generation that came first.
             force = {"force_import": True} if "force_import" in inspect.signature(load).parameters else {}
