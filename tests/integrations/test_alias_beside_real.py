@@ -31,6 +31,7 @@ FILES = {
         from flash_attn import flash_attn_func
         from flash_attn.layers.rotary import ONLY_UPSTREAM
     """,
+    "flash_attn/modules/mha.py": "ParallelMHA = 'tensor parallel'",
     "flash_attn/ops/triton/linear.py": "NAME = 'linear'",
     "flash_attn/ops/triton/rotary.py": "raise RuntimeError('0 active drivers')",
     "flash_attn_2_cuda.py": "NAME = 'compiled'",
@@ -76,6 +77,7 @@ def test_the_modules_and_names_that_we_lack_are_the_real_ones():
     assert import_module("flash_attn.ops.triton.linear").NAME == "linear"
     extension = import_module("flash_attn.flash_attn_interface").flash_attn_gpu
     assert extension is import_module("flash_attn_2_cuda") and extension.NAME == "compiled"
+    assert import_module("flash_attn.modules.mha").ParallelMHA == "tensor parallel"
     with pytest.raises(ModuleNotFoundError, match="which lacks"):
         import_module("flash_attn.nowhere")
 
@@ -88,12 +90,13 @@ def test_cuda_tensors_keep_the_fused_kernels():
     assert served.apply_rotary_emb(x=x.as_subclass(OnCuda), cos=cos, sin=sin) == "fused"
     assert torch.equal(served.apply_rotary_emb(x, cos, sin), rotary.apply_rotary_emb(x, cos, sin))
 
-    layer = pickle.loads(pickle.dumps(served.RotaryEmbedding(8)))
+    layer, function = pickle.loads(pickle.dumps((served.RotaryEmbedding(8), served.apply_rotary_emb)))
+    assert function is served.apply_rotary_emb
     assert layer(qkv.as_subclass(OnCuda)) == ("fused", 8)
     assert torch.equal(layer(qkv.clone()), rotary.RotaryEmbedding(8)(qkv))
 
 
-def test_ours_serve_where_the_real_module_fails_to_import(tmp_path):
+def test_ours_serve_where_the_real_module_fails_to_import():
     install()
     assert import_module("flash_attn.ops.triton.rotary").apply_rotary is rotary.apply_rotary
 

@@ -22,7 +22,7 @@ def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
         ours = import_module(module_name(file))
         names.update({key: vars(ours)[key] for key in ("__all__", "__doc__", "__getattr__") if key in vars(ours)})
         for key in _names(ours).keys() | (_names(real).keys() if real else set()):  # some of ours come from __getattr__
-            names[key] = _choose(name, getattr(ours, key, None), getattr(real, key, None))
+            names[key] = _choose(name, key, getattr(ours, key, None), getattr(real, key, None))
     elif real is not None:
         names.update(_names(real))
 
@@ -56,9 +56,9 @@ def _names(module: ModuleType) -> dict[str, Any]:
     }
 
 
-def _choose(module: str, ours: Any, real: Any) -> Any:
+def _choose(module: str, name: str, ours: Any, real: Any) -> Any:
     if real is None or real is ours:
         return ours
     if ours is None or getattr(ours, "is_unsupported", False) or isinstance(real, ModuleType):  # its extension
         return real
-    return by_device(ours, real) if module in FUSED_MODULES and callable(ours) else ours
+    return by_device(module, name, ours, real) if module in FUSED_MODULES and callable(ours) else ours

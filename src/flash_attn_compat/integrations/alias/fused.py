@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -18,14 +18,19 @@ FUSED_MODULES = {
     "flash_attn.ops.triton.layer_norm",
     "flash_attn.ops.triton.rotary",
 }
+_made: dict[tuple[Any, Any], Any] = {}  # so that what upstream has under several names stays one object
 
 
-@cache  # a name that upstream has in several modules stays one object
-def by_device(ours: Any, real: Any) -> Any:
+def by_device(module: str, name: str, ours: Any, real: Any) -> Any:
     """A function or class that is `real` for CUDA tensors and `ours` for the others."""
-    if not inspect.isclass(ours):
-        return _function(ours, real)
-    members: dict[str, Any] = {"__module__": real.__module__, "__doc__": ours.__doc__}
+    if (ours, real) not in _made:
+        made = _made[ours, real] = _class(ours, real) if inspect.isclass(ours) else _function(ours, real)
+        made.__module__, made.__qualname__ = module, name  # where pickle will look for it
+    return _made[ours, real]
+
+
+def _class(ours: Any, real: Any) -> Any:
+    members: dict[str, Any] = {"__doc__": ours.__doc__}
     if issubclass(ours, torch.nn.Module):  # our layers have upstream's attributes, so its forward can run on them
         members["forward"] = _function(ours.forward, real.forward)
     elif hasattr(ours, "apply"):
@@ -39,5 +44,4 @@ def _function(ours: Callable[..., Any], real: Callable[..., Any]) -> Callable[..
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
         return (real if first is not None and first.is_cuda else ours)(*args, **kwargs)
 
-    function.__module__ = getattr(real, "__module__", function.__module__)  # where pickle will look for it
     return function
