@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import device as Device  # reading `torch.device` passes through Python once it is redirected
 
 from .callers import Function
 
 
 @dataclass
 class Gpu:
-    real: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    real: Device = Device("cpu")  # noqa: RUF009 (it is immutable)
     capability: tuple[int, int] = (8, 0)
     current: int = 0  # as the program set it
 
@@ -34,7 +35,7 @@ class Gpu:
 
     def index(self, device: Any) -> int:
         if isinstance(device, str):
-            device = torch.device(device)
+            device = Device(device)
         index = device if isinstance(device, int) else getattr(device, "index", None)
         return self.current if index is None else index
 
@@ -49,23 +50,23 @@ class Gpu:
         if not names_cuda(device):
             return device
         index = self.index(device)  # which refuses a malformed name
-        return torch.device(self.real.type, index) if self.indexed else self.real
+        return Device(self.real.type, index) if self.indexed else self.real
 
     def kind(self, device_type: Any) -> Any:
         """The same, where PyTorch takes a device's type."""
         return self.real.type if isinstance(device_type, str) and names_cuda(device_type) else device_type
 
-    def shown(self, device: torch.device) -> torch.device:
+    def shown(self, device: Device) -> Device:
         if device.type != self.real.type:
             return device
-        return torch.device("cuda", self.index(device) if self.indexed else self.current)
+        return Device("cuda", self.index(device) if self.indexed else self.current)
 
 
 GPU = Gpu()
 
 
 def names_cuda(device: Any) -> bool:
-    if isinstance(device, torch.device):
+    if isinstance(device, Device):
         return device.type == "cuda"
     return type(device) is int or (isinstance(device, str) and device.partition(":")[0] == "cuda")
 

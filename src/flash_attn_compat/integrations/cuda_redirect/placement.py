@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .callers import Function, for_all, for_program, nothing, program_asks, program_reads, show, stand_in, wrap
-from .gpu import GPU, converting, names_cuda
+from .gpu import GPU, Device, converting, names_cuda
 
 # Each takes `device` by keyword, and most take `pin_memory`.
 FACTORIES: dict[Any, str] = {
@@ -93,7 +93,7 @@ def _to_host(source: Tensor | None, result: Tensor) -> Tensor:
 
 
 def _names_host(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and str(device) == "cpu"
+    return isinstance(device, (str, Device)) and str(device) == "cpu"
 
 
 def _factory(real: Function) -> Function:
