@@ -5,6 +5,7 @@
 
 #include "attention/backward/schedule.h"
 #include "attention/sequences.h"
+#include "runtime/self_check.h"
 #include "runtime/threads.h"
 
 #ifdef __linux__
@@ -167,6 +168,9 @@ NB_MODULE(_kernels, module) {
     for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);
     return names;
   });
+  module.def("builds_agree", [](std::string_view one, std::string_view other) {
+    return builds_agree(kernels_named(one), kernels_named(other));
+  });
   module.def("share_openmp_pool", [](uintptr_t address) { share_openmp_pool(reinterpret_cast<void*>(address)); });
   module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("backward", backward);
@@ -176,7 +180,9 @@ NB_MODULE(_kernels, module) {
              nb::arg().none(), nb::arg());
   module.def(
       "peak_gflops",
-      [](std::string_view name, int threads, bool narrow) { return kernels_named(name).peak_gflops(narrow, threads); },
+      [](std::string_view name, int threads, Index precision) {
+        return kernels_named(name).peak_gflops(precision, threads);
+      },
       Unlocked());
   module.def(
       "read_bandwidth", [](std::string_view name, int threads) { return kernels_named(name).read_bandwidth(threads); },

@@ -18,6 +18,7 @@ set(SHARED_SOURCES
   delta_rule/schedule.cpp
   runtime/dispatch.cpp
   runtime/processor.cpp
+  runtime/self_check.cpp
   runtime/threads.cpp
 )
 # Compiled once for each width of vector, because they use fp32 alone.
@@ -66,6 +67,7 @@ if(FAC_X86)
   instruction_set(avx512 BITS 512 FLAGS ${avx2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   instruction_set(avx512_vnni EXTENDS avx512 FLAGS -mavx512vnni)
   instruction_set(avx512_bf16 EXTENDS avx512_vnni FLAGS -mavx512bf16)
+  instruction_set(amx EXTENDS avx512_vnni FLAGS -mavx512bf16 -mamx-tile -mamx-bf16)
 endif()
 
 function(add_instruction_set target name)

@@ -82,7 +82,8 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   const Sequence& sequence = problem.sequences[index];
   const Range all{0, sequence.seqlen_q};
   const Index rows = all.size() * problem.group(), heads_k = problem.heads_k();
-  const bool direct = rows_per_tile(problem, sequence) <= direct_rows;
+  // With very few keys, prefill puts the rows in the lanes, and half a vector of them is enough.
+  const bool direct = rows_per_tile(problem, sequence) <= direct_rows / (sequence.seqlen_k <= 64 ? 2 : 1);
   const Index parts = parts_of(problem, sequence, direct);
   const double part_cost = cost_of(problem, sequence, all) / parts;
 

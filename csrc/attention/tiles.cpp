@@ -17,7 +17,6 @@ TileWalk::TileWalk(const Problem& problem, Index sequence, Index head_k, Range q
       least_key_(std::max(keys.first, problem.visible_keys(sequence_, 0).first)),
       visible_(queries.size()) {
   for (Index i = 0; i < queries.size(); ++i) visible_[i] = problem.visible_keys(sequence_, queries.first + i);
-  tile_.rows.reserve(queries.size() * group_);
   if (problem.block_indices && keys_.size()) sort_queries_by_block();
 }
 
@@ -25,16 +24,18 @@ TileWalk::~TileWalk() = default;
 
 const Tile* TileWalk::next() {
   const Index block_size = problem_.sparse() ? problem_.block_k : sequence_.seqlen_k;
+  tile_ = tiles_ + (tile_ == tiles_);
   while (keys_.size()) {
     const Index block = keys_.first / block_size, piece = keys_.first % block_size / tile_size_;
     const Index end = block * block_size + std::min(block_size, (piece + 1) * tile_size_);
     const Range keys{std::max(block * block_size + piece * tile_size_, least_key_), std::min(end, keys_.end)};
     keys_.first = end;
-    tile_.id = block * ceil_div(block_size, tile_size_) + piece;
-    tile_.keys = {keys.first, keys.first};  // grows to the last key that some row sees
-    tile_.rows.clear();
+    tile_->id = block * ceil_div(block_size, tile_size_) + piece;
+    tile_->keys = {keys.first, keys.first};  // grows to the last key that some row sees
+    tile_->rows.clear();
+    tile_->rows.reserve(queries_.size() * group_);
     list_rows(block, keys);
-    if (!tile_.rows.empty()) return &tile_;
+    if (!tile_->rows.empty()) return tile_;
   }
   return nullptr;
 }
@@ -61,17 +62,17 @@ void TileWalk::list_rows(Index block, Range keys) {
     Range queries{0, queries_.size()};
     while (queries.size() && !visible_[queries.first].within(keys).size()) ++queries.first;
     while (queries.size() && !visible_[queries.end - 1].within(keys).size()) --queries.end;
-    if (queries.size()) tile_.keys.end = visible_[queries.end - 1].within(keys).end;
-    tile_.rows.resize(queries.size() * group_);
-    std::iota(tile_.rows.begin(), tile_.rows.end(), queries.first * group_);
+    if (queries.size()) tile_->keys.end = visible_[queries.end - 1].within(keys).end;
+    tile_->rows.resize(queries.size() * group_);
+    std::iota(tile_->rows.begin(), tile_->rows.end(), queries.first * group_);
   }
 }
 
 inline void TileWalk::add(Index query, Range heads, Range keys) {
   const Range seen = visible_[query].within(keys);
   if (!seen.size()) return;
-  tile_.keys.end = std::max(tile_.keys.end, seen.end);
-  for (Index g = heads.first; g < heads.end; ++g) tile_.rows.push_back(query * group_ + g);
+  tile_->keys.end = std::max(tile_->keys.end, seen.end);
+  for (Index g = heads.first; g < heads.end; ++g) tile_->rows.push_back(query * group_ + g);
 }
 
 // A counting sort. Repeats, and indices that select nothing, are left out.

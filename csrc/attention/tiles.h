@@ -19,6 +19,7 @@ class TileWalk {
   TileWalk(const Problem& problem, Index sequence, Index head_k, Range queries, Range keys, Index tile_size);
   ~TileWalk();
 
+  // Null at the end. The tile before this one stays valid too, so that a caller can look ahead.
   const Tile* next();
 
  private:
@@ -37,7 +38,7 @@ class TileWalk {
   Index first_block_ = 0;
   std::vector<Index> starts_;
   std::vector<int32_t> selecting_;
-  Tile tile_;
+  Tile tiles_[2], *tile_ = tiles_;
 };
 
 }  // namespace fac

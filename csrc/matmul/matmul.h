@@ -2,13 +2,14 @@
 #pragma once
 
 #include "matmul/registers.h"
+#include "matmul/tiles.h"
 
 namespace fac::FAC_ISA {
 
 // An engine multiplies one panel. It may read the left operand's rows up to a multiple of its kRowStep, and needs a
-// depth that is a multiple of its kDepthStep.
+// depth that is a multiple of its kDepthStep. A thread must hold a Session while it multiplies.
 template <class Word>
-struct Engine : RegisterEngine {};
+using Engine = std::conditional_t<kTiled<Word>, TileEngine<TileRegisters>, RegisterEngine>;
 
 // Calls finish(i, j, sums) once for each i below `rows` and each vector of `columns`, where lane n of `sums` is the
 // sum over k below `depth` of left[i][k] * right[k][j + n]. For pairs, * is their dot product.

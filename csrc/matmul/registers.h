@@ -33,27 +33,32 @@ FAC_INLINE void add_outer_product(Sum (&sums)[Rows][Columns], Left left, Right r
   }
 }
 
-// On its own, a tile gets all the registers. Both operands start at the tile.
-template <int Rows, int Vectors, class Word, class Left, class Right, class Finish>
-__attribute__((noinline)) void multiply_in_registers(Index row, Index column, Index depth, Left left, Right right,
-                                                     const Finish& shared_finish) {
-  Sums<Word> sums[Rows][Vectors];
-  FAC_UNROLL
-  for (int i = 0; i < Rows; ++i) {
-    FAC_UNROLL
-    for (int j = 0; j < Vectors; ++j) sums[i][j] = Sums<Word>{};
-  }
+// Takes `rows` in tiles of Rows. In a function of its own, a tile gets all the registers. `right` starts at `column`.
+template <int Rows, int Vectors, class Word, class Left, class Right, class Finish, class BeforeTile>
+__attribute__((noinline)) void multiply_in_registers(Range rows, Index column, Index depth, const Left& shared_left,
+                                                     Right right, const Finish& shared_finish, BeforeTile before_tile) {
+  // Copies cannot be aliased by what `finish` stores.
+  const Left left = shared_left;
+  const Finish finish = shared_finish;
   if (depth < 1) __builtin_unreachable();
-  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
-    add_outer_product(
-        sums, [&](int i) FAC_LAMBDA { return splat(*left.at(i, k)); },
-        [&](int j) FAC_LAMBDA { return load(right.at(k, j * kLanes)); });
-  }
-  const Finish finish = shared_finish;  // a copy cannot be aliased by what it stores
-  FAC_UNROLL
-  for (int i = 0; i < Rows; ++i) {
+  for (Index row = rows.first; row < rows.end; row += Rows) {
+    for (int i = 0; i < Rows; i += kTileRows) before_tile();
+    Sums<Word> sums[Rows][Vectors];
     FAC_UNROLL
-    for (int j = 0; j < Vectors; ++j) finish(row + i, column + j * kLanes, sums[i][j]);
+    for (int i = 0; i < Rows; ++i) {
+      FAC_UNROLL
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = Sums<Word>{};
+    }
+    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
+      add_outer_product(
+          sums, [&](int i) FAC_LAMBDA { return splat(*left.at(row + i, k)); },
+          [&](int j) FAC_LAMBDA { return load(right.at(k, j * kLanes)); });
+    }
+    FAC_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      FAC_UNROLL
+      for (int j = 0; j < Vectors; ++j) finish(row + i, column + j * kLanes, sums[i][j]);
+    }
   }
 }
 
@@ -65,18 +70,26 @@ FAC_INLINE Index next_rows(Index left) {
 
 struct RegisterEngine {
   static constexpr Index kRowStep = 1, kDepthStep = 1;
+  struct Session {};
 
   template <class Word, class Left, class Right, class Finish, class BeforeTile>
   static FAC_INLINE void multiply_panel(Index rows, Range columns, Index depth, Left left, Right right,
                                         const Finish& finish, BeforeTile before_tile) {
     with_constant<kTileVectors>(columns.size() / kLanes, [&](auto vectors) FAC_LAMBDA {
-      for (Index row = 0, count; row < rows; row += count) {
-        count = next_rows<kTileRows>(rows - row);
-        before_tile();
-        with_constant<kTileRows>(count, [&](auto tile_rows) FAC_LAMBDA {
-          multiply_in_registers<tile_rows(), decltype(vectors)::value, Word>(row, columns.first, depth,
-                                                                             left.from(row, 0), right, finish);
-        });
+      constexpr int kVectors = vectors();
+      Index row = 0;
+      const auto run = [&](auto tile_rows, Index end) FAC_LAMBDA {
+        if (end <= row) return;
+        multiply_in_registers<tile_rows(), kVectors, Word>({row, end}, columns.first, depth, left, right, finish,
+                                                           before_tile);
+        row = end;
+      };
+      // A narrow panel needs more rows to hide the latency of its sums.
+      if constexpr (2 * kVectors <= kTileVectors) run(Fixed<2 * kTileRows>(), round_down(rows, 2 * kTileRows));
+      run(Fixed<kTileRows>(), round_down(rows, kTileRows) - (rows % kTileRows ? kTileRows : 0));
+      while (row < rows) {
+        with_constant<kTileRows>(next_rows<kTileRows>(rows - row),
+                                 [&](auto count) FAC_LAMBDA { run(count, row + count()); });
       }
     });
   }

@@ -11,7 +11,7 @@ struct Problem;
 namespace FAC_ISA {
 void forward(const Problem& problem, int threads);
 void backward(const Problem& problem, int threads);
-double peak_gflops(bool narrow, int threads);
+double peak_gflops(Index precision, int threads);
 double read_bandwidth(int threads);
 }  // namespace FAC_ISA
 
@@ -24,6 +24,6 @@ void backward(const Problem& problem, int threads);
 namespace FAC_ROOT {
 void delta_rule(const DeltaProblem& problem, int threads);
 void delta_rule_backward(const DeltaProblem& problem, int threads);
-}
+}  // namespace FAC_ROOT
 
 }  // namespace fac

@@ -10,8 +10,8 @@ struct Kernels {
   const char* name;
   void (*forward)(const Problem&, int threads);
   void (*backward)(const Problem&, int threads);
-  double (*peak_gflops)(bool narrow, int threads);  // of the fastest instruction for fp32, or for 16-bit types
-  double (*read_bandwidth)(int threads);            // GB/s
+  double (*peak_gflops)(Index precision, int threads);  // of the fastest instruction that keeps so many bits
+  double (*read_bandwidth)(int threads);                // GB/s
   void (*delta_rule)(const DeltaProblem&, int threads);
   void (*delta_rule_backward)(const DeltaProblem&, int threads);
 };

@@ -2,6 +2,7 @@
 #include <chrono>
 #include <vector>
 
+#include "attention/problem.h"
 #include "matmul/matmul.h"
 #include "runtime/entries.h"
 #include "runtime/threads.h"
@@ -26,12 +27,13 @@ double gflops(int threads) {
   constexpr Index kSteps = 1 << 21;
   // The runs are short, and in the first few the threads may still share a core.
   const double seconds = best_time(25, threads, [](Index) {
-    static const volatile Word unknown[kTileRows + kTileVectors] = {};
+    alignas(64) Word operands[kTileRows + kPanel] = {};
     Sums<Word> sums[kTileRows][kTileVectors] = {}, total{};
     for (Index step = 0; step < kSteps; ++step) {
+      asm volatile("" : : "r"(operands) : "memory");  // they might have changed
       add_outer_product(
-          sums, [&](int i) FAC_LAMBDA { return splat(Word(unknown[i])); },
-          [&](int j) FAC_LAMBDA { return splat(Word(unknown[kTileRows + j])); });
+          sums, [&](int i) FAC_LAMBDA { return splat(operands[kPanel + i]); },
+          [&](int j) FAC_LAMBDA { return load(operands + j * kLanes); });
     }
     FAC_UNROLL
     for (int i = 0; i < kTileRows; ++i) {
@@ -43,10 +45,27 @@ double gflops(int threads) {
   return 2e-9 * kPerWord<Word> * kTileRows * kPanel * kSteps * threads / seconds;
 }
 
-double peak_gflops(bool narrow, int threads) {
+template <class Registers>
+double tile_gflops(int threads) {
+  constexpr Index kDepth = 64, kSteps = 1 << 15;
+  const double seconds = best_time(25, threads, [](Index) {
+    const Registers registers;
+    alignas(64) const Bf16Pair operand[32 * kDepth] = {};
+    alignas(64) float sums[32 * 32];
+    for (Index step = 0; step < kSteps; ++step)
+      Registers::template multiply<2, 2>(kDepth, operand, kDepth, operand, 32, sums, 32);
+    return sums[0];
+  });
+  return 4e-9 * 32 * 32 * kDepth * kSteps * threads / seconds;
+}
+
+double peak_gflops(Index precision, int threads) {
   double best = gflops<float>(threads);
-  if constexpr (kFast<Int16Pair>) best = narrow ? std::max(best, gflops<Int16Pair>(threads)) : best;
-  if constexpr (kFast<Bf16Pair>) best = narrow ? std::max(best, gflops<Bf16Pair>(threads)) : best;
+  if (precision > kFloat16Precision) return best;
+  if constexpr (kFast<Int16Pair>) best = std::max(best, gflops<Int16Pair>(threads));
+  if (precision > kBFloat16Precision) return best;
+  if constexpr (kFast<Bf16Pair>) best = std::max(best, gflops<Bf16Pair>(threads));
+  if constexpr (kTiled<Bf16Pair>) best = std::max(best, tile_gflops<TileRegisters>(threads));
   return best;
 }
 

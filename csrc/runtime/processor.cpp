@@ -3,6 +3,10 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace fac {
 
@@ -27,6 +31,16 @@ unsigned saved_registers() {
   return low;
 }
 
+// Linux saves the tile registers only for a process that has asked.
+bool may_use_tiles() {
+#ifdef __linux__
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
+#endif
+}
+
 }  // namespace
 
 std::vector<std::string_view> usable_instruction_sets() {
@@ -38,8 +52,10 @@ std::vector<std::string_view> usable_instruction_sets() {
   const bool avx512 = avx2 && has_bits<5, 6, 7>(saved) && has_bits<16, 17, 30, 31>(extended.ebx);  // F, DQ, BW, VL
   const bool avx512_vnni = avx512 && has_bits<11>(extended.ecx);
   const bool avx512_bf16 = avx512_vnni && has_further && has_bits<5>(further.eax);
+  const bool amx = avx512_bf16 && has_bits<17, 18>(saved) && has_bits<22, 24>(extended.edx) && may_use_tiles();
 
   std::vector<std::string_view> names;
+  if (amx) names.push_back("amx");
   if (avx512_bf16 && amd) names.push_back("avx512_bf16");
   if (avx512_vnni) names.push_back("avx512_vnni");
   if (avx512) names.push_back("avx512");

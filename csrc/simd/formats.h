@@ -100,6 +100,12 @@ FAC_INLINE void with_format(Dtype dtype, Body body) {
   }
 }
 
+// The same for the type of an output.
+template <class Body>
+FAC_INLINE void with_float_format(Dtype dtype, Body body) {
+  dtype == Dtype::bfloat16 ? body(BFloat16()) : dtype == Dtype::float16 ? body(Float16()) : body(Float32());
+}
+
 template <class Format>
 constexpr Index kElementBytes = Format::kBits == 4 ? 4 : Format::kBits / 8;
 
@@ -166,9 +172,8 @@ FAC_INLINE void store_row_as(char* row, Index channels, const float* values, flo
 
 // Writes values * factor to a contiguous row of x. `values` is read in whole vectors.
 inline void store_row(const Tensor& x, char* row, Index channels, const float* values, float factor) {
-  if (x.dtype == Dtype::bfloat16) return store_row_as<BFloat16>(row, channels, values, factor);
-  if (x.dtype == Dtype::float16) return store_row_as<Float16>(row, channels, values, factor);
-  store_row_as<Float32>(row, channels, values, factor);
+  with_float_format(x.dtype,
+                    [&](auto format) FAC_LAMBDA { store_row_as<decltype(format)>(row, channels, values, factor); });
 }
 
 inline void scale_row(float* values, Index channels, float factor) {

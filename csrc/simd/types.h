@@ -43,6 +43,11 @@ struct WordList {
   static constexpr bool kHas = (std::is_same_v<Word, Other> || ...);
 };
 
+// An instruction set whose tile registers multiply a Word says so here, and defines them.
+template <class Word>
+inline constexpr bool kTiled = false;
+struct TileRegisters;
+
 // An instruction set with kScalesByExponent defines these: x less the nearest integer, and x * 2^n for a whole n.
 Floats fraction_of(Floats x);
 Floats times_exp2(Floats x, Floats n);

@@ -30,6 +30,12 @@ FAC_INLINE void store(void* address, Vector value) {
   std::memcpy(address, &value, sizeof value);
 }
 
+// GCC would copy the struct in pieces.
+template <class Pair>
+FAC_INLINE void store(void* address, Packed<Pair> pairs) {
+  store(address, pairs.bits);
+}
+
 FAC_INLINE Floats splat(float value) { return value - Floats{}; }
 FAC_INLINE Words splat(uint32_t value) { return value - Words{}; }
 FAC_INLINE Ints splat(int32_t value) { return value - Ints{}; }

@@ -7,7 +7,7 @@ add_executable(driver driver.cpp)
 add_kernels(driver)
 
 # Anything newer than AVX2 is emulated, even on a processor that has it, so that these tests are the same everywhere.
-foreach(name avx_vnni avx512 avx512_vnni avx512_bf16)
+foreach(name avx_vnni avx512 avx512_vnni avx512_bf16 amx)
   if(TARGET ${name})
     target_include_directories(${name} SYSTEM PRIVATE simde)
     target_compile_options(${name} PRIVATE -mno-avx512f -mno-avxvnni)

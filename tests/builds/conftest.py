@@ -27,10 +27,12 @@ CONFIGURATIONS = {
     ),
 }
 TARGETS = [
-    *(f"address-{name}" for name in ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "baseline")),
+    *(f"address-{name}" for name in ("avx512", "avx2", "baseline")),
     "thread-baseline",
     "aarch64-baseline",
 ]
+# Each of these adds 16-bit products to a build above, and hands it all other calls.
+EXTENSIONS = [f"address-{name}" for name in ("amx", "avx512_bf16", "avx512_vnni", "avx_vnni")]
 
 
 def pytest_addoption(parser):
@@ -53,6 +55,7 @@ def driver(request, monkeypatch):
     driver = Driver(*build(name))
     monkeypatch.setattr(cpu.extension, "kernels", driver)
     with cpu.use_instruction_set(instruction_set):
+        driver.calls = 0  # the self-check does not count
         yield driver
     assert driver.calls, "no call reached the driver"
     if driver.process.returncode is None:

@@ -1,5 +1,6 @@
 // The kernels without Python, for builds that Python cannot load: sanitized, or for another processor.
 // It serves calls on its standard input and output. driver.py is the other end.
+// Where the extension would return false, this reports the error "false".
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -7,7 +8,7 @@
 #include <string>
 
 #include "attention/sequences.h"
-#include "runtime/kernels.h"
+#include "runtime/self_check.h"
 
 namespace fac {
 namespace {
@@ -79,7 +80,7 @@ Problem attention_from(Fields& fields) {
   Problem problem;
   FAC_REQUEST_FIELDS(GET);
   GET(precision), GET(out), GET(lse), GET(dout), GET(dq), GET(dk), GET(dv);
-  if (!find_sequences(problem)) throw std::invalid_argument("bad index");
+  if (!find_sequences(problem)) throw std::invalid_argument("false");
   if (!problem.dout) clear_padding(problem);
   return problem;
 }
@@ -96,6 +97,10 @@ void run(const CallHeader& call, Fields& fields) {
   const std::string entry = call.entry, instruction_set = call.instruction_set;
   for (const Kernels* kernels : built_kernels()) {
     if (instruction_set != kernels->name) continue;
+    if (entry == "self_check") {
+      if (!builds_agree(*kernels, *built_kernels()[0])) throw std::invalid_argument("false");
+      return;
+    }
     if (entry == "forward") return kernels->forward(attention_from(fields), call.threads);
     if (entry == "backward") return kernels->backward(attention_from(fields), call.threads);
     if (entry == "delta_rule") return kernels->delta_rule(delta_rule_from(fields), call.threads);

@@ -23,6 +23,10 @@ class Driver:
     def instruction_sets(self):
         return self.names
 
+    def builds_agree(self, instruction_set, _):
+        """With the baseline."""
+        return self._call("self_check", instruction_set, {}, {})
+
     def forward(self, instruction_set, _, request, precision, out, lse):
         inputs = {**request._asdict(), "precision": precision}
         return self._call("forward", instruction_set, inputs, {"out": out, "lse": lse})
@@ -61,7 +65,7 @@ class Driver:
         self.process.stdin.flush()
         returned = {name: self.process.stdout.read(len(_memory(x))) for name, x in fields.items()}
         error = self._line()
-        assert error in ("", "bad index"), error
+        assert error in ("", "false"), error
         for name, data in returned.items():
             if name in outputs:
                 _memory(fields[name]).raw = data

@@ -5,11 +5,14 @@ from itertools import cycle
 import pytest
 import torch
 
+from flash_attn_compat.backends import cpu
 from flash_attn_compat.core.attention.request import Request
 from tests.support import attention as conformance
 from tests.support import delta_rule as linear
 
 from . import mutants
+from .conftest import EXTENSIONS, build
+from .driver import Driver
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float16]
 
@@ -31,12 +34,23 @@ def test_attention(driver, seeds):
         conformance.run(case, "cpu", dtype, may_decline=False)
 
 
-@pytest.mark.parametrize("driver", ["address-avx512_bf16"], indirect=True)
-def test_the_bf16_dot_product(driver):
-    """Only bf16 reaches it, and the other tests give that to a third of the cases."""
-    for case in conformance.CASES.values():
-        print(case)
-        conformance.run(case, "cpu", torch.bfloat16, backward=False, may_decline=False)
+@pytest.mark.parametrize("driver", EXTENSIONS, indirect=True)
+def test_the_16_bit_products(driver, seeds, request):
+    """The int16 products differ only in one instruction from AVX2's, so those builds take every other case."""
+    cases = [*conformance.CASES.values(), *map(conformance.random_case, seeds)]
+    integers = "vnni" in request.node.name
+    dtypes = cycle([torch.bfloat16, torch.float16] if integers else [torch.bfloat16])
+    for number, (case, dtype) in enumerate(zip(cases[:: 1 + integers], dtypes)):  # noqa: B905
+        print(case, dtype)
+        conformance.run(case, "cpu", dtype, backward=number % 3 == 0, may_decline=False)
+
+
+def test_a_faulty_amx_steps_aside(monkeypatch):
+    monkeypatch.setenv("EMULATE_FAULTY_AMX", "1")
+    monkeypatch.setattr(cpu.extension, "kernels", driver := Driver(*build("address")))
+    with pytest.warns(UserWarning, match="AMX kernel failed its self-check"):
+        assert set(driver.names) - set(cpu.instruction_sets()) == {"amx"}
+    driver.close()
 
 
 def test_delta_rule(driver, seeds):

@@ -17,7 +17,7 @@ from flash_attn_compat.backends import cpu
 ROOT = Path(__file__).parents[2]
 MAIN_JOB = Path(__file__).with_name("main_job.py")
 # The wheel is built in full. The other routes differ only in how they get the source.
-QUICK = ["-Ccmake.define.FAC_X86=OFF", "-Ccmake.build-type=Debug"]
+QUICK = ["-Ccmake.define.FAC_INSTRUCTION_SETS=baseline", "-Ccmake.build-type=Debug"]
 
 
 def run(*command, cwd, **variables):
@@ -47,7 +47,8 @@ def sdist(repository, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(sdist):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=sdist.parent)
+    objects = f"-Cbuild-dir={sdist.parent / 'objects'}"
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", objects, sdist, cwd=sdist.parent)
     return next(sdist.parent.glob("*.whl"))
 
 
@@ -82,6 +83,16 @@ def test_the_wheel(wheel, install):
     (extension,) = python.parents[1].rglob("_kernels*.so")
     needed = [line for line in run("objdump", "-p", extension, cwd=ROOT).splitlines() if "NEEDED" in line]
     assert needed and not any(name in line for line in needed for name in ("torch", "c10", "omp"))
+
+
+def test_no_build_shares_a_function_with_another(wheel):
+    """Of a weak symbol, the linker keeps one copy for all. It could be the one with the newest instructions."""
+    builds = [path.parents[2] for path in wheel.parent.glob("objects/CMakeFiles/*.dir/csrc/runtime/kernels.cpp.o")]
+    assert {"baseline", "avx2", "avx512", "amx"} <= {build.stem for build in builds}
+    for build in builds:
+        symbols = run("nm", "--demangle", "--defined-only", *build.rglob("*.o"), cwd=ROOT).splitlines()
+        functions = [line for line in symbols if line.split()[1:2] in (["T"], ["W"])]
+        assert functions and [line for line in functions if f"fac::{build.stem}::" not in line] == []
 
 
 def test_the_wheel_on_a_processor_without_avx(wheel, install):

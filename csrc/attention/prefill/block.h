@@ -1,7 +1,7 @@
 // The rows that go through one tile of keys together.
 #pragma once
 
-#include "attention/prefetch.h"
+#include "attention/prefill/prefetcher.h"
 #include "attention/scores.h"
 #include "matmul/matmul.h"
 

@@ -19,6 +19,7 @@ class PrefillPass {
  public:
   // `next` is the task that this thread will probably run after this one, if any.
   static void run(const Problem& problem, const Task& task, const Task* next, float* partials) {
+    [[maybe_unused]] const typename Engine<Word>::Session session{};
     PrefillPass pass(problem, task, partials);
     for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
       const bool last = head_k + 1 == task.heads_k.end;
@@ -60,17 +61,20 @@ class PrefillPass {
     }
     finished_ = 0;
     TileWalk walk(problem_, task_.sequence, head_k, task_.queries, task_.keys, kTileKeys<Word>);
-    while (const Tile* tile = walk.next()) run_tile(rules, *tile);
+    for (const Tile *tile = walk.next(), *following; tile; tile = following) {
+      following = walk.next();
+      run_tile(rules, *tile, following);
+    }
     if (finished_ < count_) finish_other_rows(rules);
   }
 
-  void run_tile(const ScoreRules& rules, const Tile& tile) {
+  void run_tile(const ScoreRules& rules, const Tile& tile, const Tile* following) {
     reader_.start_tile(head_k_, tile.keys);
     keys_.pack();
     values_.pack();
     for (Index first = 0, listed = tile.rows.size(); first < listed; first += block_.count) {
       gather_block(rules, tile, {first, std::min(first + kRowsPerBlock, listed)});
-      look_ahead(tile, {first, first + block_.count});
+      look_ahead(tile, following, {first, first + block_.count});
       if constexpr (kRounds) {
         keys_.multiply_into(block_, rules.scale);
       } else {
@@ -116,9 +120,6 @@ class PrefillPass {
   void finish_other_rows(const ScoreRules& rules) {
     for (Index r = 0; r < count_; ++r) {
       if (rows_[r].stage == PrefillRow::kFinished) continue;
-      if (const Index ahead = r + kRowsAhead; ahead < count_) {
-        prefetch_row(problem_.out, slot_of(rows_[ahead]), rows_[ahead].head);
-      }
       if (rows_[r].stage == PrefillRow::kWaiting) start(rows_[r], 0);
       finish(rules, rows_[r]);
     }
@@ -127,8 +128,6 @@ class PrefillPass {
   FAC_INLINE bool ends_within(const Row& row, const Tile& tile) const {
     return std::min(row.visible.end, task_.keys.end) <= tile.keys.end;
   }
-
-  FAC_INLINE Slot slot_of(const Row& row) const { return {sequence_.q_row, sequence_.q_start + row.query}; }
 
   FAC_INLINE void start(PrefillRow& row, Index key) {
     // The memory of a finished row is still in cache.
@@ -147,11 +146,8 @@ class PrefillPass {
     if (task_.partial < 0) {
       write_row(problem_, rules, task_.sequence, row.query, row.head, row.out, row.max, row.total);
     } else {
-      const Index floats = partial_floats(problem_), number = (head_k_ - task_.heads_k.first) * count_ + (&row - rows_);
-      float* partial = partials_ + (task_.partial + number) * floats;
-      copy_words(row.out, floats - 2, partial);
-      partial[floats - 2] = row.max;
-      partial[floats - 1] = row.total;
+      const Index number = (head_k_ - task_.heads_k.first) * count_ + (&row - rows_);
+      write_partial(problem_, partials_, task_.partial + number, row.out, row.max, row.total);
     }
     row.stage = PrefillRow::kFinished;
     freed_[freed_count_++] = static_cast<float*>(row.q);
@@ -159,32 +155,42 @@ class PrefillPass {
   }
 
   // Lists what to fetch during a block: its outputs, the next block's queries, and its share of the next tile.
-  void look_ahead(const Tile& tile, Range listed) {
+  void look_ahead(const Tile& tile, const Tile* following, Range listed) {
     Prefetcher& ahead = block_.ahead;
     const Index all = tile.rows.size();
-    const bool last_tile = tile.keys.end >= task_.keys.end;
     ahead.clear();
+    const TokenRows outs(problem_.out, sequence_), queries(problem_.q, sequence_);
     for (Index i = 0; i < block_.count; ++i) {
       const PrefillRow& row = *block_.rows[i];
-      if (ends_within(row, tile)) ahead.add(problem_.out, slot_of(row), row.head);
+      if (ends_within(row, tile)) ahead.add(outs.at(row.query, row.head), outs.bytes);
     }
-    // After a tile's last block come the rows that a later tile starts, or the next head's.
-    for (Index i = listed.end; i < listed.end + kRowsPerBlock; ++i) {
-      const Index r = i < all ? tile.rows[i] : tile.rows[all - 1] + 1 + i - all;
-      if (r >= count_) break;
-      if (rows_[r].stage == PrefillRow::kWaiting) ahead.add(problem_.q, slot_of(rows_[r]), rows_[r].head);
+    if (const Tile* of = listed.end < all ? &tile : following) {
+      const Index first = listed.end < all ? listed.end : 0,
+                  end = std::min<Index>(first + kRowsPerBlock, of->rows.size());
+      for (Index i = first; i < end; ++i) {
+        const PrefillRow& row = rows_[of->rows[i]];
+        if (row.stage == PrefillRow::kWaiting) {
+          ahead.add(queries.at(row.query, row.head), queries.bytes);
+        } else {
+          ahead.add(row.q, 4 * query_words_);
+        }
+      }
+    } else if (next_) {
+      const TokenRows later(problem_.q, problem_.sequences[next_->sequence]);
+      const Index count = std::min(kRowsPerBlock, next_->queries.size() * group_);
+      for (Index i = 0, query = next_->queries.first, g = 0; i < count; ++i) {
+        ahead.add(later.at(query, next_head_k_ * group_ + g), later.bytes);
+        if (++g == group_) g = 0, ++query;
+      }
     }
-    if (last_tile && next_ && listed.end == all) {
-      const Range queries = next_->queries;
-      ahead.add_queries(problem_, problem_.sequences[next_->sequence], next_head_k_,
-                        queries.within({0, queries.first + ceil_div(kRowsPerBlock, group_)}));
-    }
-    if (!problem_.sparse() && (!last_tile || next_)) {
-      const Task& of = last_tile ? *next_ : task_;
-      const Index from = last_tile ? of.keys.first : tile.keys.end;
-      const Range keys = of.keys.within({from, from + kTileKeys<Word>});
-      ahead.add_keys(problem_, problem_.sequences[of.sequence], last_tile ? next_head_k_ : head_k_,
-                     {from + keys.size() * listed.first / all, from + keys.size() * listed.end / all});
+    const auto share_of = [&](Range keys) -> Range {
+      return {keys.first + keys.size() * listed.first / all, keys.first + keys.size() * listed.end / all};
+    };
+    if (following) {
+      ahead.add_keys(problem_, sequence_, head_k_, share_of(following->keys));
+    } else if (next_ && !problem_.sparse()) {
+      const Range keys = next_->keys.within({0, next_->keys.first + kTileKeys<Word>});
+      ahead.add_keys(problem_, problem_.sequences[next_->sequence], next_head_k_, share_of(keys));
     }
     ahead.spread_over(ceil_div(block_.count, kTileRows) *
                       (ceil_div(block_.columns.size(), kPanel) + ceil_div(problem_.head_dim_v(), kPanel)));

@@ -34,13 +34,26 @@ class Reader {
   template <class Word>
   void read_queries(PrefillRow* const* rows, Index count, Word* const* out) const {
     const auto read_part = [&](const Tensor& x, Index channels, Index offset) FAC_LAMBDA {
+      const TokenRows from(x, sequence_);
       load_rows<Word>(
-          x, count, channels,
-          [&](Index i) FAC_LAMBDA { return x.at(sequence_.q_row, sequence_.q_start + rows[i]->query, rows[i]->head); },
+          x, count, channels, [&](Index i) FAC_LAMBDA { return from.at(rows[i]->query, rows[i]->head); },
           [&](Index i) FAC_LAMBDA { return out[i] + offset; });
     };
     read_part(problem.q, problem.head_dim(), 0);
     if (problem.qv) read_part(problem.qv, problem.head_dim_v(), second_part<Word>());
+  }
+
+  struct Place {
+    Index query, head;
+  };
+
+  // Without qv.
+  void read_queries(const Place* places, Index count, float* out, Index stride) const {
+    const TokenRows from(problem.q, sequence_);
+    load_rows<float>(
+        problem.q, count, problem.head_dim(),
+        [&](Index i) FAC_LAMBDA { return from.at(places[i].query, places[i].head); },
+        [&](Index i) FAC_LAMBDA { return out + i * stride; });
   }
 
   // `part` counts from the start of the tile.
@@ -85,13 +98,10 @@ class Reader {
   __attribute__((noinline)) void read_tokens(const Tensor& x, const Tensor& scale, Index channels, Range part,
                                              Word* out, Index stride) const {
     const Slot* const slots = slots_ + part.first;
-    const Index ahead = problem.sparse() ? count_ - part.first - kRowsAhead : 0;  // a dense tile was fetched earlier
     load_rows<Word>(
         x, part.size(), channels,
-        [&](Index n) FAC_LAMBDA {
-          if (n < ahead) prefetch_row(x, slots[n + kRowsAhead], head_k_);
-          return x.at(slots[n].row, slots[n].token, head_k_);
-        },
+        [slots, base = x.at(0, 0, head_k_), row = x.stride[0], token = x.stride[1]](Index n)
+            FAC_LAMBDA { return base + slots[n].row * row + slots[n].token * token; },
         [&](Index n) FAC_LAMBDA { return out + n * stride; });
     if constexpr (std::is_same_v<Word, float>) {
       for (Index n = 0; scale && n < part.size(); ++n) apply(scale, slots[n], channels, out + n * stride);

@@ -141,12 +141,14 @@ class RoundedValues {
   }
 
   void add_to_outputs(RowBlock& block) {
+    // The largest weight is 1. With little else, the output is almost that key's value, whose small channels would show
+    // the rounding. That is much sooner so in fp16.
+    const float least_rest = reader_.problem.precision > kBFloat16Precision ? 0.25f : 0x1p-8f;
     split_rows(
         block,
         [&](Index i) FAC_LAMBDA {
-          // The largest weight is 1. With little else, the output is that key's value, and has no rounding of its own.
-          const bool one_key = std::abs(block.total[i] - 1) < 0x1p-8f;
-          return excess_[block.seen[i].end - 1] <= 0 && !one_key;
+          const bool peaked = block.total[i] >= 1 && block.total[i] < 1 + least_rest;
+          return excess_[block.seen[i].end - 1] <= 0 && !peaked;
         },
         [&](const RowSubset& subset) { add_rounded(block, subset); },
         [&](const RowSubset& subset) {

@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that the AVX-512 builds compile for an AVX2 processor.
+// Stands in for the compiler's header, so that the newer builds compile for an AVX2 processor.
 // SIMDe supplies what it has. The rest follows the Intel Intrinsics Guide.
 // An intrinsic that is missing here fails to compile, with "target specific option mismatch".
 #pragma once
@@ -18,6 +18,8 @@
 #include <simde/x86/avx512/min.h>
 
 #include <cstdint>
+
+#include "amx.h"
 
 // These touch no memory of the kernel's, and inlining them would only slow the compiler.
 #define FAC_EMULATED static __attribute__((noinline, unused, no_sanitize("address", "undefined")))

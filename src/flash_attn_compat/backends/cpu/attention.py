@@ -11,7 +11,7 @@ from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import INDEX_TENSORS, sequences
 from . import extension
 
-_LOWERED_PRECISION = {"high": 11, "tf32": 11, "medium": 8, "bf16": 8}
+_AS_PRECISE_AS = {"high": torch.float16, "tf32": torch.float16, "medium": torch.bfloat16, "bf16": torch.bfloat16}
 
 
 class Cpu(Backend):
@@ -20,7 +20,10 @@ class Cpu(Backend):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
     reads_on_host = built_in = True
-    verified = "The four x86 builds ran natively against a float64 oracle, and the Arm build under emulation."
+    verified = (
+        "Ran natively against a float64 oracle, except for the AMX, AVX-VNNI and Arm builds, "
+        "which ran under emulation and are untimed."
+    )
 
     def unavailable(self) -> str | None:
         return extension.load_error
@@ -49,12 +52,12 @@ def _run(kernel: Callable[..., bool], request: Request, *tensors: Tensor | None)
 
 
 def _precision(dtype: torch.dtype) -> int:
-    """The significant bits that a result must have. For fp32, the matmul precision may lower them."""
-    if dtype != torch.float32:
-        return 8 if dtype == torch.bfloat16 else 24
-    # Since PyTorch 2.9 each device has a setting, and asking for the common one raises if they differ.
-    matmul = getattr(torch.backends.mkldnn, "matmul", None)
-    return _LOWERED_PRECISION.get(matmul.fp32_precision if matmul else torch.get_float32_matmul_precision(), 24)
+    """The significant bits that a result must have. For fp32, PyTorch's matmul precision may lower them."""
+    if dtype == torch.float32:
+        # Since PyTorch 2.9 each device has a setting, and asking for the common one raises if they differ.
+        matmul = getattr(torch.backends.mkldnn, "matmul", None)
+        dtype = _AS_PRECISE_AS.get(matmul.fp32_precision if matmul else torch.get_float32_matmul_precision(), dtype)
+    return extension.significant_bits(dtype)
 
 
 def _exportable(stored: Tensor) -> Tensor:

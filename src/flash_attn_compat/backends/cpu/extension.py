@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -30,7 +32,7 @@ _chosen = ""
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, the best first. Empty without the extension."""
-    return kernels.instruction_sets() if kernels else []
+    return list(_proven(kernels)) if kernels else []
 
 
 def instruction_set() -> str:
@@ -53,14 +55,28 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _chosen = before
 
 
+def significant_bits(dtype: torch.dtype) -> int:
+    return {torch.bfloat16: 8, torch.float16: 11}.get(dtype, 24)
+
+
 def peak_gflops(dtype: torch.dtype) -> float:
     """The rate of the fastest instruction that could serve `dtype`, measured now on every thread."""
-    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), dtype.itemsize == 2)
+    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), significant_bits(dtype))
 
 
 def read_bandwidth() -> float:
     """In GB/s, measured now by summing 512 MiB, shared among the threads."""
     return kernels.read_bandwidth(instruction_set(), torch.get_num_threads())
+
+
+@cache
+def _proven(module: Any) -> tuple[str, ...]:
+    """The AMX build has run only under emulation, so it must first agree with the vector build on one small call."""
+    names: list[str] = module.instruction_sets()
+    if "amx" in names and not module.builds_agree("amx", "avx512_vnni"):
+        warnings.warn("flash_attn_compat's AMX kernel failed its self-check, and will not be used", stacklevel=1)
+        return tuple(name for name in names if name != "amx")
+    return tuple(names)
 
 
 def _valid(source: str, name: str) -> str:
