@@ -32,7 +32,7 @@ def delta_rule_inputs():
 
 
 ARGUMENTS = [(make, name) for make in (attention_inputs, append_inputs, delta_rule_inputs) for name in make()[1]]
-FLOATS = [(make, name) for make, name in ARGUMENTS if name != "cache_seqlens"]
+READ_ONLY = [(make, name) for make, name in ARGUMENTS if "cache" not in name]
 
 
 def negated_view(x):
@@ -45,15 +45,23 @@ def copies(tensors):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
-@pytest.mark.parametrize(("make", "name"), FLOATS)
-def test_a_lazily_negated_tensor_is_read_and_written_with_its_sign(make, name, backend):
+@pytest.mark.parametrize(("make", "name"), READ_ONLY)
+def test_a_lazily_negated_tensor_is_read_with_its_sign(make, name, backend):
     function, plain = make()
     lazy = copies(plain) | {name: negated_view(plain[name])}
     assert_close(function(**lazy, backend=backend), function(**plain, backend=backend))
     assert_close(lazy, plain)
 
 
-@pytest.mark.parametrize(("make", "name"), [pair for pair in FLOATS if "cache" not in pair[1]])
+@pytest.mark.parametrize("name", ["k_cache", "v_cache"])
+@pytest.mark.parametrize("lazy", [negated_view, lambda x: torch._efficientzerotensor(x.shape)])
+def test_an_append_needs_a_cache_that_holds_its_values(lazy, name):
+    function, tensors = append_inputs()
+    with pytest.raises(ValueError, match=f"^{name} does not hold its values in memory"):
+        function(**tensors | {name: lazy(tensors[name])})
+
+
+@pytest.mark.parametrize(("make", "name"), READ_ONLY)
 def test_a_zero_tensor_has_no_memory_and_reads_as_zeros(make, name):
     function, tensors = make()
     got = function(**copies(tensors) | {name: torch._efficientzerotensor(tensors[name].shape)})

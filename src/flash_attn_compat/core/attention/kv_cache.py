@@ -10,11 +10,13 @@ from ..dispatch import torch_private
 from ..dispatch.fields import replaced
 from ..dispatch.op import Plan, interceptors
 from ..dispatch.registration import NAMESPACE, Operator
-from ..dispatch.tensors import autocast_dtype, autocast_to, check_memory, runs_eagerly, without_autocast
+from ..dispatch.tensors import autocast_dtype, autocast_to, check_memory, is_lazy, runs_eagerly, without_autocast
 from .cache_write import appended, check_caches
 from .new_tokens import NewTokens, check_shapes, check_values
 from .op import ATTENTION, sharding_of
 from .request import Request, Result, batch_size
+
+_WRITTEN = ("k", "v", "k_scale", "v_scale")
 
 
 def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
@@ -53,6 +55,9 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
             return _run_eagerly(request, new, recorded)
     if (sharding := sharding_of(request, *new)) is not None:
         return sharding.result(attend_with_cache(sharding.localize(request, appending=True), sharding.localize(new)))
+    for field in () if torch.compiler.is_compiling() else _WRITTEN:
+        if (x := getattr(request, field)) is not None and is_lazy(x):  # the dispatcher would write to a copy
+            raise ValueError(f"{request.label(field)} does not hold its values in memory; append to a clone of it")
     with torch.no_grad():
         rotated, seqused_k = _APPEND(request, new)
     return _attend(request, None if new.rotary_cos is None else rotated, seqused_k)
@@ -102,6 +107,4 @@ def _fake_append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     return rotated, request.seqused_k.new_empty(request.seqused_k.shape)
 
 
-_APPEND = Operator(
-    "append", [Request, NewTokens], _real_append, _fake_append, outputs=2, mutates=("k", "v", "k_scale", "v_scale")
-)
+_APPEND = Operator("append", [Request, NewTokens], _real_append, _fake_append, outputs=2, mutates=_WRITTEN)

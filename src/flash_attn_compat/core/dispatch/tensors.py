@@ -28,9 +28,14 @@ def runs_eagerly(tensors: Iterable[Any]) -> bool:
     ):
         return False
     for x in tensors:
-        if type(x) not in (Tensor, Parameter) or x.is_meta or x.is_neg() or torch_private.is_zero_tensor(x):
+        if type(x) not in (Tensor, Parameter) or x.is_meta or is_lazy(x):
             return False
     return True
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether the dispatcher must first make x's values: it is a negated view, or stands for zeros."""
+    return x.is_neg() or torch_private.is_zero_tensor(x)
 
 
 def check_memory(name: str, x: Tensor) -> None:

@@ -33,7 +33,8 @@ has_dispatch_mode: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _as
 # The tensors of torch.func look plain, and have no memory.
 in_func_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _assume_so)
 # Autograd stands in for zeros with a tensor that has no memory either.
-is_zero_tensor: Callable[[torch.Tensor], bool] = _find("Tensor._is_zerotensor", _assume_so)
+is_zero_tensor: Callable[[torch.Tensor], bool]
+is_zero_tensor = _find("Tensor._is_zerotensor", lambda x: x.is_cpu and x.numel() > 0 and x.data_ptr() == 0)
 # With no profiler running, the public class still takes as long as a small kernel.
 profiler_range: Callable[[str], AbstractContextManager[Any]]
 profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
