@@ -20,7 +20,7 @@ from .backend import Backend
 from .fields import Spec, replaced, tensor_fields
 from .registration import NAMESPACE, Operator
 from .router import BACKEND_NAMES, Explained, Route, choose, follow, thread_state, warn_if_incomplete
-from .tensors import check_memory, runs_eagerly, without_autocast
+from .tensors import check_dense, check_memory, runs_eagerly, without_autocast
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
@@ -183,6 +183,7 @@ class Op(ABC, Generic[Request, Facts, Result]):
         if not eager:
             for name, x in tensors.items():
                 check_tensor(request.label(name), x)
+                check_dense(request.label(name), x)
         if torch.is_grad_enabled():
             for name, x in tensors.items():
                 if x.requires_grad and name in self.differentiable:

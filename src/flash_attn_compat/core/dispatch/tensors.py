@@ -27,10 +27,7 @@ def runs_eagerly(tensors: Iterable[Any]) -> bool:
         or torch.jit.is_tracing()
     ):
         return False
-    for x in tensors:
-        if type(x) not in (Tensor, Parameter) or x.is_meta or is_lazy(x):
-            return False
-    return True
+    return all(type(x) in (Tensor, Parameter) and not (x.is_meta or is_lazy(x)) for x in tensors)
 
 
 def is_lazy(x: Tensor) -> bool:
@@ -38,10 +35,14 @@ def is_lazy(x: Tensor) -> bool:
     return x.is_neg() or torch_private.is_zero_tensor(x)
 
 
+def check_dense(name: str, x: Tensor) -> None:
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} has the layout {'nested' if x.is_nested else x.layout}; it must be a dense tensor")
+
+
 def check_memory(name: str, x: Tensor) -> None:
     """A kernel would read past the storage of a tensor that offloading has freed."""
-    if x.layout is not torch.strided or x.is_nested:
-        raise TypeError(f"{name} has the layout {'nested' if x.is_nested else x.layout}; it must be a dense tensor")
+    check_dense(name, x)
     strides, held = x.stride(), x.untyped_storage().nbytes()
     needed = (x.storage_offset() + sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
     if held < needed and x.numel():
