@@ -51,7 +51,7 @@ def behind(real, stand_in):
     def call(*args, **kwargs):
         given, known = signature.bind(*args, **kwargs).arguments, inspect.signature(stand_in).parameters
         assert all(x is signature.parameters[name].default for name, x in given.items() if name not in known)
-        first = [given.pop(name) for name in "qkv"] if args else []
+        first = [given.pop(name) for name in "qkv"] if stand_in is forward else []
         return stand_in(*first, **{name: x for name, x in given.items() if name in known})
 
     return call
