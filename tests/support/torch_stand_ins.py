@@ -130,9 +130,9 @@ def sdpa_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout_p, 
 
 def cudnn_forward(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, debug=False, scale=None):
     _check_aligned(q, k, v)
-    assert bias is None and with_lse and q.dtype.itemsize == 2
+    assert bias is None and q.dtype.itemsize == 2
     out, lse = _heads_first_forward(q, k, v, dropout_p, causal, scale)
-    return out, lse[..., None], None, None, q.shape[2], k.shape[2], None, None, None
+    return out, lse[..., None] if with_lse else None, None, None, q.shape[2], k.shape[2], None, None, None
 
 
 def cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, p, causal, scale=None):

@@ -44,8 +44,7 @@ def machine(request, monkeypatch):
         monkeypatch.setattr(sdpa, "preferred_kernel", lambda x: SDPBackend.CUDNN_ATTENTION if _fits_sdpa(x) else None)
     if name.startswith("rocm"):
         monkeypatch.setattr(torch.version, "hip", "6.4" if name == "rocm6" else "7.0")
-    if name == "rocm6":
-        monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0"))
+        monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0" if name == "rocm6" else "2.9.0"))
     _forget()
     with stand_ins.installed():
         yield name

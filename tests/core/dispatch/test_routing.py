@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from flash_attn_compat.backends.flash import attention as flash
+from flash_attn_compat.core.attention.arguments import make_request
 from flash_attn_compat.core.attention.op import ATTENTION
 from tests.support import machines
 from tests.support.machines import COMMON_CALLS, DECODE, DROPOUT
@@ -196,3 +197,12 @@ def test_a_pinned_backend_does_not_step_aside(machine):
     here = machine("H100", triton=True, cudnn=True, fa2=True)
     assert here.kernel(backend="flash_attn") == "FA2"
     assert here.kernel(**CALLS["alibi"], backend="torch") == "pieces"
+
+
+@pytest.mark.parametrize(("capturing", "bound"), [(False, 7), (True, 20)])
+def test_a_max_seqlen_on_the_device_is_read_unless_a_graph_is_being_captured(capturing, bound, monkeypatch):
+    x, offsets, longest = torch.zeros(20, 1, 8), torch.tensor([0, 7, 14, 20]), torch.tensor(7)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    assert make_request(x, x, x, cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest).seqlen_q == bound

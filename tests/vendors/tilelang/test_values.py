@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat.backends.tilelang.lists import prepared
 from flash_attn_compat.sparse import prepare_blocks
 from tests.support.attention import CASES, prepare, random_case, run
 from tests.support.attention.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense
@@ -127,6 +128,7 @@ def test_prepared_blocks_serve_calls_with_other_lengths_and_masks(form):
         outs = [call.fn(**kwargs | {"causal": causal} | blocks, backend="tilelang") for blocks in (ready, {})]
         ours, expected = ((out, *torch.autograd.grad(out.sum(), leaves)) for out in outs)
         torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+    assert {"readers", ("chosen", 1)} <= prepared[ready[f"block_{form}"]].keys(), "both passes must find the lists"
 
 
 @pytest.fixture

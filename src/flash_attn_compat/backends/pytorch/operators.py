@@ -26,6 +26,7 @@ class Scores(NamedTuple):
     scale: float
     causal: bool = False
     bias: Tensor | None = None
+    with_lse: bool = True  # an operator may return it anyway
 
 
 class Operator:
@@ -134,11 +135,12 @@ class Cudnn(Operator):
     title = "cuDNN"
     needs = CUDNN_OPERATORS
 
-    def forward(self, inputs: Inputs, scores: Scores) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, scores: Scores) -> tuple[Tensor, Tensor | None]:
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
-            *_swapped(*inputs), attn_bias=None, compute_log_sumexp=True, is_causal=scores.causal, scale=scores.scale
-        )
-        return out.transpose(1, 2), lse.squeeze(-1)
+            *_swapped(*inputs), attn_bias=None, compute_log_sumexp=scores.with_lse, is_causal=scores.causal,
+            scale=scores.scale,
+        )  # fmt: skip
+        return out.transpose(1, 2), lse.squeeze(-1) if scores.with_lse else None
 
     def backward(self, inputs: Inputs, scores: Scores, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
         grads = aten._scaled_dot_product_cudnn_attention_backward(

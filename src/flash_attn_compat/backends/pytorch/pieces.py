@@ -69,7 +69,8 @@ class Whole(Method):
 
     def _arguments(self, request: Request) -> tuple[Inputs, Scores]:
         causal = bool(is_causal(request, request.seqlen_q, request.seqlen_k))
-        return self.operands.inputs(request.q, request.k, request.v), Scores(request.softmax_scale, causal)
+        scores = Scores(request.softmax_scale, causal, with_lse=reads_lse(request))
+        return self.operands.inputs(request.q, request.k, request.v), scores
 
 
 @dataclass(frozen=True)

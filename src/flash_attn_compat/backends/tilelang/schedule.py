@@ -9,6 +9,7 @@ Index values cannot be checked without a host read, so they are clamped, and no 
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -98,9 +99,14 @@ class Schedule:
             self.store[key] = make()
         return self.store[key]
 
+    @cached_property
+    def _queries_and_keys(self) -> tuple[Extents, Extents]:
+        request = self.request
+        return _extents(request, request.q.shape[-3], request.cu_seqlens_q, request.seqused_q), _key_extents(request)
+
     def _for_queries(self) -> QueryTables:
         request, (span, block_k, _), mask = self.request, self.grain, self.request.block_mask
-        queries, keys = _query_extents(request), _key_extents(request)
+        queries, keys = self._queries_and_keys
         sequence, position, start, size = _cut(queries, span, request.q, request.cu_seqlens_q is not None)
         seqlen_k = keys.lengths[sequence]
         diagonal = position + seqlen_k - queries.lengths[sequence]
@@ -122,7 +128,7 @@ class Schedule:
 
     def _for_keys(self) -> KeyTables:
         request, (span, block_k, _), mask = self.request, self.grain, self.request.block_mask
-        queries, keys = _query_extents(request), _key_extents(request)
+        queries, keys = self._queries_and_keys
         sequence, position, start, size = _cut(keys, block_k, request.k, request.cu_seqlens_k is not None)
         origin, seqlen_q = queries.starts[sequence], queries.lengths[sequence]
         # The queries that can see the block.
@@ -154,10 +160,6 @@ def _pages(request: Request, keys: Extents) -> Tensor:
         return keys.starts[:, None].contiguous()
     table = request.block_table.index_select(0, _cache_rows(request))
     return table.clamp(0, len(request.k) - 1).int() * request.page_size
-
-
-def _query_extents(request: Request) -> Extents:
-    return _extents(request, request.q.shape[-3], request.cu_seqlens_q, request.seqused_q)
 
 
 def _extents(request: Request, room: int, cu_seqlens: Tensor | None, seqused: Tensor | None) -> Extents:
