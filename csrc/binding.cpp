@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
 
+#include "attention/append.h"
 #include "attention/backward/schedule.h"
 #include "attention/sequences.h"
 #include "runtime/self_check.h"
@@ -71,12 +72,14 @@ Problem problem_from(nb::handle request, Index precision, const Tensor& out, nb:
 // Both passes return false, with nothing written, if an index would lead out of a tensor.
 
 bool forward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
-             nb::handle lse) {
+             nb::handle lse, nb::handle k_new, nb::handle v_new) {
   Problem problem = problem_from(request, precision, result_from(out), lse);
+  const Tensor keys = tensor_from(k_new), values = tensor_from(v_new);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
   clear_padding(problem);
-  kernels_named(instruction_set).forward(problem, threads);
+  const auto attend = [&] { kernels_named(instruction_set).forward(problem, threads); };
+  keys ? Append(problem, keys, values).before(attend) : attend();
   return true;
 }
 
@@ -172,7 +175,8 @@ NB_MODULE(_kernels, module) {
     return builds_agree(kernels_named(one), kernels_named(other));
   });
   module.def("share_openmp_pool", [](uintptr_t address) { share_openmp_pool(reinterpret_cast<void*>(address)); });
-  module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none(), nb::arg().none());
   module.def("backward", backward);
   module.def("backward_task_costs", backward_task_costs);
   module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

@@ -10,6 +10,7 @@ set(CSRC ${CMAKE_CURRENT_LIST_DIR})
 
 # Compiled once, for any processor.
 set(SHARED_SOURCES
+  attention/append.cpp
   attention/backward/schedule.cpp
   attention/problem.cpp
   attention/schedule.cpp

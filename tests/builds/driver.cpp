@@ -5,8 +5,10 @@
 #include <cstdlib>
 #include <map>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
+#include "attention/append.h"
 #include "attention/sequences.h"
 #include "runtime/self_check.h"
 
@@ -85,6 +87,16 @@ Problem attention_from(Fields& fields) {
   return problem;
 }
 
+void forward(const Kernels& kernels, Fields& fields, int threads) {
+  const Problem attention = attention_from(fields);
+  struct {
+    Tensor k_new, v_new;
+  } problem;
+  GET(k_new), GET(v_new);
+  const auto attend = [&] { kernels.forward(attention, threads); };
+  problem.k_new ? Append(attention, problem.k_new, problem.v_new).before(attend) : attend();
+}
+
 DeltaProblem delta_rule_from(Fields& fields) {
   DeltaProblem problem;
   GET(q), GET(k), GET(v), GET(g), GET(beta), GET(initial_state), GET(offsets), GET(out), GET(final_state);
@@ -101,7 +113,7 @@ void run(const CallHeader& call, Fields& fields) {
       if (!builds_agree(*kernels, *built_kernels()[0])) throw std::invalid_argument("false");
       return;
     }
-    if (entry == "forward") return kernels->forward(attention_from(fields), call.threads);
+    if (entry == "forward") return forward(*kernels, fields, call.threads);
     if (entry == "backward") return kernels->backward(attention_from(fields), call.threads);
     if (entry == "delta_rule") return kernels->delta_rule(delta_rule_from(fields), call.threads);
     if (entry == "delta_rule_backward") return kernels->delta_rule_backward(delta_rule_from(fields), call.threads);

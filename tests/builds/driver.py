@@ -27,9 +27,10 @@ class Driver:
         """With the baseline."""
         return self._call("self_check", instruction_set, {}, {})
 
-    def forward(self, instruction_set, _, request, precision, out, lse):
-        inputs = {**request._asdict(), "precision": precision}
-        return self._call("forward", instruction_set, inputs, {"out": out, "lse": lse})
+    def forward(self, instruction_set, _, request, precision, out, lse, k_new, v_new):
+        inputs = {**request._asdict(), "precision": precision, "k_new": k_new, "v_new": v_new}
+        caches = {} if k_new is None else {"k": request.k, "v": request.v}
+        return self._call("forward", instruction_set, inputs, {"out": out, "lse": lse, **caches})
 
     def backward(self, instruction_set, _, request, precision, out, lse, dout, dq, dk, dv):
         inputs = {**request._asdict(), "precision": precision, "out": out, "lse": lse, "dout": dout}

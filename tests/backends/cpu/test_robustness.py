@@ -133,7 +133,8 @@ def test_outputs_and_gradients_of_more_than_2_31_elements(huge_zeros):
     gradients = torch.autograd.grad(expected, small, dout.normal_())
 
     call = cpu.instruction_set(), 2, Request(q, k, v, softmax_scale=0.1), 24, out, torch.empty(1, 2, tokens)
-    assert cpu.extension.kernels.forward(*call) and cpu.extension.kernels.backward(*call, dout, dq, dk, dv)
+    assert cpu.extension.kernels.forward(*call, None, None)
+    assert cpu.extension.kernels.backward(*call, dout, dq, dk, dv)
     torch.testing.assert_close([out, dq, dk, dv], [expected, *gradients])
 
 

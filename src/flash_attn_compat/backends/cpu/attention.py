@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ...core.attention.backend import Backend
 from ...core.attention.features import FEATURES
+from ...core.attention.new_tokens import NewTokens
 from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import INDEX_TENSORS, sequences
+from ...core.dispatch.fields import replaced
 from . import extension
 
 _AS_PRECISE_AS = {"high": torch.float16, "tf32": torch.float16, "medium": torch.bfloat16, "bf16": torch.bfloat16}
@@ -28,13 +30,22 @@ class Cpu(Backend):
     def unavailable(self) -> str | None:
         return extension.load_error
 
-    def forward(self, request: Request) -> Result:
+    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
+        quantized = request.k_scale is not None or request.v_scale is not None
+        if quantized or new.rotary_cos is not None or new.cu_seqlens_k_new is not None:
+            return None
+        assert request.seqused_k is not None
+        longer = replaced(request, seqused_k=request.seqused_k + new.k_new.shape[1])
+        torch.autograd.graph.increment_version((request.k, request.v))
+        return self.forward(longer, new.k_new, new.v_new)
+
+    def forward(self, request: Request, k_new: Tensor | None = None, v_new: Tensor | None = None) -> Result:
         q, keeps_lse = request.q, request.needs_lse or request.needs_grad
         out = q.new_empty(request.out_shape)
         lse = q.new_empty(request.lse_shape, dtype=torch.float32) if keeps_lse else None
         if request.k_scale is not None or request.v_scale is not None:
             request = request._replace(k=_exportable(request.k), v=_exportable(request.v))
-        _run(extension.kernels.forward, request, out, lse)
+        _run(extension.kernels.forward, request, out, lse, k_new, v_new)
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:

@@ -43,8 +43,8 @@ def check_dense(name: str, x: Tensor) -> None:
 def check_memory(name: str, x: Tensor) -> None:
     """A kernel would read past the storage of a tensor that offloading has freed."""
     check_dense(name, x)
-    strides, held = x.stride(), x.untyped_storage().nbytes()
-    needed = (x.storage_offset() + sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
+    span = x.numel() if x.is_contiguous() else sum(map(mul, x.shape, x.stride())) - sum(x.stride()) + 1
+    needed, held = (x.storage_offset() + span) * x.itemsize, x.untyped_storage().nbytes()
     if held < needed and x.numel():
         raise ValueError(f"{name} needs {needed} bytes, and its storage holds {held}; it was freed or resized")
 
@@ -53,7 +53,7 @@ def autocast_dtype(q: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives attention on q's device, or None if autocast is off there."""
     device_type = "cpu" if q.is_cpu else q.device.type
     # torch 2.6 cannot compile the question. Of the devices that a compiler meets, only meta has no autocast.
-    available = not q.is_meta if is_compiling() else torch.amp.is_autocast_available(device_type)
+    available = q.is_cpu or (not q.is_meta if is_compiling() else torch.amp.is_autocast_available(device_type))
     return torch.get_autocast_dtype(device_type) if available and torch.is_autocast_enabled(device_type) else None
 
 
