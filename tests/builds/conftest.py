@@ -11,16 +11,17 @@ from .driver import Driver
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[1] / "build" / "drivers"
 
+# -Og unrolls no loops, which would multiply the checks to be compiled.
 # The checks left out here are slow to compile, and a wild pointer still meets the address sanitizer.
 SANITIZE = (
-    "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS "
+    "-Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS "
     "-fno-sanitize=null,vptr,object-size,pointer-overflow,nonnull-attribute -fno-sanitize-address-use-after-scope"
 )
 # Each build's options for CMake, and the command that its driver runs under.
 CONFIGURATIONS = {
     "address": ([f"-DCMAKE_CXX_FLAGS={SANITIZE}"], []),
     # GCC's runtime for this one can fail to start under address randomisation.
-    "thread": (["-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread", "-DFAC_X86=OFF"], ["setarch", "-R"]),
+    "thread": (["-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=thread", "-DFAC_X86=OFF"], ["setarch", "-R"]),
     "aarch64": (
         ["-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_BUILD_TYPE=Release"],
         ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"],
