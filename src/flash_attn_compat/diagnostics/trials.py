@@ -33,7 +33,7 @@ def leaves(request: Any, names: tuple[str, ...], device: torch.device | str, dty
     request = moved(request, device)
     found = {name: x for name in names if (x := getattr(request, name)) is not None}
     return request._replace(**{
-        name: x.to(dtype or x.dtype, copy=True).requires_grad_(request.needs_grad)
+        name: x.to(dtype or x.dtype).clone().requires_grad_(request.needs_grad)
         for name, x in found.items()
         if x.is_floating_point() and x.itemsize > 1
     })  # fmt: skip

@@ -25,8 +25,9 @@ def pretend(monkeypatch, soc, available=True, **utils):
 
 @pytest.mark.parametrize(
     ("soc", "chip"),
-    [("Ascend910B3", "910B"), ("Ascend910B2C", "910B"), ("Ascend910_9391", "A3"), ("Ascend950PR_9599", "950")],
-)
+    [("Ascend910B3", "910B"), ("Ascend910B2C", "910B"), ("Ascend910_9391", "A3"), ("Ascend950PR_9599", "950"),
+     ("Ascend310P3", "310P")],
+)  # fmt: skip
 def test_chips(monkeypatch, soc, chip):
     pretend(monkeypatch, soc, get_cann_version=lambda: "8.3.RC1")
     assert vendor.stack() == (None, chip, (8, 3))
@@ -38,7 +39,7 @@ def test_a_release_that_cannot_name_its_cann(monkeypatch):
     assert vendor.stack() == (None, "910B", ())
 
 
-@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910A", "Ascend910B", "Ascend910ProB"])
+@pytest.mark.parametrize("soc", ["Ascend310B4", "Ascend910A", "Ascend910B", "Ascend910ProB"])
 def test_older_chips_are_named(monkeypatch, soc):
     pretend(monkeypatch, soc)
     assert BACKEND.unavailable().startswith(f"{soc} lacks the fused operators")

@@ -11,6 +11,7 @@ from einops import rearrange, reduce
 from torch import Tensor
 
 from ...core.attention.request import AnyCall, Gradients, Request
+from ...core.attention.transfers import upload
 from ..common.tensors import widened
 from . import tiles
 from .tokens import (
@@ -20,6 +21,7 @@ from .tokens import (
     Saved,
     flat,
     grouped,
+    integers,
     is_uniform,
     joined,
     key_index,
@@ -54,6 +56,8 @@ def fits(facts: AnyCall) -> bool:
 
 
 def fits_backward(facts: AnyCall) -> bool:
+    if facts.deterministic:  # the operator makes no promise about the order of its sums
+        return False
     return fits(facts) and stack().chip != "950" and has_operator("npu_block_sparse_attention_backward")
 
 
@@ -117,14 +121,14 @@ def _call(batch: Batch, channels: int, repeats: int) -> _Call:
     empty = ~mask.any(-1)
     mask[..., 0] |= empty  # the operator needs a block in every row
     run, place = spread(lengths[0])
-    run, block = torch.stack([run, place // request.block_q]).to(mask.device)
+    run, block = upload(torch.stack([run, place // request.block_q]), mask.device)
     return _Call(queries, qkv, mask.to(torch.int8).contiguous(), empty.transpose(1, 2)[run, block], lengths, layout)
 
 
 def _whole_blocks_kept(request: Request, indices: list[int], lengths_q: list[int], lengths_k: list[int]) -> Tensor:
     mask = request.block_mask
     assert mask is not None
-    index, seqlen_q, seqlen_k = torch.tensor([indices, lengths_q, lengths_k], device=mask.device)[..., None, None, None]
+    index, seqlen_q, seqlen_k = integers([indices, lengths_q, lengths_k], mask.device)[..., None, None, None]
     first_query = torch.arange(0, max(lengths_q), request.block_q, device=mask.device)[:, None]
     blocks = torch.arange(-(-max(lengths_k) // request.block_k), device=mask.device)
     first, end = tiles.whole_blocks(request, first_query, seqlen_q, seqlen_k)

@@ -1,4 +1,4 @@
-"""The gated delta rule on Ascend: torch_npu's two operators for inference, and npu_chain.py for all else."""
+"""The gated delta rule on Ascend: torch_npu's two operators for inference, and delta_rule_chain.py for all else."""
 
 from itertools import pairwise
 
@@ -9,6 +9,7 @@ from ...core.attention.sequences import read_offsets
 from ...core.delta_rule.backend import FEATURES, Backend
 from ...core.delta_rule.request import AnyCall, Facts, Gradients, Request, Result
 from . import delta_rule_chain as npu_chain
+from .tokens import integers
 from .vendor import has_kernel, has_operator, stack
 
 _RECURRENT_TOKENS = 8  # in one sequence
@@ -25,6 +26,8 @@ class Npu(Backend):
         return stack().problem
 
     def declines(self, facts: Facts) -> list[str]:
+        if stack().chip == "310P":
+            return ["the 310P has no operator for the delta rule"]
         inference = _inference_obstacle(facts)
         chain = inference and npu_chain.obstacle(facts)
         return [inference, chain] if inference and chain else super().declines(facts)
@@ -66,7 +69,11 @@ def _fits_recurrent(facts: AnyCall, longest: int) -> bool:
 def _lengths(request: Request) -> list[int]:
     if request.cu_seqlens is None:
         return [request.seqlen] * request.sequences
-    return [end - start for start, end in pairwise(read_offsets("cu_seqlens", request.cu_seqlens, request.seqlen))]
+    if request.cu_seqlens_cpu is None:
+        offsets = read_offsets("cu_seqlens", request.cu_seqlens, request.seqlen)
+    else:
+        offsets = read_offsets("cu_seqlens_cpu", request.cu_seqlens_cpu, request.seqlen)
+    return [end - start for start, end in pairwise(offsets)]
 
 
 def _infer(request: Request, lengths: list[int]) -> Result:
@@ -77,10 +84,11 @@ def _infer(request: Request, lengths: list[int]) -> Result:
         final = final.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
     else:
         out = request.v.new_empty(0, *request.v.shape[2:])
-        final = initial.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        final = _copy(initial, torch.float32)
         if live:
-            out, states = _run(request, initial[live], [lengths[index] for index in live])
-            final[live] = states.float()
+            places = integers(live, initial.device)
+            out, states = _run(request, initial[places], [lengths[index] for index in live])
+            final[places] = states.float()
     return Result(npu_chain.padded(request, out), final)
 
 
@@ -94,11 +102,11 @@ def _run(request: Request, initial: Tensor, lengths: list[int]) -> tuple[Tensor,
     if request.cu_seqlens is None:
         counts = torch.full((len(lengths),), request.seqlen, dtype=torch.int32, device=device)
     else:
-        counts = torch.tensor(lengths, dtype=torch.int32, device=device)
+        counts = integers(lengths, device, torch.int32)
     g = g.float().clamp(min=npu_chain.RESET).contiguous()
     options = {"beta": beta, "g": g, "scale": request.scale, "actual_seq_lengths": counts}
     dtype = torch.float32 if stack().chip == "950" else torch.bfloat16
-    state = initial.mT.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    state = _copy(initial.mT, dtype)
     if not _fits_recurrent(request, max(lengths)):
         out, state = torch.ops.npu.npu_chunk_gated_delta_rule(q, k, v, initial_state=state, **options)
         return out, state.mT
@@ -109,6 +117,11 @@ def _run(request: Request, initial: Tensor, lengths: list[int]) -> tuple[Tensor,
     ends = counts.cumsum(0)
     slots = state.new_zeros(total, *state.shape[1:]).index_put_((ends - counts,), state)
     return torch.ops.npu.npu_recurrent_gated_delta_rule(q, k, v, slots, **options), slots[ends - 1].mT
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous. In torch_npu 2.9.0, `to(dtype, copy=True)` returns x itself if it has that dtype."""
+    return x.new_empty(x.shape, dtype=dtype).copy_(x)
 
 
 BACKEND = Npu()

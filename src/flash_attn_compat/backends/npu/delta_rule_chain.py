@@ -15,7 +15,9 @@ import torch
 from einops import reduce
 from torch import Tensor
 
+from ...core.attention.transfers import upload
 from ...core.delta_rule.request import L2NORM_EPSILON, AnyCall, Gradients, Request, Result
+from ..common.tensors import widened
 from .tokens import spread
 
 # The kernels subtract running sums of g, which stronger decay would swamp. In fp32, exp(RESET) is 0.
@@ -37,7 +39,7 @@ class _Layout(NamedTuple):
         """(row, head, token, *channels) in the dtype of `like` (..., head): zeros, and each part at its places."""
         x = like.new_zeros(self.shape[0] * self.shape[1], like.shape[2], *channels)
         for places, values in parts:
-            (x[..., : values.shape[-1]] if channels else x)[places] = values.to(x.dtype)
+            x[places] = (widened(values, *channels) if channels else values).to(x.dtype)
         return x.unflatten(0, self.shape).transpose(1, 2).contiguous()
 
 
@@ -119,7 +121,7 @@ def _layout(request: Request, lengths: list[int]) -> _Layout:
         starts[:, None] + torch.arange(before, device="cpu"),
         (starts + before + counts)[:, None] + torch.arange(after, device="cpu"),
     )
-    return _Layout((rows, width), *(x.to(request.q.device) for x in places))
+    return _Layout((rows, width), *(upload(x, request.q.device) for x in places))
 
 
 def _inputs(request: Request, layout: _Layout) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ...core.attention.request import Gradients
+from ...core.attention.transfers import host_copy, upload
 from ..common.results import reads_lse
 from . import operators
 from .tokens import (
@@ -18,6 +19,7 @@ from .tokens import (
     Rows,
     Saved,
     flat,
+    integers,
     is_uniform,
     joined,
     key_index,
@@ -49,7 +51,7 @@ def forward(batch: Batch) -> Rows:
         if reads_lse(request):
             lse = top + total.log()
             lse = rearrange(lse, "b h s -> (b s) h") if call.layout == "BSND" else lse.flatten()[_row_order(call)]
-        seed = torch.tensor(state, device=out.device) if request.dropout_p else None
+        seed = integers(state, out.device) if request.dropout_p else None
         parts.append((call.queries, Rows(flat(out), lse, seed)))
     return joined(request, parts)
 
@@ -65,10 +67,12 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
         else:
             lse = lse.new_empty(lse.numel()).index_put_((_row_order(call),), lse).view(lse.shape)
         if request.dropout_p:
-            assert batch.host.seed is not None
-            seed, offset = batch.host.seed.tolist()
-            weights = request.heads * sum(s.seqlen_q * s.seqlen_k for s in call.live.values())
-            call.options.update(seed=seed, offset=offset, numels=weights)
+            assert request.seed is not None
+            seed, offset = host_copy(request.seed).tolist()
+            pairs = len(q) * q.shape[1] * k.shape[1]
+            if call.layout == "TND":
+                pairs = sum(s.seqlen_q * s.seqlen_k for s in call.live.values())
+            call.options.update(seed=seed, offset=offset, numels=request.heads * pairs)
         dq, dk, dv = operators.gradients(q, k, v, out, lse, dout, call.layout, request.softmax_scale, call.options)
         keys = key_index(request, call.live)
         dqs.append((call.queries, flat(dq)))
@@ -80,13 +84,20 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
 def _calls(batch: Batch) -> Iterator[_Call]:
     request = batch.request
     for live in _groups(batch.live):
-        queries, options = query_index(request, live), operators.mask_options(request, live)
-        qkv = [flat(request.q)[queries], *packed_keys(batch._replace(live=live))]
-        if request.dropout_p:
-            options["keep_prob"] = 1 - request.dropout_p
+        queries = query_index(request, live)
+        q, (k, v) = flat(request.q)[queries], packed_keys(batch._replace(live=live))
+        if request.qv is not None:
+            q, k = torch.cat([q, flat(request.qv)[queries]], -1), torch.cat([k, v], -1)
+        qkv = [q, k, v]
+        options: dict[str, Any] = {"keep_prob": 1 - request.dropout_p} if request.dropout_p else {}
+        if request.window_left == request.window_right == 0 and not is_uniform(live):
+            # CANN's TND backward rejects this window. Each query sees one key, so it can be a sequence of its own.
+            yield _Call(live, queries, [x.unsqueeze(1) for x in qkv], "BSND", options)
+            continue
+        options |= operators.mask_options(request, live)
         if (slopes := request.alibi_slopes) is not None:
             slopes = slopes.expand(request.batch, -1)
-            slopes = slopes if len(live) == request.batch else slopes[list(live)]
+            slopes = slopes if len(live) == request.batch else slopes[integers(live, q.device)]
             options.update(pse=slopes.float().contiguous(), pse_type=2)
         if is_uniform(live):
             yield _Call(live, queries, [x.unflatten(0, (len(live), -1)) for x in qkv], "BSND", options)
@@ -119,5 +130,5 @@ def _row_order(call: _Call) -> Tensor:
     q, lengths = call.qkv[0], [s.seqlen_q for s in call.live.values()]
     run, place = spread(lengths)
     first = (torch.arange(len(q), device="cpu") - place) * q.shape[1] + place
-    first, stride = torch.stack([first, torch.tensor(lengths, device="cpu")[run]]).to(q.device)[..., None]
+    first, stride = upload(torch.stack([first, torch.tensor(lengths, device="cpu")[run]]), q.device)[..., None]
     return first + stride * torch.arange(q.shape[1], device=q.device)

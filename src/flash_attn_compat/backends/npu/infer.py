@@ -7,15 +7,19 @@ from einops import rearrange
 from torch import Tensor
 
 from ...core.attention.quantization import QUANTIZED
-from ...core.attention.request import Request
+from ...core.attention.request import AnyCall, Request
 from ...core.attention.sequences import Sequence
+from ...core.attention.transfers import upload
 from ..common.results import reads_lse
-from . import operators
-from .tokens import Batch, Index, Live, Rows, flat, grouped, joined, query_index, spread
+from . import operators, pages
+from .tokens import Batch, Index, Live, Rows, flat, grouped, integers, is_cached, joined, longest, query_index, spread
 from .vendor import has_operator, stack
 
 _MAX_BATCH = 65536
 _MAX_DECODE_KEYS = 262144
+_MAX_PAGE_SIZE = 512
+_MAX_HEAD_DIM = 512
+_MAX_GROUP = 64  # query heads for each key head
 _ALIGNMENT = {"int8": 32, "fp8": 32, "int4": 64}  # of head_dim and the page size; 16 for a float cache
 # The antiquant mode and the formats that it takes, by what the scales vary with and whether the cache is paged.
 _MODES = {
@@ -31,53 +35,57 @@ _MODES = {
 def forward(batch: Batch) -> Rows | None:
     """For trimmed sequences. None if they are beyond the operator's limits, so that their keys must be gathered."""
     request = batch.request
-    if not _takes_tensors(request) or any(s.k_start for s in batch.live.values()):
-        return None  # the operator cannot skip a sequence's first keys, and ignores windows when decoding
+    if not takes_tensors(request) or not pages.can_hide_first_keys(batch):
+        return None
     groups = _groups(request, batch.live)
     if not all(_takes_sequences(request, live) for live in groups):
+        return None
+    if not (request.k.is_contiguous() and request.v.is_contiguous()) or _scales_cost_more(batch):
         return None
     return joined(request, [_attend(batch._replace(live=live)) for live in groups])
 
 
-def _takes_tensors(request: Request) -> bool:
-    k, v, form = request.k, request.v, _format(request)
-    cached = request.from_cache or request.page_size or request.seqused_k is not None or form
-    if not cached or request.needs_grad or request.dropout_p or request.alibi_slopes is not None:
-        return False
-    if form and form not in _MODES.get((_granularity(request), request.page_size > 0), (0, ()))[1]:
-        return False
+def takes_tensors(call: AnyCall) -> bool:
+    k, v, form = call.k, call.v, _format(call)
     alignment = _ALIGNMENT.get(form, 16)
-    if request.page_size and (
-        request.page_size % alignment
-        or request.page_size > 512
-        or request.heads_k * request.head_dim > 65535
-        or k.numel() >= 2**31
-        or (form == "int4" and stack().chip != "950")
-    ):
+    if not (is_cached(call) or form) or not pages.is_plain_inference(call) or call.qv is not None:
+        return False
+    if call.page_size and (call.page_size % alignment or call.page_size > _MAX_PAGE_SIZE or not pages.fits_pool(call)):
         return False
     return (
-        request.q.dtype != torch.float32
-        and (k.dim(), k.shape, k.dtype) == (4, v.shape, v.dtype)
-        and k.is_contiguous()
-        and v.is_contiguous()
-        and request.head_dim % alignment == 0
-        and request.heads <= 64 * request.heads_k
+        (len(k.shape), k.shape, k.dtype) == (4, v.shape, v.dtype)
+        and call.head_dim % alignment == 0
+        and call.head_dim <= _MAX_HEAD_DIM
+        and call.heads <= _MAX_GROUP * call.heads_k
         and has_operator("npu_fused_infer_attention_score", "key_antiquant_mode", "softmax_lse_flag")
     )
 
 
 def _takes_sequences(request: Request, live: Live) -> bool:
-    found, rows = live.values(), _rows(request, live)
+    form, rows = _format(request), _rows(request, live)
+    if form and form not in _MODES.get((_granularity(request), request.page_size > 0), (0, ()))[1]:
+        return False
     if request.page_size:
-        if sum(-(-s.seqlen_k // request.page_size) for s in found) > len(request.k):
-            return False  # shared pages count once for each sequence
+        if not pages.pool_covers(request, live) or (form == "int4" and stack().chip != "950"):
+            return False
     elif len(set(rows)) < len(live) or _pads_much(max(rows) + 1, live):
         return False
     if max(rows) >= _MAX_BATCH:
         return False
-    if any(s.seqlen_q > 1 for s in found):
-        return not _format(request) and request.page_size % 128 == 0
-    return (max(s.seqlen_k for s in found) if request.page_size else request.capacity) <= _MAX_DECODE_KEYS
+    seqlen_q, seqlen_k = longest(pages.from_page_starts(request, live))
+    if seqlen_q > 1:
+        return not form and request.page_size % 128 == 0
+    return (seqlen_k if request.page_size else request.capacity) <= _MAX_DECODE_KEYS
+
+
+def _scales_cost_more(batch: Batch) -> bool:
+    """Whether the scales of the whole cache would be copied, and that takes more memory than gathering its keys."""
+    request, _, live = batch
+    if not _format(request) or _granularity(request) == "channel":
+        return False
+    scales = _arranged_scales(request, slice(None if request.page_size else max(_rows(request, live)) + 1))
+    copied = sum(4 * x.numel() for x in scales if x.dtype != torch.float32 or not x.is_contiguous())
+    return copied > 4 * sum(s.seqlen_k for s in live.values()) * request.heads_k * request.head_dim
 
 
 def _groups(request: Request, live: Live) -> list[Live]:
@@ -98,7 +106,7 @@ def _rows(request: Request, live: Live) -> list[int]:
 
 
 def _attend(batch: Batch) -> tuple[Index, Rows]:
-    request, host, live = batch
+    request, live = batch.request, pages.from_page_starts(batch.request, batch.live)
     rows = _rows(request, live)
     by_row = dict(zip(rows, live.values(), strict=True))
     idle = Sequence(0, 0, 1, 0, 0, 1)  # a length of 0 is undefined, and this row's result is not read
@@ -110,21 +118,20 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
     places: Index = slice(None)
     if len(q) < count * seqlen_q or rows != sorted(rows):
         run, place = spread(s.seqlen_q for s in live.values())
-        places = (torch.tensor(rows, device="cpu")[run] * seqlen_q + place).to(q.device)
+        places = upload(torch.tensor(rows, device="cpu")[run] * seqlen_q + place, q.device)
         q = q.new_zeros(count * seqlen_q, *q.shape[1:]).index_put_((places,), q)
 
-    options = operators.mask_options(request, live)
+    options: dict[str, Any] = pages.table_options(batch.host, live, q.device) if request.page_size else {}
     if seqlen_q > 1:
-        options["actual_seq_lengths"] = [s.seqlen_q for s in lined_up]
-    if host.block_table is not None:
-        pages = -(-max(s.seqlen_k for s in lined_up) // request.page_size)
-        # Entries that are not in use may hold anything, and the operator checks none.
-        table = host.block_table[[s.k_row for s in lined_up], :pages].clamp(0, len(request.k) - 1)
-        options.update(block_table=table.int().contiguous().to(q.device), block_size=request.page_size)
+        options |= operators.mask_options(request, live) | {"actual_seq_lengths": [s.seqlen_q for s in lined_up]}
+    elif live != batch.live:  # with one query the operator ignores a window, but not a mask
+        hidden = integers((s.k_start % request.page_size for s in batch.live.values()), q.device)
+        slots = torch.arange(options["block_table"].shape[1] * request.page_size, device=q.device)
+        options["atten_mask"] = slots < hidden.view(-1, 1, 1, 1)
     in_use = slice(None if request.page_size else count)
     if _format(request):
-        options.update(_scales(request, in_use))
-    out, lse = torch.ops.npu.npu_fused_infer_attention_score(
+        options |= _scale_options(request, in_use)
+    out, lse = _call(
         q.reshape(count, seqlen_q, -1).contiguous(), request.k[in_use].flatten(2), request.v[in_use].flatten(2),
         input_layout="BSH", num_heads=request.heads, num_key_value_heads=request.heads_k, scale=request.softmax_scale,
         actual_seq_lengths_kv=[s.seqlen_k for s in lined_up], softmax_lse_flag=reads_lse(request), **options,
@@ -133,8 +140,17 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
     return queries, Rows(out.view(q.shape)[places], lse)
 
 
-def _format(request: Request) -> str:
-    return QUANTIZED[request.k.dtype].name if request.k.dtype in QUANTIZED else ""
+def _call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    operator = torch.ops.npu.npu_fused_infer_attention_score
+    if v.dtype != torch.int32:
+        return operator(q, k, v, **options)
+    # torch_npu 2.9.0 would size the output by the words of an int4 cache, and not by its channels.
+    lse = q.new_empty(len(q), options["num_heads"], q.shape[1], 1, dtype=torch.float32)
+    return operator.out(q, k, v, **options, out=[torch.empty_like(q), lse])
+
+
+def _format(call: AnyCall) -> str:
+    return QUANTIZED[call.k.dtype].name if call.k.dtype in QUANTIZED else ""
 
 
 def _granularity(request: Request) -> str:
@@ -146,18 +162,24 @@ def _granularity(request: Request) -> str:
     return "element" if -1 in varying else "token and head" if -2 in varying else "token"
 
 
-def _scales(request: Request, rows: slice) -> dict[str, Any]:
+def _arranged_scales(request: Request, rows: slice) -> list[Tensor]:
+    """Those of k and v, with the operator's axes."""
     granularity = _granularity(request)
 
     def arranged(scale: Tensor | None) -> Tensor:
         assert scale is not None
         scale = scale.expand(*request.k.shape[:-1], request.head_dim)[rows]
         if granularity == "channel":
-            return scale[0, 0].reshape(1, -1).to(request.q.dtype).contiguous()
+            return scale[0, 0].reshape(1, -1)
         if granularity == "token":
-            return (scale[:, :, 0, 0] if request.page_size else scale[None, :, :, 0, 0]).float().contiguous()
-        return rearrange(scale[..., 0], "row slot head -> row head slot").float().contiguous()
+            return scale[:, :, 0, 0] if request.page_size else scale[None, :, :, 0, 0]
+        return rearrange(scale[..., 0], "row slot head -> row head slot")
 
-    mode, _ = _MODES[granularity, request.page_size > 0]
-    scales = {"key_antiquant_scale": arranged(request.k_scale), "value_antiquant_scale": arranged(request.v_scale)}
+    return [arranged(request.k_scale), arranged(request.v_scale)]
+
+
+def _scale_options(request: Request, rows: slice) -> dict[str, Any]:
+    mode, _ = _MODES[_granularity(request), request.page_size > 0]
+    k, v = (x.to(torch.float32 if mode else request.q.dtype).contiguous() for x in _arranged_scales(request, rows))
+    scales = {"key_antiquant_scale": k, "value_antiquant_scale": v}
     return {**scales, "key_antiquant_mode": mode, "value_antiquant_mode": mode}

@@ -11,9 +11,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ...core.attention.indexing import take
 from ...core.attention.masking import visible_keys
 from ...core.attention.request import Gradients, Request
 from ...core.attention.sequences import key_slots
+from ...core.attention.transfers import upload
 from . import operators
 from .tokens import Batch, Rows, Saved, flat, longest, read_keys, spread
 
@@ -100,7 +102,7 @@ def _calls(batch: Batch, edges_only: bool) -> Iterator[_Call]:
         seqlen_q, seqlen_k = longest(batch.live)
         height = max(1, min(seqlen_q, _HEIGHT, _CALL_BYTES // (per_query * seqlen_k)))
     table = _table(batch, height, edges_only)
-    widths, on_device, done = table[-1].tolist(), table.to(request.q.device), 0
+    widths, on_device, done = table[-1].tolist(), upload(table, request.q.device), 0
     while done < len(widths):
         count = max(1, _CALL_BYTES // (widths[done] * (gathered + height * per_query)))
         tiles = _Tiles(*on_device[:, done : done + count, None, None, None])
@@ -150,8 +152,12 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
 
     # An explicit bias must have the dtype of q, and 16 bits cannot tell distant keys apart.
     dtype = request.q.dtype if request.alibi_slopes is None else torch.float32
-    slots = key_slots(request, tiles.k_row[:, :, 0], (tiles.k_start + keys)[:, :, 0])
-    index = (*slots, torch.arange(request.heads_k, device=device)[:, None])
+    slots = (tiles.k_start + keys)[:, :, 0]
+    rows: Any
+    rows, slots = key_slots(request, tiles.k_row[:, :, 0].expand_as(slots), slots)
+    if request.page_size:
+        rows = rows.clamp(0, len(request.k) - 1)  # a page that no query sees may have been freed
+    index = torch.broadcast_tensors(rows, slots, torch.arange(request.heads_k, device=device)[:, None])
     k, v = (x.masked_fill_(~seen, 0) for x in read_keys(request, index, dtype))  # what nobody sees may hold NaN
     stacked = request.heads // request.heads_k if height == 1 else 1  # a matrix unit needs rows
     q = _heads_first(flat(request.q)[tokens[:, 0, :, 0]], stacked).to(dtype)
@@ -190,9 +196,10 @@ def _kept(request: Request, tiles: _Tiles, queries: Tensor, keys: Tensor) -> Ten
     first = tiles.first_query // request.block_q
     rows = first + torch.arange((queries.shape[2] - 2) // request.block_q + 2, device=device)[:, None]
     heads = torch.arange(mask.shape[1], device=device)[:, None, None]
-    kept = mask[tiles.sequence % len(mask), heads, rows.clamp(max=mask.shape[2] - 1), keys // request.block_k] != 0
+    kept = take(mask, (tiles.sequence % len(mask), heads, rows.clamp(max=mask.shape[2] - 1), keys // request.block_k))
+    by_row = (kept != 0).transpose(1, 2).contiguous()
     row = (queries // request.block_q - first)[:, 0, :, 0]
-    return kept.transpose(1, 2)[torch.arange(len(kept), device=device)[:, None], row].transpose(1, 2)
+    return take(by_row, (torch.arange(len(kept), device=device)[:, None], row)).transpose(1, 2)
 
 
 def _per_head(x: Tensor, heads: int) -> Tensor:

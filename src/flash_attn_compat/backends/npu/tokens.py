@@ -11,13 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.attention.quantization import decode, unpacked_shape
-from ...core.attention.request import Request
+from ...core.attention.quantization import read_tokens
+from ...core.attention.request import AnyCall, Request
 from ...core.attention.sequences import Sequence, key_slots, sequences
-
-_INDEX_FIELDS = (
-    "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx", "block_table",
-)  # fmt: skip
+from ...core.attention.transfers import downloaded, on_host, upload
 
 Live = dict[int, Sequence]  # the sequences that have work to do, by their place in the batch
 Index = slice | Tensor  # along a flat token axis; a tensor is on the device
@@ -29,16 +26,9 @@ class Batch(NamedTuple):
     live: Live
 
 
-def read_batch(request: Request, *more_fields: str) -> Batch:
-    """Read and check the index tensors, with one copy to the host."""
-    tensors = {name: x for name in (*_INDEX_FIELDS, *more_fields) if (x := getattr(request, name)) is not None}
-    host = request
-    if tensors:
-        dtype = torch.int64 if any(x.dtype == torch.int64 for x in tensors.values()) else torch.int32
-        joined = torch.cat([x.flatten().to(dtype) for x in tensors.values()]).cpu()
-        parts = joined.split([x.numel() for x in tensors.values()])
-        moved: dict[str, Any] = {name: p.view(x.shape) for (name, x), p in zip(tensors.items(), parts, strict=True)}
-        host = request._replace(**moved)
+def read_batch(request: Request) -> Batch:
+    """Read and check the index tensors."""
+    host = on_host(*downloaded(request))
     return Batch(request, host, {i: s for i, s in enumerate(sequences(host)) if s.seqlen_q and s.seqlen_k})
 
 
@@ -78,6 +68,11 @@ def spread(lengths: Iterable[int]) -> tuple[Tensor, Tensor]:
     return run, torch.arange(len(run), device="cpu") - (counts.cumsum(0) - counts)[run]
 
 
+def integers(values: Iterable[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A list on the device. `torch.tensor` would wait for the device, and so would a list as an index."""
+    return upload(torch.tensor(list(values), dtype=dtype, device="cpu"), device)
+
+
 def query_index(request: Request, live: Live) -> Index:
     return _runs(request.q, [(s.q_row, s.q_start, s.seqlen_q) for s in live.values()])
 
@@ -92,7 +87,7 @@ def _runs(x: Tensor, runs: list[tuple[int, int, int]]) -> Index:
     if all(start + length == after for (start, length), (after, _) in pairwise(spans)):
         return slice(spans[0][0], sum(spans[-1]))
     run, place = spread(length for _, length in spans)
-    return (torch.tensor([start for start, _ in spans], device="cpu")[run] + place).to(x.device)
+    return upload(torch.tensor([start for start, _ in spans], device="cpu")[run] + place, x.device)
 
 
 def flat(x: Tensor) -> Tensor:
@@ -103,28 +98,25 @@ def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
     """The live keys and values end to end, (token, head, d) in q's dtype. A view where they already lie so."""
     request, host, live = batch
     plain = request.block_table is None and request.k_scale is None and request.v_scale is None
-    if plain and request.seqused_k is None and request.cache_batch_idx is None:
+    if plain and (not is_cached(request) or (request.k.is_contiguous() and request.v.is_contiguous())):
         index = key_index(request, live)
         return flat(request.k)[index], flat(request.v)[index]
     # A cache is indexed where it lies, since flattening a strided one would copy all of it.
     run, place = spread(s.seqlen_k for s in live.values())
     rows, starts = torch.tensor([(s.k_row, s.k_start) for s in live.values()], device="cpu")[run].unbind(1)
     rows_and_slots: Any = key_slots(host, rows, starts + place)
-    return read_keys(request, torch.stack(rows_and_slots).to(request.k.device).unbind(), request.q.dtype)
+    return read_keys(request, upload(torch.stack(rows_and_slots), request.k.device).unbind(), request.q.dtype)
+
+
+def is_cached(call: AnyCall) -> bool:
+    """Whether k and v may hold many more tokens than the call reads."""
+    return call.from_cache or any(x is not None for x in (call.block_table, call.seqused_k, call.cache_batch_idx))
 
 
 def read_keys(request: Request, index: tuple[Any, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Copies of k and v at an index into (row or page, slot, head), dequantised."""
     index = index[4 - request.k.dim() :]  # a packed tensor has no row axis
-
-    def read(stored: Tensor, scale: Tensor | None) -> Tensor:
-        if scale is None:
-            return stored[index].to(dtype)
-        as_integer = stored.view(torch.int8) if stored.is_floating_point() else stored  # fp8 cannot be indexed
-        scale = scale.expand(*unpacked_shape(stored)[:-1], scale.shape[-1] if scale.dim() else 1)
-        return decode(as_integer[index].view(stored.dtype), scale[index], dtype)
-
-    return read(request.k, request.k_scale), read(request.v, request.v_scale)
+    return read_tokens(request.k, request.k_scale, index, dtype), read_tokens(request.v, request.v_scale, index, dtype)
 
 
 def placed(like: Tensor, parts: list[tuple[Index, Tensor]], fill: float = 0.0) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from ...core.dispatch.torch_private import argument_names
 
 # By SoC name. A bare "Ascend910B" is a first-generation chip, which has no fused attention.
-_CHIPS = {"910B": r"Ascend910B\d", "A3": r"Ascend910_93", "950": r"Ascend(950|910_95)"}
+_CHIPS = {"910B": r"Ascend910B\d", "A3": r"Ascend910_93", "950": r"Ascend(950|910_95)", "310P": r"Ascend310P"}
 
 
 class Stack(NamedTuple):
@@ -35,7 +35,7 @@ def stack() -> Stack:
     for chip, pattern in _CHIPS.items():
         if re.match(pattern, soc):
             return Stack(None, chip, tuple(map(int, re.findall(r"\d+", release)[:2])))
-    return Stack(f"{soc} lacks the fused operators; they need an Ascend {' or '.join(_CHIPS)}")
+    return Stack(f"{soc} lacks the fused operators; they need one of the Ascend {', '.join(_CHIPS)}")
 
 
 def has_operator(name: str, *arguments: str) -> bool:

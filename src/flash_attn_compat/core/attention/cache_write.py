@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch.tensors import check_writable, overlap
-from .new_tokens import NewTokens, queries_advance
+from .indexing import Index, put, take
+from .new_tokens import NewTokens, lengths_after, queries_advance
 from .quantization import encode, fit_scale, indexable, largest_magnitude, scales_at, without_repeats
 from .request import Request
 from .rotary import rotate
 from .sequences import key_slots, locate_tokens
+from .transfers import host_copy
 
 Places = tuple[Tensor, Tensor] | None  # each packed token's sequence and its place in it. None for a batch axis
 
@@ -36,46 +37,51 @@ def appended(request: Request, new: NewTokens) -> Iterator[tuple[Tensor | None, 
     Gives the rotated queries (None without rotary) and the new lengths.
     """
     with torch.no_grad():
-        rotated, k, v, slots, lengths = _prepare(request, new)
+        rotated, k, v, slots = _prepare(request, new)
         writes = [*_writes(request.k, request.k_scale, slots, k), *_writes(request.v, request.v_scale, slots, v)]
         # The new tokens may be a view of a cache, so they are copied before the first write.
         writes = [(target, values.clone()) for target, values in writes]
-        before = [target[slots] for target, _ in writes]
+        before = [take(target, slots) for target, _ in writes]
     try:
         for target, values in writes:
-            target.index_put_(slots, values)
-        yield rotated, lengths
+            put(target, slots, values)
+        yield rotated, lengths_after(request, new)
     except BaseException:
         for (target, _), values in zip(writes, before, strict=True):
-            target.index_put_(slots, values)
+            put(target, slots, values)
         raise
 
 
-def _prepare(request: Request, new: NewTokens) -> tuple[Tensor | None, Tensor, Tensor, Any, Tensor]:
-    """The rotated queries, the keys and values to store, their slots, and the new lengths."""
+def _prepare(request: Request, new: NewTokens) -> tuple[Tensor | None, Tensor, Tensor, Index]:
+    """The rotated queries, the keys and values to store, and their slots."""
     q, k, v, offsets, before = request.q, new.k_new, new.v_new, new.cu_seqlens_k_new, request.seqused_k
     rotated = None
     assert before is not None
     if offsets is None:
         batch, count, _, _ = k.shape
-        places, after = None, before + count
+        places = None
     else:
-        batch, count = len(before), int(offsets[-1])
+        batch, count = len(before), int(host_copy(offsets)[-1])
         k, v = k[:count], v[:count]
-        places, after = locate_tokens(offsets, count), before + offsets.diff().to(before.dtype)
+        places = locate_tokens(offsets, count)
     slots = _counting(before, places, count)
 
     if new.rotary_cos is not None and new.rotary_sin is not None:
         first = before if new.rotary_seqlens is None else new.rotary_seqlens
         position = slots if first is before else _counting(first, places, count)
-        k = rotate(k, new.rotary_cos[position], new.rotary_sin[position], new.rotary_interleaved)
+        k = _rotated(k, new, position)
         q_places = None if request.cu_seqlens_q is None else locate_tokens(request.cu_seqlens_q, len(q))
         position = _counting(first, q_places, q.shape[1]) if queries_advance(request) else _spread(first, q_places)
         position = position.clamp(max=len(new.rotary_cos) - 1)  # only padding can lie past the table's end
-        rotated = rotate(q, new.rotary_cos[position], new.rotary_sin[position], new.rotary_interleaved).contiguous()
+        rotated = _rotated(q, new, position).contiguous()
 
     rows = torch.arange(batch, device=k.device) if request.cache_batch_idx is None else request.cache_batch_idx
-    return rotated, k, v, key_slots(request, _spread(rows, places), slots), after
+    return rotated, k, v, key_slots(request, _spread(rows, places).expand_as(slots), slots)
+
+
+def _rotated(x: Tensor, new: NewTokens, position: Tensor) -> Tensor:
+    assert new.rotary_cos is not None and new.rotary_sin is not None
+    return rotate(x, take(new.rotary_cos, (position,)), take(new.rotary_sin, (position,)), new.rotary_interleaved)
 
 
 def _spread(values: Tensor, places: Places) -> Tensor:
@@ -90,7 +96,7 @@ def _counting(first: Tensor, places: Places, seqlen: int) -> Tensor:
     return first.unsqueeze(1) if seqlen == 1 else first.unsqueeze(1) + torch.arange(seqlen, device=first.device)
 
 
-def _writes(cache: Tensor, scale: Tensor | None, slots: Any, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _writes(cache: Tensor, scale: Tensor | None, slots: Index, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor to write to, and what goes into its slots."""
     if scale is None:
         yield cache.detach(), values

@@ -12,9 +12,10 @@ from ..dispatch.op import Plan, interceptors
 from ..dispatch.registration import NAMESPACE, Operator
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_memory, is_lazy, runs_eagerly, without_autocast
 from .cache_write import appended, check_caches
-from .new_tokens import NewTokens, check_shapes, check_values
+from .new_tokens import NewTokens, check_shapes, check_values, lengths_after
 from .op import ATTENTION, sharding_of
 from .request import Request, Result, batch_size
+from .transfers import downloaded, has_host_copy, on_host, remember, upload
 
 _WRITTEN = ("k", "v", "k_scale", "v_scale")
 
@@ -27,12 +28,17 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
     batch = batch_size(q, cu_seqlens_q)
     if isinstance(cache_seqlens, Tensor):
         return cache_seqlens.expand(batch)
+    keeps_copy = not q.is_cpu and runs_eagerly((q,))  # so that a backend need not download what the host already has
     if isinstance(cache_seqlens, (list, tuple)):
-        return torch.tensor(cache_seqlens, device=q.device)
+        if not keeps_copy:
+            return torch.tensor(cache_seqlens, device=q.device)
+        values = torch.tensor(cache_seqlens, device="cpu")
+        return remember(upload(values, q.device), values)
     length = integer("cache_seqlens", cache_seqlens)
     if not 0 <= length <= MAX_SEQLEN:
         raise ValueError(f"cache_seqlens is {length}; it must be from 0 to {MAX_SEQLEN}")
-    return torch.full((batch,), length, dtype=torch.int32, device=q.device)
+    lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+    return remember(lengths, torch.full((batch,), length, dtype=torch.int32, device="cpu")) if keeps_copy else lengths
 
 
 def attend_with_cache(request: Request, new: NewTokens) -> Result:
@@ -64,24 +70,30 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
 
 
 def _run_eagerly(request: Request, new: NewTokens, recorded: bool) -> Result:
-    plan = _check(request, new)
+    plan, request, new = _check(request, new)
     if not (recorded or interceptors):  # both must see the attention alone
         result: Result | None = without_autocast(request.q, plan.kernel.append_and_forward, request, new)
         if result is not None:
             return result
     with appended(request, new) as (rotated, seqused_k):
+        if has_host_copy(request.seqused_k):
+            remember(seqused_k, lengths_after(on_host(request), on_host(new)))
         return _attend(request, rotated, seqused_k)
 
 
-def _check(request: Request, new: NewTokens) -> Plan:
+def _check(request: Request, new: NewTokens) -> tuple[Plan, Request, NewTokens]:
+    """Returns the call with the host copies that the checks needed."""
     plan = ATTENTION.plan(request)
     for field, x in new.tensors().items():
         check_memory(request.label(field), x)
     check_shapes(request, new)
     check_caches(request)
-    if plan.backend.reads_on_host or not request.q.is_cuda or new.cu_seqlens_k_new is not None:
+    if request.q.is_cpu:
         check_values(request, new)
-    return plan
+    elif plan.backend.reads_on_host or not request.q.is_cuda or new.cu_seqlens_k_new is not None:
+        request, new = downloaded(request, new)
+        check_values(on_host(request), on_host(new))
+    return plan, request, new
 
 
 def _attend(request: Request, rotated: Tensor | None, seqused_k: Tensor) -> Result:
@@ -93,7 +105,7 @@ def _attend(request: Request, rotated: Tensor | None, seqused_k: Tensor) -> Resu
 
 def _real_append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     """Returns the rotated queries (empty without rotary) and the new lengths."""
-    _check(request, new)
+    _, request, new = _check(request, new)
     with appended(request, new) as (rotated, seqused_k):
         return request.q.new_empty(0) if rotated is None else rotated, seqused_k
 

@@ -83,6 +83,12 @@ def check_values(request: Request, new: NewTokens) -> None:
             raise ValueError(f"rotary_cos has {rows} positions; sequence {index} needs {needed}")
 
 
+def lengths_after(request: Request, new: NewTokens) -> Tensor:
+    before, offsets = request.seqused_k, new.cu_seqlens_k_new
+    assert before is not None
+    return before + (new.k_new.shape[1] if offsets is None else offsets.diff().to(before.dtype))
+
+
 def queries_advance(request: Request) -> bool:
     """As upstream: without a mask, all queries take the first new position. A window past the capacity is none."""
     sides = request.window_left, request.window_right

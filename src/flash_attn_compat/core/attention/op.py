@@ -10,11 +10,12 @@ from torch import Tensor
 from ..checks import check_device, check_dtype, check_shape
 from ..dispatch import torch_private
 from ..dispatch.fields import replaced
-from ..dispatch.op import Op
+from ..dispatch.op import Op, Plan
 from .checks import check, query_axes
 from .features import without_gradient
 from .request import Facts, Gradients, Request, Result, Saved
 from .sequences import sequences
+from .transfers import downloaded
 
 if TYPE_CHECKING:
     from .sharding import Sharding
@@ -34,6 +35,9 @@ class Attention(Op[Request, Facts, Result]):
 
     def is_inference_only(self, request: Request) -> bool:
         return bool(without_gradient(request))
+
+    def before_recording(self, plan: Plan, request: Request) -> Request:
+        return downloaded(request)[0] if plan.backend.reads_on_host and not request.q.is_cpu else request
 
     def run_traced(self, request: Request) -> Result:
         if (sharding := sharding_of(request)) is not None:

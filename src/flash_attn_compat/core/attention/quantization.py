@@ -6,6 +6,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from .indexing import Index, take
+
 
 class Format(NamedTuple):
     name: str
@@ -36,26 +38,27 @@ def without_repeats(scale: Tensor, axes: int = 4) -> Tensor:
     return scale[tuple(slice(None if stride else 1) for stride in scale.stride())]
 
 
-def scales_at(scale: Tensor, stored: Tensor, index: tuple[Any, ...]) -> Tensor:
-    """What broadcasts against `stored[index]`, for an index into its token axes. Nothing of its size is built."""
-    scale = without_repeats(scale, stored.dim())
-    if all(size == 1 for size in scale.shape[:-2]):
-        return scale.flatten(0, -2)
-    return scale.expand(*stored.shape[:-2], -1, -1)[index]
+def scales_at(scale: Tensor, stored: Tensor, index: Index) -> Tensor:
+    """What broadcasts against `stored[index]`. Nothing of the size of `stored` is built."""
+    scale, axes = without_repeats(scale, stored.dim()), len(index)
+    if all(size == 1 for size in scale.shape[:axes]):
+        return scale[(0,) * axes]
+    return take(scale.expand(*stored.shape[:axes], *scale.shape[axes:]), index)
 
 
-def read_tokens(stored: Tensor, scale: Tensor | None, index: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
-    """The values of the tokens at an index into the token axes of k or v."""
+def read_tokens(stored: Tensor, scale: Tensor | None, index: Index, dtype: torch.dtype) -> Tensor:
+    """The values at an index into the token axes of k or v, and perhaps into their heads."""
     if scale is None:
-        return stored[index].to(dtype)
-    return decode(indexable(stored)[index].view(stored.dtype), scales_at(scale, stored, index), dtype)
+        return take(stored, index).to(dtype)
+    return decode(take(indexable(stored), index).view(stored.dtype), scales_at(scale, stored, index), dtype)
 
 
 def decode(stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if stored.dtype == torch.int32:
         # Move each nibble to the top of its word; shifting it back down extends the sign.
         to_top = torch.arange(28, -1, -4, dtype=torch.int32, device=stored.device)
-        stored = rearrange(stored[..., None] << to_top >> 28, "... word nibble -> ... (word nibble)")
+        words = stored[..., None].expand(*stored.shape, 8)  # torch_npu does not broadcast a shift's left operand
+        stored = rearrange(words << to_top >> 28, "... word nibble -> ... (word nibble)")
     exact = torch.promote_types(dtype, torch.float32)
     return (stored.to(exact) * scale.to(exact)).to(dtype)
 

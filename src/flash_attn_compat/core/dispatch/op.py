@@ -103,6 +103,10 @@ class Op(ABC, Generic[Request, Facts, Result]):
         """Which outputs `gradients` needs."""
         return ()
 
+    def before_recording(self, plan: Plan, request: Request) -> Request:
+        """Work that an eager forward pass and its backward pass can share. Autograd saves the request returned."""
+        return request
+
     def is_inference_only(self, request: Request) -> bool:
         """Such a call runs whether or not its inputs require gradients, and raises if a backward pass reaches it."""
         return False
@@ -172,6 +176,7 @@ class Op(ABC, Generic[Request, Facts, Result]):
         with torch_private.profiler_range(self.profiler_name):
             plan = self.plan(request)
             if recorded and not plan.backend.differentiable:
+                request = self.before_recording(plan, request)
                 inputs = [getattr(request, name) for name in self.differentiable]
                 return self.result_type(*_Recorded.apply(self, plan, request, *inputs))
             return self._execute(plan, request)

@@ -1,6 +1,8 @@
 """Opaque PyTorch operators, whose arguments are the fields of named tuples. They are how a traced call runs."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +15,16 @@ NAMESPACE = "flash_attn_compat"
 # Exported programs hold the schemas, so a field that is newer than the first release goes last, with its default.
 _ADDED_FIELDS = {"dialect": '""', "fp8_q": "False", "cu_seqlens_cpu": "None", "use_graph": "False"}
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def _tags() -> tuple[torch.Tag, ...]:
+    """Ascend's operators take lengths on the host, so the compiler must leave ours out of the graphs that it captures.
+
+    A tag holds for every device, and on CUDA it would cost calls their graphs. So it is set only beside torch_npu.
+    """
+    if hasattr(torch.Tag, "cudagraph_unsafe") and ("torch_npu" in sys.modules or find_spec("torch_npu")):
+        return torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+    return (torch.Tag.pt2_compliant_tag,)
 
 
 class Operator:
@@ -50,7 +62,7 @@ class Operator:
 
         returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
         schema = f"{name}({', '.join(map(argument, self.names))}) -> {returns}"
-        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.define(schema, tags=_tags())
         _LIBRARY.impl(name, lambda *arguments: real(*self.unpack(arguments)), "CompositeExplicitAutograd")
         self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
         torch.library.register_fake(self.overload, run_fake, lib=_LIBRARY)

@@ -7,6 +7,7 @@ from tests.vendors.npu.real.shadow import Shadow
 from tests.vendors.npu.simulation.machine import MACHINE, SOCS
 
 MACHINE.chip = {soc: chip for chip, soc in SOCS.items()}[os.environ["STUB_SOC"]]
+MACHINE.cann = os.environ["STUB_CANN"]
 
 
 @pytest.fixture

@@ -33,8 +33,11 @@ class Shadow(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.last_kernel = ctypes.c_char_p.in_dll(ctypes.CDLL("libopapi.so"), "last_kernel")
+        runtime = ctypes.CDLL("libascendcl.so")
+        self.waits, self.switch = (ctypes.c_int.in_dll(runtime, name) for name in ("waits", "deterministic"))
         self.fused = []  # (operator, args, kwargs, results) of the simulated operators
         self.kernels = []  # what torch_npu chose for each
+        self.deterministic = []  # and how it had set CANN's switch
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -46,10 +49,13 @@ class Shadow(TorchDispatchMode):
         if func.is_view or not any(map(on_device, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         host_args, host_kwargs = tree_map(on_host, (args, kwargs))
-        if func.namespace == "npu":
+        if func.overloadpacket.__name__ == "_npu_dtype_cast":  # what `to` becomes in 2.9
+            results, values = func(*args), host_args[0].to(args[1], copy=True)
+        elif func.namespace == "npu":
             results = func(*args, **kwargs)
             self.fused.append((func, args, kwargs, results))
             self.kernels.append(self.last_kernel.value.decode())
+            self.deterministic.append(self.switch.value)
             if func.overloadpacket.__name__ in ("npu_fusion_attention", "npu_fusion_attention_v2"):
                 MACHINE.seed, MACHINE.offset = results[4:6]  # as the real generator drew them
             values = kernels.call(func, host_args, host_kwargs)

@@ -27,7 +27,7 @@ def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     runtime = (HERE / "runtime.c").read_text()
     undefined = subprocess.check_output(["nm", "-Du", *LIBRARIES.glob("*.so")], text=True)
-    wanted = {*re.findall(r" ((?:acl|rt|Msprof)\w+)", undefined), *LOOKED_UP.split()}
+    wanted = {*re.findall(r" ((?:acl|rt|Msprof|Hccl|_ZNK?2ge)\w+)", undefined), *LOOKED_UP.split()}
     idle = sorted(wanted - set(re.findall(r"(\w+)\(", runtime)))
     build(folder, "ascendcl", runtime + "".join(f"int {name}() {{ return 0; }}\n" for name in idle))
 

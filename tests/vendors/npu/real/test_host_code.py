@@ -7,21 +7,28 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.npu.vendor import has_kernel, stack
+from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat.core.dispatch import torch_private
+from flash_attn_compat.linear import fused_recurrent_gated_delta_rule
 from tests.support.attention import CASES, prepare, run
 from tests.support.delta_rule import cases as linear
 from tests.vendors.npu.simulation.machine import MACHINE, bind
 
 A5 = MACHINE.chip == "950"
+RECENT = MACHINE.has_cann(9, 0)  # else torch_npu 2.9.0 on CANN 8.5, with no block-sparse or chunk operator
 BOTH = ["FlashAttentionScoreV4", "FlashAttentionScoreGradV4"]
 DENSE = BOTH if A5 else ["FlashAttentionScore", "FlashAttentionScoreGrad"]
 VARLEN = BOTH if A5 else ["FlashAttentionVarLenScore", "FlashAttentionUnpaddingScoreGrad"]
 INFER = ["FusedInferAttentionScore"]
-SPARSE = ["BlockSparseAttention"]
+SPARSE, SPARSE_GRAD = ["BlockSparseAttention"], "BlockSparseAttentionGrad"
 ROUTES = {
     "gqa": DENSE,
     "causal-more-queries": DENSE,
     "window-two-sided": DENSE,
     "head-dim-v-larger": DENSE,
+    "head-dim-v-smaller": DENSE,
+    "deterministic": DENSE,
+    "qv": DENSE[:1],
     "strides-sliced": DENSE,
     "varlen-uneven-window": VARLEN,
     "varlen-uneven-sinks": VARLEN,
@@ -33,13 +40,17 @@ ROUTES = {
     "decode-pages-16": INFER,
     "chunked-prefill-pages": INFER,
     "varlen-pages-256": INFER,
+    "varlen-pages-16": INFER,
+    "decode-freed-pages": INFER,
+    "decode-qv": INFER if RECENT else VARLEN[:1],
+    "decode-rotary": INFER,
     "decode-window": VARLEN[:1],
     "prefill-int4": VARLEN[:1],
     "decode-int8-token-pages": INFER,
     "decode-int4-channel": INFER,
     **({"decode-fp8-head-pages": INFER, "prefill-fp8": VARLEN[:1]} if A5 else {}),
-    "mask-large-blocks-full": [*SPARSE, DENSE[1] if A5 else "BlockSparseAttentionGrad"],
-    "mask-large-blocks": [*SPARSE, DENSE[0], *([] if A5 else ["BlockSparseAttentionGrad"]), DENSE[1]],
+    "mask-large-blocks-full": [*SPARSE, DENSE[1] if A5 else SPARSE_GRAD] if RECENT else DENSE,
+    "mask-large-blocks": [*SPARSE, DENSE[0], *([] if A5 else [SPARSE_GRAD]), DENSE[1]] if RECENT else DENSE,
     "mask-odd-blocks": DENSE,
     "indices-varlen": DENSE,
     "indices-varlen-pages": DENSE[:1],
@@ -52,8 +63,8 @@ def chosen(shadow):
 
 
 def test_the_stack_is_detected():
-    assert stack() == (None, MACHINE.chip, (9, 0))
-    assert has_kernel("aclnnChunkGatedDeltaRule") and not has_kernel("aclnnAbsent")
+    assert stack() == (None, MACHINE.chip, (9, 0) if RECENT else (8, 5))
+    assert has_kernel("aclnnRecurrentGatedDeltaRule") and not has_kernel("aclnnAbsent")
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -62,6 +73,34 @@ def test_route(shadow, name):
     assert chosen(shadow) == ROUTES[name]
 
 
+def test_mla_with_no_lse(shadow):
+    run(CASES["decode-qv"], "npu", torch.bfloat16, "npu", lse=False, may_decline=False)
+    assert chosen(shadow) == INFER
+
+
+def test_deterministic_reaches_cann(shadow):
+    run(CASES["deterministic"], "npu", torch.bfloat16, "npu", may_decline=False)
+    run(CASES["gqa"], "npu", torch.bfloat16, "npu", may_decline=False)
+    assert shadow.deterministic[1::2] == [1, 0]  # in the two backward passes
+
+
+@pytest.mark.parametrize("name", ["chunked-prefill-pages", "decode-int8-token-pages", "varlen-uneven-sinks"])
+def test_a_step_waits_for_the_device_once(shadow, monkeypatch, name):
+    monkeypatch.setattr(torch_private, "has_dispatch_mode", lambda: 0)  # so that the shadow is no reason to trace
+    call, kwargs = prepare(CASES[name], torch.bfloat16, "npu", CASES[name].differentiable, lse=False)
+    before = shadow.waits.value
+    out = call.fn(**kwargs)
+    if out.requires_grad:
+        torch.autograd.grad(out, kwargs["q"], out.detach())
+    assert shadow.waits.value - before == 1
+
+
+def test_compiled_graphs_leave_the_operators_out():
+    for name in "forward", "backward", "append", *DELTA_RULE.operator_names:
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.flash_attn_compat, name).default.tags
+
+
+@pytest.mark.skipif(not RECENT, reason="no block-sparse operator")
 def test_ragged_block_mask(shadow):
     run(replace(CASES["mask-varlen-full"], block=(128, 128)), "npu", torch.float16, "npu", may_decline=False)
     assert chosen(shadow)[:1] == SPARSE and shadow.fused[0][1][0].dim() == 3
@@ -103,7 +142,17 @@ def test_only_v1_draws_dropout_state_on_the_950(shadow):
     assert route.backend == ("vanilla" if A5 else "npu")
 
 
-@pytest.mark.parametrize("name", ["qwen_prefill", "varlen_empty", "qwen_decode", "decode_varlen"])
+@pytest.mark.parametrize("name", ["qwen_decode", "decode_varlen", *["qwen_prefill", "varlen_empty"] * RECENT])
 def test_delta_rule(shadow, name):
     linear.run(next(case for case in linear.CASES if case.name == name), "npu", torch.bfloat16, "npu")
     assert chosen(shadow) == ["RecurrentGatedDeltaRule" if "decode" in name and not A5 else "ChunkGatedDeltaRule"]
+
+
+@pytest.mark.parametrize(("dtype", "offsets"), [(torch.float32, [0, 1, 1, 2]), (torch.bfloat16, [0, 1, 2])], ids=str)
+def test_the_initial_state_is_not_written(shadow, dtype, offsets):
+    q, k, v = (torch.randn(1, 2, 2, 16).bfloat16().to("npu") for _ in "qkv")
+    g, beta = ((sign * torch.rand(1, 2, 2)).to("npu") for sign in (-1, 1))
+    state = torch.randn(len(offsets) - 1, 2, 16, 16).to(dtype)
+    moved, cu_seqlens = state.to("npu"), torch.tensor(offsets).to("npu")
+    fused_recurrent_gated_delta_rule(q, k, v, g=g, beta=beta, initial_state=moved, cu_seqlens=cu_seqlens, backend="npu")
+    assert torch.equal(moved.cpu(), state)

@@ -9,6 +9,7 @@ from flash_attn_compat.backends.npu import delta_rule_chain as npu_chain
 from flash_attn_compat.backends.npu import vendor
 from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat.core.dispatch import tensors
 from tests.vendors.npu.simulation import device, fla_npu, releases
 from tests.vendors.npu.simulation.machine import MACHINE
 
@@ -41,5 +42,6 @@ def boot(monkeypatch):
         ATTENTION.forget_plans()
         DELTA_RULE.forget_plans()
 
+    monkeypatch.setattr(tensors, "Parameter", device.NpuTensor)  # real NPU tensors are plain, and so run eagerly
     start()
     return start

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.attention import CASES, random_case, run
+from tests.vendors.npu.simulation.machine import MACHINE
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 BLOCKS = {
@@ -19,10 +20,11 @@ BLOCKS = {
 
 def check(case, dtype, chip="910B", **options):
     """Whatever the chip can do must be served. Dropout has tests of its own, since its mask cannot be shown."""
-    case = replace(case, softcap=0.0, dropout=0.0, qv=False, descales=False, deterministic=False)
+    case = replace(case, softcap=0.0, dropout=0.0, qv=case.qv and not case.chunk)
     if case.quantized == "fp8" and chip != "950":
         case = replace(case, quantized="int8")
     run(case, "npu", dtype, "npu", may_decline=False, **options)
+    assert not MACHINE.aicpu
 
 
 @pytest.mark.parametrize(("chip", "dtype"), [("910B", torch.bfloat16), ("950", torch.float16)], ids=str)
@@ -34,15 +36,15 @@ def test_case(boot, name, chip, dtype):
 
 @pytest.mark.parametrize("seed", range(120))
 def test_random_call(boot, seed):
-    boot(chip := ("910B", "950", "A3", "950")[seed % 4])
+    boot(chip := ("910B", "950", "A3", "950")[seed % 4], cann="8.3.RC1" if seed % 8 == 2 else "9.0.0")
     check(random_case(seed), DTYPES[seed % 3], chip, backward=seed % 5 > 0, lse=seed % 7 > 1)
 
 
-@pytest.mark.parametrize("release", ["2.5.1", "2.7.1", "2.10.0", "2.14.0"])
+@pytest.mark.parametrize("release", ["2.5.1", "2.7.1", "2.9.0", "2.10.0", "2.14.0"])
 @pytest.mark.parametrize(
     "name",
     ["window-two-sided", "varlen-uneven-sinks", "alibi", "varlen-alibi", "decode-pages-128", "decode-int8-token",
-     "chunked-prefill-pages", "mask-large-blocks", "indices-varlen"],
+     "chunked-prefill-pages", "mask-large-blocks", "indices-varlen", "decode-int4-token", "decode-qv"],
 )  # fmt: skip
 def test_release(boot, release, name):
     boot(release=release)

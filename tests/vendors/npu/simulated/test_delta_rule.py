@@ -56,10 +56,22 @@ def test_the_chain_stands_in_for_missing_operators(boot, stack):
     assert MACHINE.operators.count("chunk_fwd_o") == 2
 
 
-@pytest.mark.parametrize(("name", "host_reads"), [("qwen_decode", 0), ("qwen_prefill", 0), ("varlen", 1)])
+@pytest.mark.parametrize(("name", "host_reads"), [("qwen_decode", 0), ("qwen_prefill", 0), ("varlen_empty", 1)])
 def test_host_reads(name, host_reads):
-    NAMED[name].function(**on_device(NAMED[name]), output_final_state=True)
-    assert MACHINE.host_reads == host_reads
+    kwargs = on_device(NAMED[name])
+    MACHINE.forget()
+    NAMED[name].function(**kwargs, output_final_state=True)
+    assert (MACHINE.host_reads, MACHINE.blocking_uploads, MACHINE.aicpu) == (host_reads, 0, [])
+
+
+def test_offsets_from_the_host_are_not_downloaded():
+    case, kwargs = NAMED["varlen_empty"], on_device(NAMED["varlen_empty"], grad=True)
+    want, on_host = case.function(**kwargs)[0], kwargs["cu_seqlens"].cpu()
+    MACHINE.forget()
+    out, _ = case.function(**kwargs, cu_seqlens_cpu=on_host)
+    out.backward(torch.ones_like(out))
+    assert MACHINE.host_reads == MACHINE.blocking_uploads == 0
+    assert torch.equal(out.cpu(), want.cpu())
 
 
 @pytest.mark.parametrize(
@@ -70,6 +82,7 @@ def test_host_reads(name, host_reads):
         (Case(""), {"dtype": torch.float32}, {}, "torch.float32 is not supported"),
         (Case(""), {}, {"chain": False, "release": "2.10.0"}, "needs torch_npu 2.13"),
         (Case(""), {}, {"chain": False, "kernels": ()}, "a CANN that has its kernel"),
+        (Case(""), {"dtype": torch.float16}, {"chip": "310P"}, "the 310P has no operator"),
         (Case("", head_dim=129), {}, {}, "64 heads of 128 channels; flash-linear-attention-npu takes at most 128"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.support.attention import CASES, oracle, prepare
+from tests.support.attention import CASES, oracle, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 
 
@@ -22,9 +22,10 @@ def test_dropout_is_the_same_in_both_passes(boot, chip, lengths):
     offsets = [torch.tensor([0, *side]).cumsum(0).to("npu") for side in sizes]
     ours, exact = ([x.to(to).requires_grad_() for x in (q, k, v)] for to in ("npu", torch.float64))
     out, again = (fa.flash_attn_varlen_func(*ours, *offsets, 32, 32, 0.3, causal=True, backend="npu") for _ in "12")
+    moved = dout.to("npu")
     MACHINE.forget()
-    out.backward(dout.to("npu"))
-    assert MACHINE.host_reads == 1
+    out.backward(moved)
+    assert (MACHINE.host_reads, MACHINE.blocking_uploads) == (1, 0)  # the random state
     assert not torch.equal(out.cpu(), again.cpu())
 
     parts, kept = [], []
@@ -48,3 +49,18 @@ def test_gradient_through_the_lse(name):
         loss = out.square().sum() + lse.where(lse.isfinite(), 0).square().sum()
         grads.append([x.cpu() for x in torch.autograd.grad(loss, [kwargs[x] for x in "qkv"])])
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("alibi", ["", "batch"])
+@pytest.mark.parametrize("name", ["varlen", "varlen-uneven-sinks"])
+def test_a_packed_window_of_the_diagonal_alone(name, alibi):
+    run(replace(CASES[name], window=(0, 0), alibi=alibi), "npu", torch.bfloat16, "npu", may_decline=False)
+
+
+@pytest.mark.parametrize("name", ["varlen-causal", "mask-large-blocks"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_reaches_the_backward_operator_alone(name, deterministic):
+    run(replace(CASES[name], deterministic=deterministic), "npu", torch.bfloat16, "npu", may_decline=False)
+    switched = {name for name, arguments in MACHINE.calls if arguments.deterministic}
+    assert switched == ({"npu_fusion_attention_grad"} if deterministic else set())
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -16,7 +16,12 @@ DROPOUT = {"dropout_p": 0.1}
     [
         (CASES["softcap"], {}, {}, "softcap is not supported by npu_fusion_attention"),
         (CASES["dropout"], {}, {}, "returning the dropout mask is not supported"),
-        (CASES["plain"], {"deterministic": True}, {}, "deterministic=True is not supported"),
+        (replace(CASES["qv"], chunk=8), {}, {}, "qv is not supported with block_indices, block_mask, attention_chunk"),
+        (CASES["decode-qv"], {}, {"cann": "8.3.RC1"}, "head_dim with qv is 576; npu_fusion_attention takes at"),
+        (replace(CASES["decode"], head_dim=784), {}, {}, "head_dim is 784; npu_fusion_attention takes at most 768"),
+        (CASES["decode"], {}, {"chip": "310P"}, "torch.bfloat16 is not supported on the 310P"),
+        (CASES["plain"], {}, {"chip": "310P"}, "the backward pass is not supported on the 310P"),
+        (CASES["chunked-prefill"], {}, {"chip": "310P"}, "causal and window_size need one query, or as many"),
         (Case(head_dim=520), {}, {}, "head_dim is 520; npu_fusion_attention takes at most 512"),
         (Case(heads=(257, 1), head_dim=1), {}, {}, "the number of heads is 257"),
         (CASES["decode-fp8-token"], {}, {"chip": "A3"}, "an fp8 cache needs an Ascend 950, and this is the A3"),

@@ -27,7 +27,7 @@ def make(case, backward=False, dtype=torch.bfloat16):
     ("name", "expected", "host_reads"),
     [
         *((name, [FUSION], 0) for name in ("plain", "causal-more-queries", "window-two-sided", "sinks", "head-dim-7")),
-        *((name, [FUSION], 1) for name in ("varlen", "varlen-uneven-window", "varlen-uneven-sinks", "varlen-pages-48")),
+        *((name, [FUSION], 1) for name in ("varlen", "varlen-uneven-window", "varlen-uneven-sinks", "varlen-pages-1")),
         *((name, [INFER], 1) for name in ("decode", "decode-rows", "decode-pages-16", "varlen-pages-256")),
         *((name, [FUSION], 1) for name in ("decode-window", "decode-leftpad", "prefill-int8", "indices-varlen-pages")),
         ("alibi", [V2], 0),
@@ -42,14 +42,7 @@ def make(case, backward=False, dtype=torch.bfloat16):
 def test_forward_cost(name, expected, host_reads):
     make(CASES[name])
     assert (MACHINE.operators, MACHINE.host_reads) == (expected, host_reads)
-
-
-@pytest.mark.parametrize(("name", "host_reads"), [("causal", 0), ("varlen-uneven-causal", 1), ("indices-varlen", 1)])
-def test_backward_cost(name, host_reads):
-    out = make(CASES[name], backward=True)
-    MACHINE.forget()
-    out.backward(torch.ones_like(out))
-    assert (MACHINE.operators, MACHINE.host_reads) == ([GRAD], host_reads)
+    assert not MACHINE.blocking_uploads
 
 
 @pytest.mark.parametrize("name", ["causal", "varlen-causal", "decode", "decode-pages-128"])

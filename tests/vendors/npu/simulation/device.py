@@ -12,6 +12,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 # Their result, or its shape, must be read on the host.
 _HOST_READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.masked_select, aten.equal}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_SHIFTS = {aten.__lshift__, aten.__rshift__}
 
 
 class NpuTensor(torch.Tensor):
@@ -29,6 +30,12 @@ class NpuTensor(torch.Tensor):
     def __repr__(self):
         return f"npu {self.memory!r}"
 
+    def data_ptr(self):
+        return self.memory.data_ptr()
+
+    def untyped_storage(self):
+        return self.memory.untyped_storage()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -37,9 +44,10 @@ class NpuTensor(torch.Tensor):
         kwargs = dict(kwargs or {})
         if func.namespace == "flash_attn_compat":
             return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        _count(func, args, kwargs)
         _check(func, args, kwargs)
         to_host = "device" in kwargs and kwargs["device"] is not None and kwargs["device"].type == "cpu"
-        MACHINE.host_reads += to_host or (func is aten.copy_.default and not isinstance(args[0], cls))
+        MACHINE.host_reads += to_host
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
         inner_args, inner_kwargs = tree_map_only(cls, lambda x: x.memory, (args, kwargs))
@@ -51,14 +59,45 @@ class NpuTensor(torch.Tensor):
             _spoil(results)
         if func._schema.returns and (alias := func._schema.returns[0].alias_info) and alias.is_write:
             return kwargs.get("out", args[0])
+        if not (to_host or func.is_view or func is aten._unsafe_view.default):
+            MACHINE.allocated += sum(x.nbytes for x in tree_leaves(results) if torch.is_tensor(x))
         return results if to_host else tree_map_only(torch.Tensor, cls, results)
+
+
+def _count(func, args, kwargs):
+    packet = func.overloadpacket
+    MACHINE.host_reads += packet in _HOST_READS or func is aten.repeat_interleave.Tensor
+    if packet is aten.copy_:
+        _count_copy(*args, **kwargs)
+    if packet in _INDEXING:
+        _count_indexing(func, args[0], args[1])
+
+
+def _count_copy(target, source, non_blocking=False):
+    if not isinstance(target, NpuTensor):
+        MACHINE.host_reads += 1
+    elif not isinstance(source, NpuTensor) and source.dim():
+        MACHINE.blocking_uploads += not (non_blocking and hasattr(source.untyped_storage(), "pinned"))
+
+
+def _count_indexing(func, x, indices):
+    """The rules of aclnnIndex and aclnnIndexPutImpl on the 910B."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    masks = [index for index in given.values() if index.dtype == torch.bool]
+    MACHINE.host_reads += any(isinstance(index, NpuTensor) for index in masks)
+    MACHINE.blocking_uploads += sum(not isinstance(index, NpuTensor) for index in given.values())
+    if masks or len({index.shape for index in given.values()}) > 1 or max(given) - min(given) >= len(given):
+        MACHINE.aicpu.append(func)
+    if not x.is_contiguous():
+        MACHINE.index_copies += x.nbytes
+        MACHINE.allocated += x.nbytes
 
 
 def _check(func, args, kwargs):
     packet = func.overloadpacket
-    MACHINE.host_reads += packet in _HOST_READS or func is aten.repeat_interleave.Tensor
+    if packet in _SHIFTS and torch.is_tensor(args[1]):
+        require(torch.broadcast_shapes(args[0].shape, args[1].shape) == args[0].shape, "only the shift is broadcast")
     if packet in _INDEXING:
-        MACHINE.host_reads += any(isinstance(x, NpuTensor) and x.dtype == torch.bool for x in args[1])
         require(args[0].dtype != torch.float8_e4m3fn, "fp8 cannot be indexed")
         args = (args[0], *args[2:])  # indices may be on the host
     on_host = [x for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor and x.dim()]
@@ -72,18 +111,28 @@ def _spoil(x):
 def _factory(func):
     def make(*args, **kwargs):
         made = func(*args, **kwargs | {"device": "cpu"})
+        MACHINE.allocated += made.nbytes
         return NpuTensor(_spoil(made) if "empty" in func.__name__ else made)
 
     return make
 
 
 def _upload(source, target, non_blocking=False):
+    _count_copy(target, source, non_blocking)
     target.memory.copy_(source)
     return target
 
 
+def _pin(x):
+    pinned = x.clone()
+    pinned.untyped_storage().pinned = True
+    return pinned
+
+
 def register():
     _setup_privateuseone_for_python_backend(rename="npu")
+    torch.npu.is_current_stream_capturing = lambda: MACHINE.capturing
+    torch.Tensor.pin_memory = _pin
     factories = aten.empty.memory_format, aten.empty_strided.default, aten.eye.default
     for func in *factories, aten.arange.default, aten.arange.start, aten.arange.start_step:
         _LIBRARY.impl(func, _factory(func), "PrivateUse1")

@@ -9,12 +9,12 @@ from .softmax import band, per_query_head, transposed, weights
 
 
 def forward(a, v2=False):
-    _check(a)
+    _check(a, 768 if MACHINE.has_cann(8, 5) and not v2 else 512)
     seed = offset = 0
     if a.keep_prob < 1 and not (v2 and MACHINE.chip == "950"):  # there, _v2 does not ask the generator
         seed, offset = MACHINE.seed, MACHINE.offset
         MACHINE.offset += 12
-    out = undefined(*a.query.shape, dtype=a.query.dtype)
+    out = undefined(*_out_shape(a), dtype=a.query.dtype)
     statistics = [undefined(*_statistics_shape(a)) for _ in "ms"]
     for b, (q, k, v, result, top, total) in enumerate(_sequences(a, [out], [], statistics)):
         scores, hidden = _scores(a, b, q, k, a.scale)
@@ -26,8 +26,10 @@ def forward(a, v2=False):
 
 
 def backward(a):
-    _check(a)
-    require(a.dy.shape == a.attention_in.shape == a.query.shape, "dy and attention_in have the output's shape")
+    _check(a, 512)
+    if a.input_layout == "TND" and a.sparse_mode == 4:
+        require(sum(_sides(a)) > 0, "the TND backward needs a band wider than the diagonal")
+    require(a.dy.shape == a.attention_in.shape == _out_shape(a), "dy and attention_in have the output's shape")
     require(a.dy.dtype == a.attention_in.dtype == a.query.dtype, "dy and attention_in have the query's dtype")
     for x in a.softmax_max, a.softmax_sum:
         require(x.shape == _statistics_shape(a) and x.dtype == torch.float32, "the statistics are the forward's")
@@ -51,12 +53,13 @@ def keep(keep_prob, seed, offset, sequence, shape):
     return (torch.rand(shape, generator=generator) < keep_prob) / keep_prob
 
 
-def _check(a):
+def _check(a, max_channels):
     q, k, v, layout = a.query, a.key, a.value, a.input_layout
     require(layout in ("BSND", "BNSD", "TND") and q.dim() == k.dim() == len(layout), "the layout names every axis")
     require(q.dtype in (torch.float16, torch.bfloat16, torch.float32), "the query is a float")
     require(q.dtype == k.dtype == v.dtype, "query, key and value have one dtype")
-    require(k.shape == v.shape and q.shape[-1] == k.shape[-1] <= 512, "key and value have one shape, and D <= 512")
+    require(k.shape[:-1] == v.shape[:-1] and v.shape[-1] <= q.shape[-1] == k.shape[-1] <= max_channels, "Dv <= D")
+    require(k.shape == v.shape or MACHINE.has_cann(8, 5), "an older CANN may need one shape for key and value")
     require(q.numel() and k.numel(), "no tensor is empty")
     heads, heads_k = q.shape[layout.index("N")], k.shape[layout.index("N")]
     require(a.head_num == heads <= 256 and heads % heads_k == 0, "head_num is Nq, at most 256, a multiple of Nkv")
@@ -73,6 +76,14 @@ def _check(a):
     require(0 < len(a.actual_seq_qlen) == len(a.actual_seq_kvlen) <= 1024, "there are 1 to 1024 sequences")
     for ends, x in (a.actual_seq_qlen, q), (a.actual_seq_kvlen, k):
         require(ends == sorted(ends) and ends[-1] <= len(x), "lengths are cumulative, and within T")
+
+
+def _out_shape(a):
+    return (*a.query.shape[:-1], a.value.shape[-1])
+
+
+def _sides(a):
+    return (a.pre_tokens, a.next_tokens) if hasattr(a, "pse_type") else (a.pre_tockens, a.next_tockens)
 
 
 def _statistics_shape(a):
@@ -121,7 +132,7 @@ def _scores(a, b, q, k, scale):
         require(a.sparse_mode == 1 and a.input_layout != "TND", "only this full mask is simulated")
         require(a.atten_mask.shape in [(batch, n, seqlen_q, seqlen_k) for n in (1, heads)], "a mask is BNSS or B1SS")
         return scores, a.atten_mask[b].bool()
-    sides = (a.pre_tokens, a.next_tokens) if hasattr(a, "pse_type") else (a.pre_tockens, a.next_tockens)
+    sides = _sides(a)
     hidden = band(a.atten_mask, a.sparse_mode, *sides, seqlen_q, seqlen_k)
     if a.input_layout == "TND" and a.sparse_mode > 2:
         ahead = sides[1] if a.sparse_mode == 4 else 0

@@ -1,7 +1,8 @@
-"""npu_fused_infer_attention_score, in the BSH layout."""
+"""npu_fused_infer_attention_score, in the BSH layout. infer_packed.py has TND."""
 
 import torch
 
+from . import infer_packed
 from .machine import MACHINE, require, undefined
 from .softmax import band, per_query_head, weights
 
@@ -16,6 +17,18 @@ FORMATS_OF_MODE = {
 
 
 def forward(a):
+    require(all(x.is_contiguous() for x in vars(a).values() if torch.is_tensor(x)), "tensors are contiguous")
+    require(a.query.dtype in (torch.float16, torch.bfloat16), "the query has 16 bits")
+    if a.block_table is not None:
+        _check_pages(a)
+    out, lse = infer_packed.forward(a) if a.input_layout == "TND" else _padded(a)
+    if hasattr(a, "out"):
+        require([x.shape for x in a.out] == [out.shape, lse.shape], "the shapes of the outputs")
+        return a.out[0].copy_(out), a.out[1].copy_(lse) if a.softmax_lse_flag else a.out[1]
+    return out, lse if a.softmax_lse_flag else lse.new_empty(0)
+
+
+def _padded(a):
     (batch, seqlen_q, width), heads = a.query.shape, a.num_heads
     heads_k, size = a.num_key_value_heads or heads, width // heads
     _check(a, heads_k, size)
@@ -33,18 +46,18 @@ def forward(a):
         hidden = torch.tensor(False)
         if a.atten_mask is not None and seqlen_q > 1:  # one query ignores sparse_mode and the window
             hidden = band(a.atten_mask, a.sparse_mode, a.pre_tokens, a.next_tokens, used, seqlen_k)
+        elif a.atten_mask is not None:
+            hidden = a.atten_mask[b, ..., :seqlen_k]
         q = a.query[b, :used].view(used, heads, size).transpose(0, 1).float()
         probabilities, top, total = weights(q @ k.mT * a.scale, hidden)
         out[b, :used], lse[b, :, :used] = (probabilities @ v).transpose(0, 1), top + total.log()
-    return out.flatten(2), lse if a.softmax_lse_flag else lse.new_empty(0)
+    return out.flatten(2), lse
 
 
 def _check(a, heads_k, size):
     q, k, v = a.query, a.key, a.value
     decode, stored = q.shape[1] == 1, k.dtype
     require(a.input_layout == "BSH" and k.dim() == 3 and a.pse_shift is None, "only this is simulated")
-    require(q.dtype in (torch.float16, torch.bfloat16), "the query has 16 bits")
-    require(all(x.is_contiguous() for x in vars(a).values() if torch.is_tensor(x)), "tensors are contiguous")
     require((k.shape, k.dtype) == (v.shape, v.dtype), "key and value are alike")
     require(k.shape[2] * (8 if stored == torch.int32 else 1) == heads_k * size, "H of the key is Nkv * D")
     require(a.num_heads <= 256 and a.num_heads % heads_k == 0 and a.num_heads <= 64 * heads_k, "Nq / Nkv <= 64")
@@ -52,7 +65,12 @@ def _check(a, heads_k, size):
     require(size <= 512 and size % step == 0, "D is aligned, and at most 512")
     require(len(q) == len(a.actual_seq_lengths_kv) <= 65536, "there is one length for each of at most 65536 rows")
     require(not decode or max(a.actual_seq_lengths_kv) <= 262144, "one query takes at most 262144 keys")
-    require(a.atten_mask is None or a.sparse_mode in (2, 3, 4), "only the compressed mask is simulated")
+    if a.atten_mask is not None and decode:
+        slots = k.shape[1] * (1 if a.block_table is None else a.block_table.shape[1])
+        require(a.sparse_mode == 0 and a.atten_mask.shape == (len(q), 1, 1, slots), "one query takes a B11S mask")
+        require(not a.atten_mask[..., 512:].any(), "users report that such a mask can be ignored past key 512")
+    elif a.atten_mask is not None:
+        require(a.sparse_mode in (2, 3, 4), "only the compressed mask is simulated")
     if stored != q.dtype:
         require(decode, "a quantised cache takes one query")
         require(a.key_antiquant_mode == a.value_antiquant_mode, "key and value have one mode")
@@ -61,13 +79,18 @@ def _check(a, heads_k, size):
     if a.block_table is None:
         require(len(k) == len(q) and not a.block_size, "the cache has one row for each sequence")
         return
-    table = a.block_table
-    require(table.dtype == torch.int32 and table.dim() == 2 and len(table) == len(q), "block_table is int32 [B, n]")
-    require(table.min() >= 0 and table.max() < len(k), "block ids are valid")
-    require(a.block_size == k.shape[1] <= 512 and a.block_size % (step if decode else 128) == 0, "block_size")
-    require(sum(-(-n // a.block_size) for n in a.actual_seq_lengths_kv) <= len(k), "the pool covers every sequence")
-    require(heads_k * size <= 65535, "H is at most 65535")
+    require(a.block_size <= 512 and a.block_size % (step if decode else 128) == 0, "block_size")
     require(stored != torch.int32 or MACHINE.chip == "950", "paged int4 needs the 950")
+
+
+def _check_pages(a):
+    table, k, lengths = a.block_table, a.key, a.actual_seq_lengths_kv
+    require(table.dtype == torch.int32 and table.dim() == 2 and len(table) == len(lengths), "the table is int32 [B, n]")
+    require(table.min() >= 0 and table.max() < len(k), "block ids are valid")
+    require(k.dim() == 3 and a.block_size == k.shape[1], "the cache is [blocks, block_size, H]")
+    require(sum(-(-n // a.block_size) for n in lengths) <= len(k), "the pool covers every sequence")
+    require(k.shape[2] * (8 if k.dtype == torch.int32 else 1) <= 65535, "H is at most 65535")
+    require(k.numel() < 2**31, "the element count fits int32")
 
 
 def _values(a, stored, scale, mode, heads_k, size):

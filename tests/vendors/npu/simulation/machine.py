@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-SOCS = {"910B": "Ascend910B3", "A3": "Ascend910_9391", "950": "Ascend950PR_9599"}
+SOCS = {"910B": "Ascend910B3", "A3": "Ascend910_9391", "950": "Ascend950PR_9599", "310P": "Ascend310P3"}
 
 
 class Rejected(RuntimeError):
@@ -19,11 +19,20 @@ class Machine:
     seed: int = 67280421310721  # of the dropout generator
     offset: int = 0
     calls: list = field(default_factory=list)  # (operator, arguments)
-    host_reads: int = 0
-    largest: int = 0  # the bytes of the largest tensor made
+    capturing: bool = False  # inside torch.npu.graph
+    host_reads: int = 0  # each waits for the device
+    blocking_uploads: int = 0  # and so does each of these
+    aicpu: list = field(default_factory=list)  # the operators that would fall back to the slow scalar cores
+    index_copies: int = 0  # the bytes of the tensors that were made contiguous so as to be indexed
+    allocated: int = 0  # the bytes of all tensors made, and of those copies
+    largest: int = 0  # the bytes of the largest tensor made or viewed
 
     def forget(self):
-        self.calls, self.host_reads, self.largest = [], 0, 0
+        self.calls, self.aicpu = [], []
+        self.host_reads = self.blocking_uploads = self.index_copies = self.allocated = self.largest = 0
+
+    def has_cann(self, *release):
+        return tuple(map(int, self.cann.split(".")[:2])) >= release
 
     @property
     def operators(self):

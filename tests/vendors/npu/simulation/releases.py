@@ -1,5 +1,6 @@
 """Stands in for a release of torch_npu: its real schemas, read from its wheel, and none of its code."""
 
+import re
 import sys
 import zipfile
 from functools import cache
@@ -16,6 +17,8 @@ from .machine import MACHINE, SOCS
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 WHEELS = Path(sys.prefix, "wheels")  # run.sh puts the other releases here
 INSTALLED = metadata.version("torch-npu")
+# torch_npu registers the outputs of an `out` overload as one list.
+OUTPUTS = r"Tensor\(a!\) attention_out,.*", "Tensor[] out) -> (Tensor, Tensor)"
 _libraries = []
 
 
@@ -25,8 +28,8 @@ def schemas(release):
         text = metadata.distribution("torch-npu").locate_file(SCHEMAS).read_text()
     else:
         text = zipfile.Path(next(WHEELS.glob(f"torch_npu-{release}-*.whl")), SCHEMAS).read_text()
-    declared = {entry["func"] for entry in yaml.load(text, yaml.CSafeLoader)["custom"]}
-    return [schema for schema in declared if schema.split("(")[0] in KERNELS]
+    declared = {re.sub(*OUTPUTS, entry["func"]) for entry in yaml.load(text, yaml.CSafeLoader)["custom"]}
+    return [schema for schema in declared if schema.split("(")[0].removesuffix(".out") in KERNELS]
 
 
 def load(release):

@@ -1,0 +1,72 @@
+"""Lengths and tables between the host and a device. A download waits for the device, so a call makes at most one.
+
+A host copy is kept only for a tensor object that was made for one call. A caller's own may be refilled at any time.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..dispatch.fields import Fields, replaced
+from .sequences import INDEX_FIELDS
+
+_FIELDS = (*INDEX_FIELDS, "block_table", "cu_seqlens_k_new", "rotary_seqlens")
+_HOST_COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def remember(x: Tensor, values: Tensor) -> Tensor:
+    """Returns x, and keeps its values for as long as it lives."""
+    _HOST_COPIES[x] = values
+    return x
+
+
+def has_host_copy(x: Tensor | None) -> bool:
+    return x is not None and not x.is_cpu and x in _HOST_COPIES
+
+
+def host_copy(x: Tensor) -> Tensor:
+    """x itself if it has none."""
+    return _HOST_COPIES[x] if has_host_copy(x) else x
+
+
+def downloaded(*parts: Any, also: tuple[str, ...] = ()) -> list[Any]:
+    """A request, and perhaps its new tokens, with a host copy of each index tensor and of the fields in `also`."""
+    unread = {
+        field: x
+        for part in parts
+        for field in (*_FIELDS, *also)
+        if (x := getattr(part, field, None)) is not None and not host_copy(x).is_cpu
+    }
+    if not unread:
+        return list(parts)
+    request = parts[0]
+    _refuse_capture(request.q.device, f"reads {' and '.join(map(request.label, unread))} on the host")
+    dtype = torch.int64 if any(x.dtype == torch.int64 for x in unread.values()) else torch.int32
+    joined = torch.cat([x.flatten().to(dtype) for x in unread.values()]).cpu()
+    pieces = zip(unread.items(), joined.split([x.numel() for x in unread.values()]), strict=True)
+    read = {field: remember(x.detach(), values.view(x.shape)) for (field, x), values in pieces}
+    return [replaced(part, **{field: x for field, x in read.items() if field in part._fields}) for part in parts]
+
+
+def on_host(part: Fields) -> Fields:
+    """With its host copy in the place of each index tensor that has one."""
+    return replaced(part, **{name: host_copy(x) for name in _FIELDS if (x := getattr(part, name, None)) is not None})
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)`, with no wait on a device that has streams. Only a copy from pinned memory can be queued."""
+    if not _has_streams(device):
+        return x.to(device)
+    _refuse_capture(device, "uploads indices")  # a replay would read memory that has been freed
+    return x.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def _has_streams(device: torch.device) -> bool:
+    return hasattr(getattr(torch, device.type, None), "is_current_stream_capturing")
+
+
+def _refuse_capture(device: torch.device, action: str) -> None:
+    if _has_streams(device) and getattr(torch, device.type).is_current_stream_capturing():
+        raise RuntimeError(f"this call {action}, which a graph cannot capture; run it outside the graph")
