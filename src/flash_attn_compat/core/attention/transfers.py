@@ -13,7 +13,7 @@ from ..dispatch.fields import Fields, replaced
 from .sequences import INDEX_FIELDS
 
 _FIELDS = (*INDEX_FIELDS, "block_table", "cu_seqlens_k_new", "rotary_seqlens")
-_HOST_COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_HOST_COPIES = WeakIdKeyDictionary()
 
 
 def remember(x: Tensor, values: Tensor) -> Tensor:
