@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.npu import BACKEND, vendor
+from flash_attn_compat.backends.npu import vendor
+from flash_attn_compat.backends.npu.attention import BACKEND
 from flash_attn_compat.backends.npu.delta_rule import BACKEND as LINEAR_BACKEND
 
 

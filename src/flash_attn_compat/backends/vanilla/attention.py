@@ -18,6 +18,7 @@ from ...core.attention.masking import selected_blocks, visible_keys
 from ...core.attention.quantization import read_tokens
 from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import key_slots, sequences
+from ...core.attention.transfers import on_host
 from ...core.checks import FLOATS
 from . import traceable
 
@@ -114,7 +115,7 @@ def _dropout(request: Request, chunk: Chunk) -> Tensor:
 
 def _chunks(request: Request) -> Iterator[Chunk]:
     device = request.q.device
-    for index, sequence in enumerate(sequences(request)):
+    for index, sequence in enumerate(sequences(on_host(request))):
         step = max(1, min(_CHUNK_QUERIES, _CHUNK_SCORES // (request.heads * sequence.seqlen_k + 1)))
         for start in range(0, sequence.seqlen_q, step):
             stop = min(start + step, sequence.seqlen_q)
