@@ -64,3 +64,14 @@ def test_deterministic_reaches_the_backward_operator_alone(name, deterministic):
     switched = {name for name, arguments in MACHINE.calls if arguments.deterministic}
     assert switched == ({"npu_fusion_attention_grad"} if deterministic else set())
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_dropout_on_the_diagonal_alone():
+    """Each output is its own value or zero, so the values' gradient must be zero in the same places."""
+    q, k, v = (torch.randn(40, 2, 16).to("npu").requires_grad_() for _ in "qkv")
+    offsets = torch.tensor([0, 9, 40]).to("npu")
+    out = fa.flash_attn_varlen_func(q, k, v, offsets, offsets, 31, 31, 0.5, window_size=(0, 0), backend="npu")
+    out.backward(torch.ones_like(out))
+    kept = out.detach().cpu() != 0
+    assert 0.3 < kept.float().mean() < 0.7
+    torch.testing.assert_close((out.cpu(), v.grad.cpu()), (v.cpu() * kept * 2, kept * 2.0))

@@ -156,3 +156,13 @@ def test_the_310p_takes_128_sequences_a_call(boot):
     boot("310P")
     run(replace(DECODE, lengths=((1, 2),) * 129), "npu", torch.float16, "npu", lse=False, may_decline=False)
     assert [len(a.query) for _, a in MACHINE.calls] == [128, 1]
+
+
+@pytest.mark.parametrize(
+    ("axis", "limit", "causal"), [(1, 65535, False), (1, 16384, True), (2, 256, False), (3, 512, False)]
+)
+def test_both_sides_of_a_limit_of_the_310p(boot, axis, limit, causal):
+    boot("310P")
+    for size, backend in (limit, "npu"), (limit + 1, "vanilla"):
+        x = torch.zeros([size if each == axis else 1 for each in range(4)], dtype=torch.float16).to("npu")
+        assert fa.explain(fa.flash_attn_func, x, x, x, causal=causal).backend == backend
