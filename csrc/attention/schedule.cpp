@@ -11,7 +11,7 @@ constexpr Index kLeastRows = 96, kMostDirectTaskRows = 256;
 constexpr Index kFewKeys = 256, kMostRowsOfFewKeys = 384;
 constexpr Index kMostParts = 128, kMostDividedRows = 256;
 
-// Parts meet at multiples of this, as tiles do.
+// Parts meet at multiples of this. The packed products' tiles do too.
 Index part_step(bool direct) { return direct ? 128 : 256; }
 
 double channels(const Problem& problem) { return problem.head_dim() + problem.head_dim_v(); }
@@ -42,6 +42,14 @@ double rows_per_tile(const Problem& problem, const Sequence& sequence) {
   return std::max(1.0, queries * share) * problem.group();
 }
 
+bool is_direct(const Problem& problem, const Sequence& sequence, Index direct_rows) {
+  // A long cache comes from memory, which serves the direct order so much faster that it pays for more rows.
+  const bool long_cache = !problem.sparse() && keys_seen(problem, sequence, {0, sequence.seqlen_q}) > kFewKeys + 1;
+  // With very few keys, prefill puts the rows in the lanes, and half a vector of them is enough.
+  const Index most = long_cache ? direct_rows : kMostDirectRows / (sequence.seqlen_k <= 64 ? 2 : 1);
+  return rows_per_tile(problem, sequence) <= std::min(most, direct_rows);
+}
+
 // The queries of a task that should have at most about `rows` rows.
 Index queries_per_task(const Problem& problem, Index length, Index rows) {
   const Index group = problem.group();
@@ -60,6 +68,14 @@ Index parts_of(const Problem& problem, const Sequence& sequence, bool direct) {
   Index parts = 1;
   while (2 * parts <= most && seen >= 2 * parts * least_keys) parts *= 2;
   return parts;
+}
+
+// A tile starts no earlier than its task, so a task whose queries follow the threads starts where a tile would.
+Range keys_of(const Problem& problem, const Sequence& sequence, Range queries, bool direct) {
+  const Range keys = problem.visible_keys(sequence, queries);
+  if (direct) return keys;
+  const Index tile_start = problem.sparse() ? 0 : round_down(keys.first, part_step(direct));
+  return {std::max(tile_start, problem.visible_keys(sequence, 0).first), keys.end};
 }
 
 // Where a token's heads lie side by side, memory is fastest for a task that reads them all.
@@ -82,8 +98,7 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   const Sequence& sequence = problem.sequences[index];
   const Range all{0, sequence.seqlen_q};
   const Index rows = all.size() * problem.group(), heads_k = problem.heads_k();
-  // With very few keys, prefill puts the rows in the lanes, and half a vector of them is enough.
-  const bool direct = rows_per_tile(problem, sequence) <= direct_rows / (sequence.seqlen_k <= 64 ? 2 : 1);
+  const bool direct = is_direct(problem, sequence, direct_rows);
   const Index parts = parts_of(problem, sequence, direct);
   const double part_cost = cost_of(problem, sequence, all) / parts;
 
@@ -104,7 +119,7 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   for (Index head = 0; head < heads_k; head += heads) {
     for (Index first = 0; first < all.end; first += step) {
       const Range task_heads{head, std::min(head + heads, heads_k)}, queries = all.within({first, first + step});
-      const Range keys = problem.visible_keys(sequence, parts > 1 ? all : queries);
+      const Range keys = parts > 1 ? problem.visible_keys(sequence, all) : keys_of(problem, sequence, queries, direct);
       const double cost = cost_of(problem, sequence, queries) * task_heads.size();
       // A thread that takes every part of a task needs no memory for their partial results.
       add(schedule, problem, {index, task_heads, queries, keys, direct, cost, parts}, cost * 16 > share);

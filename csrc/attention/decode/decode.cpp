@@ -93,8 +93,8 @@ class DecodePass {
     locate(tile.keys);
     const Index columns = current_->padded_columns();
     for (Index j = 0; j < columns; j += kLanes) store(column_keys_ + j, current_->keys_from(j));
-    for (Index first = 0, all = tile.rows.size(); first < all; first += kMostDirectRows) {
-      const Listed listed{listed_, task_.heads_k.size(), std::min(all - first, kMostDirectRows), columns};
+    for (Index first = 0, all = tile.rows.size(); first < all; first += kMostListedRows) {
+      const Listed listed{listed_, task_.heads_k.size(), std::min(all - first, kMostListedRows), columns};
       for (Index head = 0, n = 0; head < listed.heads; ++head) {
         for (Index i = first; i < first + listed.per_head; ++i) listed_[n++] = head * head_rows_ + tile.rows[i];
       }
@@ -183,7 +183,8 @@ void decode(const Problem& problem, const Task& task, const Task* next, float* p
 Index direct_rows(const Problem& problem) {
   const bool readable = Stored::can_read(problem, problem.k, problem.k_scale, problem.head_dim()) &&
                         Stored::can_read(problem, problem.v, problem.v_scale, problem.head_dim_v());
-  return readable ? kMostDirectRows : 0;
+  // Narrow vectors run out of arithmetic sooner, and then gain more from the packed products.
+  return readable ? std::max(kMostDirectRows, Index{3 * kLanes}) : 0;
 }
 
 }  // namespace fac::FAC_ISA

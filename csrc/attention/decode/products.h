@@ -6,9 +6,10 @@
 namespace fac {
 
 // A tile's tokens are visited as this many ascending streams, one token of each at a step, and through all of a task's
-// heads. Memory serves that order twice as fast as it serves one head of consecutive tokens after another.
+// heads. The hardware's prefetchers follow that order, and lose track of one head of consecutive tokens after another.
 constexpr Index kStreams = 8;
-constexpr Index kDecodeKeys = 128;               // in a tile
+constexpr Index kWeighedSteps = 2;               // for which the sums of values stay in registers
+constexpr Index kDecodeKeys = 256;               // in a tile
 constexpr Index kDecodeLine = kDecodeKeys + 16;  // rows a power of two apart would share cache sets
 
 // One visit to a tile's keys or values. A column is a token's place in the order of that visit.

@@ -62,7 +62,8 @@ class Stored {
         heads_(task.heads_k),
         k_row_(problem.sequences[task.sequence].k_row),
         head_bytes_(stored.shape[3] * stored.stride[3]),
-        lead_(std::min(ceil_div(kLeadBytes, heads_.size() * head_bytes_), kDecodeKeys / kStreams)),
+        lead_(std::min(std::max(kWeighedSteps, ceil_div(kLeadBytes, heads_.size() * head_bytes_)),
+                       kDecodeKeys / kStreams)),
         zeros_(scratch.take<char>(heads_.size() * head_bytes_)),
         channel_scales_(scratch.take<float>(padded_channels)) {
     std::memset(zeros_, 0, heads_.size() * head_bytes_);

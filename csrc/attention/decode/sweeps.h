@@ -20,11 +20,11 @@ FAC_INLINE void prefetch(const char* token, const char* ahead, Index byte) {
 }
 
 // Calls body(number of rows, first row, first column, offset of the head, tokens to prefetch or null) for up to four
-// rows against one token of each stream.
+// rows against `steps` tokens of each stream.
 template <class Body>
-FAC_INLINE void for_each_step(const Sweep& shared_sweep, Body body) {
+FAC_INLINE void for_each_step(const Sweep& shared_sweep, Index steps, Body body) {
   const Sweep sweep = shared_sweep;
-  for (Index column = 0; column < sweep.columns; column += kStreams) {
+  for (Index column = 0; column < sweep.columns; column += steps * kStreams) {
     for (Index head = sweep.heads.first, row = 0; head < sweep.heads.end; ++head) {
       const char* const* ahead = sweep.ahead ? sweep.ahead + column : nullptr;
       for (Index left = sweep.rows, count; left > 0; left -= count, row += count, ahead = nullptr) {
@@ -85,45 +85,50 @@ __attribute__((noinline)) void dot_step(const void* const* rows, const char* con
 
 template <class Format>
 void dot(const Sweep& sweep, const void* const* queries, void* lines) {
-  for_each_step(sweep, [&, tokens = sweep.tokens, channels = sweep.channels](
-                           auto rows, Index row, Index column, Index offset, const char* const* ahead) FAC_LAMBDA {
-    dot_step<Format, rows()>(queries + row, tokens + column, ahead, offset, channels,
-                             static_cast<float*>(lines) + row * kDecodeLine + column);
-  });
+  for_each_step(sweep, 1,
+                [&, tokens = sweep.tokens, channels = sweep.channels](auto rows, Index row, Index column, Index offset,
+                                                                      const char* const* ahead) FAC_LAMBDA {
+                  dot_step<Format, rows()>(queries + row, tokens + column, ahead, offset, channels,
+                                           static_cast<float*>(lines) + row * kDecodeLine + column);
+                });
 }
 
-// Adds one token of each stream to the rows' sums, for Vectors * kLanes channels. A pair holds one channel of two
+// Adds `steps` tokens of each stream to the rows' sums, for Vectors * kLanes channels. A pair holds one channel of two
 // tokens, which leaves the sums of one load out of order.
 template <class Format, int Rows, int Vectors, class Word>
 __attribute__((noinline)) void weigh_step(const Word* weights, const char* const* tokens, const char* const* ahead,
-                                          Index offset, float* place) {
+                                          Index offset, Index steps, float* place) {
   Sums<Word> sums[Rows][Vectors];
   FAC_UNROLL
   for (int n = 0; n < Rows * Vectors; ++n) {
     sums[n / Vectors][n % Vectors] = read<Sums<Word>>(place + n / Vectors * kSumsPanel + n % Vectors * kLanes);
   }
-  FAC_UNROLL
-  for (int k = 0; k < kStreams / kPerWord<Word>; ++k, tokens += kPerWord<Word>) {
-    if (ahead) {
-      constexpr int kLines = ceil_div(Vectors * kLanes * Format::kBits, 512);
-      FAC_UNROLL
-      for (int n = 0; n < kPerWord<Word> * kLines; ++n)
-        prefetch(tokens[n / kLines], ahead[k * kPerWord<Word> + n / kLines], offset + n % kLines * 64);
-    }
-    const auto values = [&](int j) FAC_LAMBDA {
-      if constexpr (kPerWord<Word> == 1) {
-        return Format::load(tokens[0] + offset, j * kLanes);
-      } else {
-        const auto a = Format::load(tokens[0] + offset, j / 2 * 2 * kLanes);
-        const auto b = Format::load(tokens[1] + offset, j / 2 * 2 * kLanes);
-        return j % 2 ? interleave<1>(a, b) : interleave<0>(a, b);
-      }
-    };
-    add_outer_product(
-        sums, [&](int i) FAC_LAMBDA { return splat(weights[i * kDecodeLine + k]); }, values);
+  do {
     FAC_UNROLL
-    for (int n = 0; n < Rows * Vectors; ++n) keep_in_order(sums[n / Vectors][n % Vectors]);
-  }
+    for (int k = 0; k < kStreams / kPerWord<Word>; ++k, tokens += kPerWord<Word>) {
+      if (ahead) {
+        constexpr int kLines = ceil_div(Vectors * kLanes * Format::kBits, 512);
+        FAC_UNROLL
+        for (int n = 0; n < kPerWord<Word> * kLines; ++n)
+          prefetch(tokens[n / kLines], ahead[k * kPerWord<Word> + n / kLines], offset + n % kLines * 64);
+      }
+      const auto values = [&](int j) FAC_LAMBDA {
+        if constexpr (kPerWord<Word> == 1) {
+          return Format::load(tokens[0] + offset, j * kLanes);
+        } else {
+          const auto a = Format::load(tokens[0] + offset, j / 2 * 2 * kLanes);
+          const auto b = Format::load(tokens[1] + offset, j / 2 * 2 * kLanes);
+          return j % 2 ? interleave<1>(a, b) : interleave<0>(a, b);
+        }
+      };
+      add_outer_product(
+          sums, [&](int i) FAC_LAMBDA { return splat(weights[i * kDecodeLine + k]); }, values);
+      FAC_UNROLL
+      for (int n = 0; n < Rows * Vectors; ++n) keep_in_order(sums[n / Vectors][n % Vectors]);
+    }
+    weights += kStreams / kPerWord<Word>;
+    if (ahead) ahead += kStreams;
+  } while (--steps);
   FAC_UNROLL
   for (int n = 0; n < Rows * Vectors; ++n) {
     store(place + n / Vectors * kSumsPanel + n % Vectors * kLanes, sums[n / Vectors][n % Vectors]);
@@ -133,29 +138,33 @@ __attribute__((noinline)) void weigh_step(const Word* weights, const char* const
 // The same for the channels from `c` on.
 template <class Format, int Rows, int Vectors, class Word>
 FAC_INLINE void weigh_channels(const Word* weights, const char* const* tokens, const char* const* ahead, Index offset,
-                               Index channels, TileSums sums, Index c) {
+                               Index steps, Index channels, TileSums sums, Index c) {
   constexpr bool kNarrowest = Vectors == kPerWord<Word>;
   constexpr Index kSpan = Vectors * kLanes;
   for (; c + (kNarrowest ? 1 : kSpan) <= channels; c += kSpan) {
     const std::size_t first = kNarrowest ? std::min(c, channels - kSpan) : c;
     const bool starts_line = std::size_t(c) * Format::kBits % 512 == 0;
     weigh_step<Format, Rows, Vectors>(weights, tokens, starts_line ? ahead : nullptr,
-                                      offset + first * Format::kBits / 8, sums.at(0, c));
+                                      offset + first * Format::kBits / 8, steps, sums.at(0, c));
   }
   if constexpr (!kNarrowest) {
-    if (c < channels) weigh_channels<Format, Rows, Vectors / 2>(weights, tokens, ahead, offset, channels, sums, c);
+    if (c < channels)
+      weigh_channels<Format, Rows, Vectors / 2>(weights, tokens, ahead, offset, steps, channels, sums, c);
   }
 }
 
 template <class Format, class Word = typename Format::Word>
 void weigh(const Sweep& sweep, const void* weights, TileSums sums) {
-  for_each_step(sweep, [=, tokens = sweep.tokens, channels = sweep.channels](
-                           auto rows, Index row, Index column, Index offset, const char* const* ahead) FAC_LAMBDA {
-    constexpr int kVectors = kRegisters == 32 || rows() <= 2 + (kPerWord<Word> == 1) ? 4 : 2;
-    const Word* first = static_cast<const Word*>(weights) + row * kDecodeLine + std::size_t(column) / kPerWord<Word>;
-    weigh_channels<Format, rows(), kVectors>(first, tokens + column, ahead, offset, channels,
-                                             {sums.at(row, 0), sums.rows}, 0);
-  });
+  for_each_step(sweep, kWeighedSteps,
+                [=, tokens = sweep.tokens, channels = sweep.channels, columns = sweep.columns](
+                    auto rows, Index row, Index column, Index offset, const char* const* ahead) FAC_LAMBDA {
+                  constexpr int kVectors = kRegisters == 32 || rows() <= 2 + (kPerWord<Word> == 1) ? 4 : 2;
+                  const Word* first =
+                      static_cast<const Word*>(weights) + row * kDecodeLine + std::size_t(column) / kPerWord<Word>;
+                  weigh_channels<Format, rows(), kVectors>(first, tokens + column, ahead, offset,
+                                                           std::min(kWeighedSteps, (columns - column) / kStreams),
+                                                           channels, {sums.at(row, 0), sums.rows}, 0);
+                });
 }
 
 }  // namespace fac::FAC_ISA

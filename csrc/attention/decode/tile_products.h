@@ -12,6 +12,8 @@
 
 namespace fac::FAC_ISA {
 
+constexpr Index kMostListedRows = 48;  // for each head
+
 // The rows of a task that see a tile: as many for each of its heads, and one head's after another's.
 struct Listed {
   const Index* rows;
@@ -37,6 +39,13 @@ inline float largest_magnitude(const float* values, Index count) {
   return fold(largest, kMaximum);
 }
 
+// Unlike the largest magnitude, this is not set by one outlier channel.
+inline float typical_peak(const float* values, Index count) {
+  Floats total{};
+  for (Index c = 0; c < count; c += kLanes) total += magnitude_of(load(values + c));
+  return sum_of(total) * (3.0f / count);
+}
+
 class KeyProducts {
  public:
   KeyProducts(const Problem& problem, const Tensor& q, const Stored& keys, Index rows, Scratch& scratch)
@@ -47,7 +56,7 @@ class KeyProducts {
         queries_(scratch.take<Query>(rows)),
         words_(scratch.take<float>(rows * keys.padded_channels)),
         staged_(scratch.take<float>(keys.padded_channels)),
-        lines_(scratch.take<float>((rows + kMostDirectRows) * kDecodeLine)),
+        lines_(scratch.take<float>((rows + kMostListedRows) * kDecodeLine)),
         rest_lines_(lines_ + rows * kDecodeLine),
         listed_(scratch.take<const void*>(rows)) {}
 
@@ -103,7 +112,7 @@ class KeyProducts {
   float* rest_words(Index row) const { return words(row) + keys_.padded_channels / 2; }
 
   void add_rests(const Listed& listed, Index head, const float* factors, float to_score) {
-    Index chosen[kMostDirectRows], count = 0;
+    Index chosen[kMostListedRows], count = 0;
     for (Index i = listed.of_head(head).first; i < listed.of_head(head).end; ++i) {
       if (!(queries_[listed.rows[i]].error * to_score > negligible_)) continue;
       listed_[count] = rest_words(listed.rows[i]);
@@ -161,9 +170,9 @@ class ValueProducts {
     // Each weight is off by up to half a step, at random.
     const float error = 0.3f * std::sqrt(float(listed.columns)) * values_.products.largest_integer;
     for (Index head = 0; head < listed.heads; ++head) {
-      Index chosen[kMostDirectRows], count = 0;
+      Index chosen[kMostListedRows], count = 0;
       for (Index i = listed.of_head(head).first; i < listed.of_head(head).end; ++i) {
-        if (!(error * steps_[i] > negligible_ * largest_magnitude(out(listed.rows[i]), floats_))) continue;
+        if (!(error * steps_[i] > negligible_ * typical_peak(out(listed.rows[i]), floats_))) continue;
         steps_[i] = values_.products.round(lines + i * kDecodeLine, listed.columns, words_ + count * kDecodeLine);
         chosen[count++] = i;
       }

@@ -1,0 +1,114 @@
+"""A sequence's output, LSE and gradients have the same bits in any batch, and on any number of threads."""
+
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+
+import flash_attn_compat as fa
+
+DTYPES = [torch.bfloat16, torch.float32, torch.float16]
+
+
+def random_options(rng, heads):
+    """All but dropout, whose mask is drawn from a sequence's place in the batch."""
+    options = {"causal": rng.random() < 0.5, "backend": "cpu"}
+    extras = {
+        "window_size": (rng.choice([37, 300, 900]), rng.choice([0, 50])),
+        "softcap": 10.0,
+        "alibi_slopes": torch.rand(heads) * 0.02,
+        "s_aux": torch.randn(heads),
+    }
+    return options | {name: value for name, value in extras.items() if rng.random() < 0.25}
+
+
+def assert_same_bits(got, want):
+    for ours, theirs in zip(got, want, strict=True):
+        assert theirs.isfinite().any()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def train(function, q, k, v, dout, **options):
+    """The output, the LSE with its tokens before its heads, and the gradients."""
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    out, lse, _ = function(*leaves, return_attn_probs=True, **options)
+    return out, lse.mT, *torch.autograd.grad(out, leaves, dout)
+
+
+def random_sequence(seqlen_q, seqlen_k, heads, heads_k, head_dim, dtype):
+    shapes = [(seqlen_q, heads), (seqlen_k, heads_k), (seqlen_k, heads_k), (seqlen_q, heads)]
+    return [torch.randn(*shape, head_dim).to(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_training(seed, instruction_set, threads):
+    rng, dtype = random.Random(seed), DTYPES[seed % 3]
+    lengths = [(530, 530), (20, 2300), (1100, 70), (2, 1700)][seed % 4]
+    heads_k, group, head_dim = rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.choice([32, 40, 64])
+    sizes, options = (heads_k * group, heads_k, head_dim, dtype), random_options(rng, heads_k * group)
+    ours = random_sequence(*lengths, *sizes)
+    ours[0][lengths[0] // 2] *= rng.choice([1, 30, 1000])  # large scores take other paths, and so may their neighbours
+    threads(1)
+    want = [x[0] for x in train(fa.flash_attn_func, *(x[None] for x in ours), **options)]
+
+    threads(rng.choice([7, 16]))
+    pair = [torch.stack([torch.randn_like(x), x]) for x in ours]
+    assert_same_bits([x[1] for x in train(fa.flash_attn_func, *pair, **options)], want)
+
+    threads(rng.choice([2, 3]))
+    batch = [random_sequence(rng.randint(0, 200), rng.randint(0, 200), *sizes) for _ in range(3)]
+    batch.insert(place := rng.randrange(4), ours)
+    cu_q, cu_k = (torch.tensor([0, *accumulate(len(x[side]) for x in batch)], dtype=torch.int32) for side in (0, 1))
+    options |= {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": 5000, "max_seqlen_k": 9000}
+    packed = train(fa.flash_attn_varlen_func, *map(torch.cat, zip(*batch, strict=True)), **options)
+    offsets = [cu_q, cu_q, cu_q, cu_k, cu_k]
+    assert_same_bits([x[cu[place] : cu[place + 1]] for x, cu in zip(packed, offsets, strict=True)], want)
+
+
+@pytest.mark.parametrize("form", ["block_mask", "block_indices"])
+@pytest.mark.parametrize(("group", "block"), [(1, 8), (4, 48)])
+def test_sparse_training(form, group, block, instruction_set, threads):
+    tokens, blocks = 576, 576 // block
+    ours = random_sequence(tokens, tokens, group, 1, 32, torch.bfloat16)
+    selection = {
+        "block_mask": torch.rand(1, 1, blocks, blocks) < 0.4,
+        "block_indices": torch.randint(blocks, (1, tokens, 1, 2)),
+    }[form]
+    results = []
+    for batch, count in (1, 1), (2, 16):
+        threads(count)
+        options = {form: selection.expand(batch, -1, -1, -1), "block_size": block, "causal": True, "backend": "cpu"}
+        found = train(fa.flash_attn_func, *(x.expand(batch, -1, -1, -1) for x in ours), **options)
+        results.append([x[-1] for x in found])
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_decoding(seed, instruction_set, threads):
+    rng, dtype = random.Random(seed), DTYPES[seed % 3]
+    heads_k, group, head_dim = rng.choice([1, 3]), rng.choice([1, 4, 7]), rng.choice([32, 40])
+    options = random_options(rng, heads_k * group) | {"num_splits": rng.choice([0, 1, 5]), "return_softmax_lse": True}
+    page_size, width = rng.choice([(16, 260), (130, 32)])
+    cache = {name: torch.randn(width, page_size, heads_k, head_dim).to(dtype) for name in "kv"}
+    if storage := ["", "int8", "int4", "fp8"][seed % 4]:
+        for name in "kv":
+            cache[name], options[f"{name}_scale"] = fa.quantize_kv(
+                cache[name], storage, rng.choice(["token", "channel"])
+            )
+    q = torch.randn(40, rng.choice([1, 1, 3]), heads_k * group, head_dim).to(dtype)
+    q[:, 0, 0, 0] *= 300  # so that some rows refine their integer products
+    table = torch.stack([torch.randperm(width) for _ in q]).int()
+    lengths = torch.tensor([rng.randint(2100, 4100), *(rng.randint(0, 1500) for _ in q[1:])], dtype=torch.int32)
+
+    def first_sequence(batch, count):
+        threads(count)
+        rows = torch.randperm(batch)
+        results = fa.flash_attn_with_kvcache(
+            q[rows], *cache.values(), cache_seqlens=lengths[rows], block_table=table[rows], **options
+        )
+        return [x[rows == 0] for x in results]
+
+    want = first_sequence(1, 1)
+    for batch, count in (1, 16), (8, 3), (40, 2):
+        assert_same_bits(first_sequence(batch, count), want)
