@@ -8,7 +8,7 @@
 
 namespace fac {
 
-// With more rows to a key, packing it pays.
+// With more rows to a key, packing it pays, unless the keys are a long cache.
 constexpr Index kMostDirectRows = 16;
 
 struct Task {

@@ -30,7 +30,6 @@ const Tile* TileWalk::next() {
     const Index end = block * block_size + std::min(block_size, (piece + 1) * tile_size_);
     const Range keys{std::max(block * block_size + piece * tile_size_, least_key_), std::min(end, keys_.end)};
     keys_.first = end;
-    tile_->id = block * ceil_div(block_size, tile_size_) + piece;
     tile_->keys = {keys.first, keys.first};  // grows to the last key that some row sees
     tile_->rows.clear();
     tile_->rows.reserve(queries_.size() * group_);

@@ -7,7 +7,6 @@ namespace fac {
 
 // A row is one query under one head of a GQA group: row = (query - queries.first) * group + head in the group.
 struct Tile {
-  Index id;  // the same for every run of queries that meets these keys
   Range keys;
   std::vector<int32_t> rows;
 };

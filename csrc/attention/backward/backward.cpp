@@ -124,12 +124,10 @@ class BackwardPass {
     if (narrow_) narrow_->load_rows(sequence_, head_k_, queries_);
     floats_loaded_ = false;
     const double to_score = rules.plain ? rules.scale : 1, from_score = 1 / to_score;
-    const Index bytes = std::min<Index>(channels * p.out.stride[3], 1024);
     float *out = staged_, *dout = staged_ + round_up(channels, kLanes), largest = 0;
     for (BackwardRow* row = rows_; row < rows_ + count_; ++row) {
       for (const Tensor* x : {&p.out, &p.dout}) {
-        const char* ahead = address(*x, rows_[std::min(row - rows_ + kLanes, count_ - 1)]);
-        for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte);
+        prefetch_after(*x, group, row - rows_, count_, [&](Index r) FAC_LAMBDA { return address(*x, rows_[r]); });
       }
       load_row(p.out, address(p.out, *row), channels, out);
       load_row(p.dout, address(p.dout, *row), channels, dout);

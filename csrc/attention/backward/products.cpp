@@ -36,16 +36,13 @@ struct Tokens {
 
   // Row i of x starts at address(i). Zeros follow, up to a multiple of kLanes rows.
   template <class Address>
-  FAC_INLINE void load(const Tensor& x, Index count, Address address) {
-    const Index bytes = std::min<Index>(channels * x.stride[3], 1024);
+  FAC_INLINE void load(const Tensor& x, Index heads, Index count, Address address) {
     largest_step = 0;
     for (Index first = 0; first < count; first += kLanes) {
       const Index end = std::min(first + kLanes, count);
       Word* rows[kLanes];
       for (Index i = first; i < end; ++i) {
-        // One head's rows lie too far apart for the hardware to guess.
-        const char* ahead = address(std::min(i + kLanes, count - 1));
-        for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte);
+        prefetch_after(x, heads, i, count, address);
         rows[i - first] = row(i);
         if constexpr (kIntegers<Word>) {
           store(staged + (i - first + 1) * 2 * words - kLanes, Floats{});
@@ -188,7 +185,7 @@ class ProductsIn final : public BackwardProducts {
     for (Side* side : {&keys_, &values_}) {
       const Tensor& x = side == &keys_ ? problem_.q : problem_.dout;
       const char* first = x.at(sequence.q_row, sequence.q_start + queries.first, head_k * group);
-      side->rows.load(x, queries.size() * group,
+      side->rows.load(x, group, queries.size() * group,
                       [&](uint32_t i) FAC_LAMBDA { return first + i / group * x.stride[1] + i % group * x.stride[2]; });
     }
   }
@@ -197,7 +194,7 @@ class ProductsIn final : public BackwardProducts {
     for (Side* side : {&keys_, &values_}) {
       const Tensor& x = side == &keys_ ? problem_.k : problem_.v;
       Tokens<Word>& tile = side->tile;
-      tile.load(x, count, [&](Index n) FAC_LAMBDA { return x.at(slots[n].row, slots[n].token, head_k_); });
+      tile.load(x, 1, count, [&](Index n) FAC_LAMBDA { return x.at(slots[n].row, slots[n].token, head_k_); });
       if (kIntegers<Word> && !(tile.in_range() && side->rows.in_range())) return false;
       for (Index n = 0; n < count; n += kLanes) side->transposed.set_columns(n, tile.row(n), tile.stride);
     }

@@ -24,6 +24,16 @@ struct SumRows {
   FAC_INLINE float* operator[](Index row) const { return data + row * stride; }
 };
 
+// For a loop over one head's rows, row i of which starts at address(i). They lie too far apart for the hardware to
+// guess. A few rows are over too soon, so then this fetches those of the next key head, which has `heads` of x's heads.
+template <class Address>
+FAC_INLINE void prefetch_after(const Tensor& x, Index heads, Index i, Index count, Address address) {
+  constexpr Index kAhead = 16;
+  const char* row = count <= 4 * kAhead ? address(i) + heads * x.stride[2] : address(std::min(i + kAhead, count - 1));
+  const Index bytes = std::min<Index>(x.shape[3] * x.stride[3], 1024);
+  for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+}
+
 // These live in a task's Scratch, and are never destroyed.
 class BackwardProducts {
  public:
