@@ -26,7 +26,7 @@ Index k_floats(const Problem& problem) { return round_up(problem.head_dim(), 16)
 Index key_floats(const Problem& problem) { return (k_floats(problem) + round_up(problem.head_dim_v(), 16)) | 16; }
 Index query_floats(const Problem& problem) { return k_floats(problem) + 16; }
 
-void clear(float* sums, Index count) { std::memset(sums, 0, count * sizeof(float)); }
+void clear(float* sums, Index count) { std::fill_n(sums, count, 0.0f); }
 
 // Adds `part` to `total`, and clears it.
 void move_sums(float* part, float* total, Index count) {

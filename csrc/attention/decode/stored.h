@@ -26,7 +26,7 @@ struct Streams {
   FAC_INLINE Ints keys_from(Index column) const {
     const Ints columns = lane_numbers() + int32_t(column), step = columns / int32_t(kStreams);
     const Ints found = columns % int32_t(kStreams) * int32_t(steps) + step + int32_t(keys.first);
-    return (step < int32_t(steps)) & (found < int32_t(keys.end)) ? found : -1;
+    return ((step < int32_t(steps)) & (found < int32_t(keys.end))) ? found : -1;
   }
 
   // Lists the addresses in x of the first `count` steps, with `filler` where there is no token.

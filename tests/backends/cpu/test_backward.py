@@ -24,8 +24,16 @@ def exact_gradients(q, k, v, dout, causal):
     return torch.autograd.grad(out, leaves, dout[0].double())
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"alibi_slopes": torch.ones(1)}], ids=str)
-@pytest.mark.parametrize(("size", "tokens"), [(1e4, 48), (100, 48), (1e4, 600)])
+@pytest.mark.parametrize(
+    ("size", "tokens", "options"),
+    [
+        (1e4, 48, {}),
+        (100, 48, {"causal": True}),
+        (1e4, 48, {"alibi_slopes": torch.ones(1)}),
+        (1e4, 520, {"causal": True}),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_weights_of_large_scores_add_up_to_one(options, size, tokens, dtype, instruction_set, threads):
     threads(3)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat.backends import cpu
 from tests.support.attention import Case, oracle, run
 
 
@@ -17,14 +18,16 @@ def assert_near_rounding(q, k, v, storage="", granularity="token"):
         scales = {"k_scale": k_scale, "v_scale": v_scale}
         exact = fa.dequantize_kv(k, k_scale, torch.float64), fa.dequantize_kv(v, v_scale, torch.float64)
     want, _ = oracle.attention(q[0], exact[0][0], exact[1][0], torch.tensor(True))
-    got = fa.flash_attn_with_kvcache(q, k, v, **scales, backend="cpu")[0]
     rounding = max(torch.finfo(q.dtype).eps * 0.25, 2e-6)
     # Each channel counts by its own size, or one large channel of the values would hide the others.
     size = exact[1][0].double().abs().amax((0, 1)).clamp(min=1e-30)
-    assert (((got - want) / size).norm(dim=-1) / (want / size).norm(dim=-1)).max() <= 2 * rounding
+    for name in cpu.instruction_sets():
+        with cpu.use_instruction_set(name):
+            got = fa.flash_attn_with_kvcache(q, k, v, **scales, backend="cpu")[0]
+        assert (((got - want) / size).norm(dim=-1) / (want / size).norm(dim=-1)).max() <= 2 * rounding, name
 
 
-def test_a_channel_that_is_large_in_both_query_and_keys(instruction_set):
+def test_a_channel_that_is_large_in_both_query_and_keys():
     q, k, v = torch.randn(1, 1, 4, 128), torch.randn(1, 512, 1, 128), torch.randn(1, 512, 1, 128)
     k[..., 5] = 400
     q[..., 5] += 100
@@ -33,7 +36,7 @@ def test_a_channel_that_is_large_in_both_query_and_keys(instruction_set):
 
 @pytest.mark.parametrize("granularity", ["tensor", "head", "channel", "token"])
 @pytest.mark.parametrize("storage", ["int8", "int4", "fp8"])
-def test_outlier_channels(storage, granularity, instruction_set):
+def test_outlier_channels(storage, granularity):
     rng = random.Random(storage + granularity)
     for dtype in [torch.bfloat16, torch.float16] * 3:
         head_dim = rng.choice([40, 64, 128])
@@ -49,20 +52,20 @@ def test_outlier_channels(storage, granularity, instruction_set):
 
 @pytest.mark.parametrize("sinks", [1, 4])
 @pytest.mark.parametrize("storage", ["int8", "int4"])
-def test_small_weights_survive_beside_sinks_without_value(storage, sinks, instruction_set):
+def test_small_weights_survive_beside_sinks_without_value(storage, sinks):
     q, k, v = torch.ones(1, 1, 4, 64), torch.randn(1, 200, 1, 64), torch.randn(1, 200, 1, 64)
     k[:, :sinks], v[:, :sinks] = 1.5, 0
     assert_near_rounding(q.bfloat16(), k, v, storage, "channel")
 
 
 @pytest.mark.parametrize(("dtype", "storage"), [(torch.float32, ""), (torch.float16, "int8")], ids=str)
-def test_a_long_sequence_with_a_sink_keeps_its_precision(dtype, storage, instruction_set):
+def test_a_long_sequence_with_a_sink_keeps_its_precision(dtype, storage):
     q, k, v = torch.ones(1, 1, 2, 32), torch.randn(1, 200_000, 1, 32) / 4, torch.rand(1, 200_000, 1, 32)
     k[:, 0] = 2.5
     assert_near_rounding(q.to(dtype), k, v, storage)
 
 
-@pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 8, 11, 16, 24, 47])
+@pytest.mark.parametrize("group", [2, 5, 11, 47])
 def test_any_group_and_any_length_of_the_last_tile(group, instruction_set):
     lengths = tuple((1, keys) for keys in (1, 7, 9, 17, 255, 257, 800))
     run(

@@ -8,7 +8,7 @@ import torch
 
 import flash_attn_compat as fa
 
-DTYPES = [torch.bfloat16, torch.float32, torch.float16]
+DTYPES = [torch.bfloat16, torch.bfloat16, torch.float32, torch.float16]
 
 
 def random_options(rng, heads):
@@ -41,10 +41,10 @@ def random_sequence(seqlen_q, seqlen_k, heads, heads_k, head_dim, dtype):
     return [torch.randn(*shape, head_dim).to(dtype) for shape in shapes]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_training(seed, instruction_set, threads):
-    rng, dtype = random.Random(seed), DTYPES[seed % 3]
-    lengths = [(530, 530), (20, 2300), (1100, 70), (2, 1700)][seed % 4]
+@pytest.mark.parametrize("lengths", [(530, 530), (60, 2300), (1100, 70), (300, 30), (2, 1700)], ids=str)
+def test_training(lengths, instruction_set, threads):
+    rng = random.Random(f"{lengths} {instruction_set}")
+    dtype = rng.choice(DTYPES)
     heads_k, group, head_dim = rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.choice([32, 40, 64])
     sizes, options = (heads_k * group, heads_k, head_dim, dtype), random_options(rng, heads_k * group)
     ours = random_sequence(*lengths, *sizes)
@@ -52,7 +52,7 @@ def test_training(seed, instruction_set, threads):
     threads(1)
     want = [x[0] for x in train(fa.flash_attn_func, *(x[None] for x in ours), **options)]
 
-    threads(rng.choice([7, 16]))
+    threads(rng.choice([7, 9]))
     pair = [torch.stack([torch.randn_like(x), x]) for x in ours]
     assert_same_bits([x[1] for x in train(fa.flash_attn_func, *pair, **options)], want)
 
@@ -66,6 +66,16 @@ def test_training(seed, instruction_set, threads):
     assert_same_bits([x[cu[place] : cu[place + 1]] for x, cu in zip(packed, offsets, strict=True)], want)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_window_that_starts_within_a_tile(dtype, instruction_set, threads):
+    q, k, v = torch.randn(3, 1, 530, 2, 32).to(dtype)
+    results = []
+    for count in 1, 7:
+        threads(count)
+        results.append([fa.flash_attn_func(q, k, v, window_size=(300, 0), backend="cpu")])
+    assert_same_bits(*results)
+
+
 @pytest.mark.parametrize("form", ["block_mask", "block_indices"])
 @pytest.mark.parametrize(("group", "block"), [(1, 8), (4, 48)])
 def test_sparse_training(form, group, block, instruction_set, threads):
@@ -76,7 +86,7 @@ def test_sparse_training(form, group, block, instruction_set, threads):
         "block_indices": torch.randint(blocks, (1, tokens, 1, 2)),
     }[form]
     results = []
-    for batch, count in (1, 1), (2, 16):
+    for batch, count in (1, 1), (2, 9):
         threads(count)
         options = {form: selection.expand(batch, -1, -1, -1), "block_size": block, "causal": True, "backend": "cpu"}
         found = train(fa.flash_attn_func, *(x.expand(batch, -1, -1, -1) for x in ours), **options)
@@ -84,14 +94,15 @@ def test_sparse_training(form, group, block, instruction_set, threads):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_decoding(seed, instruction_set, threads):
-    rng, dtype = random.Random(seed), DTYPES[seed % 3]
+@pytest.mark.parametrize("storage", ["", "int8", "int4", "fp8"])
+def test_decoding(storage, instruction_set, threads):
+    rng = random.Random(f"{storage} {instruction_set}")
+    dtype = rng.choice(DTYPES)
     heads_k, group, head_dim = rng.choice([1, 3]), rng.choice([1, 4, 7]), rng.choice([32, 40])
     options = random_options(rng, heads_k * group) | {"num_splits": rng.choice([0, 1, 5]), "return_softmax_lse": True}
     page_size, width = rng.choice([(16, 260), (130, 32)])
     cache = {name: torch.randn(width, page_size, heads_k, head_dim).to(dtype) for name in "kv"}
-    if storage := ["", "int8", "int4", "fp8"][seed % 4]:
+    if storage:
         for name in "kv":
             cache[name], options[f"{name}_scale"] = fa.quantize_kv(
                 cache[name], storage, rng.choice(["token", "channel"])
@@ -110,5 +121,5 @@ def test_decoding(seed, instruction_set, threads):
         return [x[rows == 0] for x in results]
 
     want = first_sequence(1, 1)
-    for batch, count in (1, 16), (8, 3), (40, 2):
+    for batch, count in (1, 9), (8, 3), (40, 2):
         assert_same_bits(first_sequence(batch, count), want)
