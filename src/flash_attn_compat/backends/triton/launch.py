@@ -17,6 +17,9 @@ from .kernels.tensors import Tokens, as_table, as_tokens
 from .tiles import MAX_SPLITS, Tile
 from .toolchain import Gpu
 
+# With its scale fused into the subtraction of the row's maximum, a huge score could exceed that maximum and overflow.
+_EXACT = {"enable_fp_fusion": False}
+
 
 class Launcher(Kernel):
     def __init__(self, gpu: Gpu) -> None:
@@ -41,7 +44,7 @@ class Launcher(Kernel):
         )
         launch(attend, (programs, splits), q.device, *arguments, **self._options(q, tile))
         if splits > 1:
-            launch(merge, (lse.numel(),), q.device, whole, parts, batch, splits, MAX_SPLITS, num_warps=8)
+            launch(merge, (lse.numel(),), q.device, whole, parts, batch, splits, MAX_SPLITS, num_warps=8, **_EXACT)
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
@@ -72,8 +75,7 @@ class Launcher(Kernel):
             "PRECISION": "tf32x3" if q.dtype == torch.float32 and self.gpu.capability else "ieee",
             "num_warps": tile.threads // self.gpu.warp_size,
             "num_stages": tile.stages,
-            # Fused into the subtraction of the row's maximum, a huge score would exceed that maximum and overflow.
-            "enable_fp_fusion": False,
+            **_EXACT,
         }
 
 

@@ -60,6 +60,8 @@ def choose(name: Pass, call: AnyCall, gpu: Gpu) -> Tile:
     # A second query takes room, and so do the halves into which an fp32 product splits its operands.
     column = sum(width(call) > limit for limit in WIDTHS) + (call.qv is not None or call.q.dtype.itemsize == 4)
     tile = Tile(*_TILES[shared_kib(gpu)][name][min(column, len(WIDTHS) - 1)])
+    if name == "forward" and gpu.arch.startswith("gfx11"):  # its matrix operands take twice the registers
+        tile = tile._replace(keys=max(16, tile.keys // 2))
     if _is_per_element(call.k_scale) or _is_per_element(call.v_scale):  # several tiles of these would not fit
         return tile._replace(stages=1)
     return tile._replace(stages=2 * tile.stages - 1) if call.page_size else tile  # half go to the page numbers

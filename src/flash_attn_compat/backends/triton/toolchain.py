@@ -42,12 +42,11 @@ def gpu(device: torch.device) -> Gpu:
 def missing() -> str | None:
     try:
         triton = import_module("triton")
-    except (ImportError, OSError) as error:
-        return f"Triton is not installed ({error}): pip install triton, or triton-windows on Windows"
-    if Version(triton.__version__).release < OLDEST.release:
-        return f"it needs Triton {OLDEST}, and {triton.__version__} is installed"
-    try:
+        if Version(triton.__version__).release < OLDEST.release:
+            return f"it needs Triton {OLDEST}, and {triton.__version__} is installed"
         triton.runtime.driver.active.get_current_target()
-    except Exception as error:  # this builds a C module, which fails in many ways
+    except ModuleNotFoundError as error:
+        return f"it needs Triton ({error}): pip install triton, or triton-windows on Windows"
+    except Exception as error:  # the driver builds a C module, which fails in many ways
         return f"Triton cannot start ({error}); it needs a GPU, a C compiler and Python's headers"
     return None

@@ -21,7 +21,8 @@ def settings(cases):
 
 
 def check(case, dtype, arch, interpret):
-    interpret(arch)
+    work = max(case.head_dim, case.head_dim_v) * case.heads[0] * sum(q * k for q, k in case.lengths)
+    interpret(arch if EVERYTHING or work < 10**7 else "sm_90")  # larger tiles take the interpreter less time
     dtype = torch.float16 if max(case.head_dim, case.head_dim_v) > 256 else getattr(torch, dtype)  # too wide for fp32
     run(case, "triton", dtype, may_decline=False)
 
@@ -31,6 +32,6 @@ def test_cases(name, dtype, arch, interpret):
     check(CASES[name], dtype, arch, interpret)
 
 
-@pytest.mark.parametrize(("seed", "dtype", "arch"), settings(range(100 if EVERYTHING else 12)))
+@pytest.mark.parametrize(("seed", "dtype", "arch"), settings(range(100 if EVERYTHING else 4)))
 def test_random_calls(seed, dtype, arch, interpret):
     check(replace(random_case(seed), sparse=""), dtype, arch, interpret)

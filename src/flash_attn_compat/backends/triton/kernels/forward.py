@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .scores import INFINITY, LOG2_E, Rules, describe_rows, is_kept, is_visible, scale_of, score
 from .sequences import Batch, find_rows, place_keys, place_rows
-from .stored import load_values, multiply_keys
+from .stored import Scale, load_values, multiply_keys
 from .tensors import Place, Table, Tokens, addresses, entry, load_column, load_tile, store_column, store_tile, unpack
 from .walks import count_steps, lines_at, walk_keys
 
@@ -25,8 +25,8 @@ def attend(
     k: Tokens,
     v: Tokens,
     qv: Tokens,
-    k_scale: Tokens,
-    v_scale: Tokens,
+    k_scale: Scale,
+    v_scale: Scale,
     v_descale: Table,
     sinks: tl.tensor,
     whole: Results,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ....core.attention.request import Request
-from .tensors import Place, as_table, entry, pack, unpack
+from .tensors import Place, as_table, entry, pack, static, unpack
 
 
 class Batch(NamedTuple):
@@ -43,8 +43,8 @@ def batch_of(request: Request) -> Batch:
     )
     return Batch._make([
         *map(pack, sizes),
-        tl.constexpr(request.heads // request.heads_k),
-        tl.constexpr(request.page_size),
+        static(request.heads // request.heads_k),
+        static(request.page_size),
         *(None if x is None else x.contiguous() for x in vectors),
         None if table is None else as_table(table),
     ])  # fmt: skip
@@ -72,7 +72,7 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 def count_tiles(request: Request, lines: int, block: int, packed: bool) -> int:
-    """The programs for one key head, where a row of the tensor has so many lines. See `_find_tile`."""
+    """The programs for one key head, where a row of the tensor has so many lines (rows of a tile, or keys)."""
     return lines // block + request.batch if packed else request.batch * -(-lines // block)
 
 

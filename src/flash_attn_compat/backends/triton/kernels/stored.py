@@ -1,28 +1,35 @@
 """Products with keys and values that may be quantised. They are decoded a tile at a time, in registers."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tensors import Place, Tokens, as_tokens, load_column, load_tile
+from .tensors import Place, Tokens, as_tokens, load_column, load_tile, static
 
 
-def as_scale(scale: Tensor) -> Tokens:
-    """One that all tokens share has no strides for them, and the kernel reads it as a single line."""
-    found = as_tokens(scale)
-    return found if found.row_stride or found.token_stride else found._replace(row_stride=None, token_stride=None)
+class Scale(NamedTuple):
+    tokens: Any
+    is_shared: tl.constexpr  # by all tokens, so that it is read as a single line
+
+
+def as_scale(scale: Tensor) -> Scale:
+    tokens = as_tokens(scale)
+    return Scale(tokens, static(not tokens.row_stride and not tokens.token_stride))
 
 
 @triton.jit
-def multiply_keys(q: tl.tensor, k: Tokens, scale: Tokens, at: Place, PRECISION: tl.constexpr) -> tl.tensor:
+def multiply_keys(q: tl.tensor, k: Tokens, scale: Scale, at: Place, PRECISION: tl.constexpr) -> tl.tensor:
     """q times the transposed tile. Quantised keys are not rounded to q's dtype, which would show in the LSE."""
     if scale is None:
         products = tl.dot(q, tl.trans(load_tile(k, at)), input_precision=PRECISION)
-    elif scale.channels == 1:
+    elif scale.tokens.channels == 1:
         steps = _decode(load_tile(k, at)).to(q.dtype)  # exact
-        products = tl.dot(q, tl.trans(steps), input_precision=PRECISION) * _load_scale(scale, at, 1)
+        products = tl.dot(q, tl.trans(steps), input_precision=PRECISION)
+        products *= _load_scale(scale.tokens, scale.is_shared, at, 1)
     else:
-        exact = _decode(load_tile(k, at)) * _load_scale(scale, at, 0)
+        exact = _decode(load_tile(k, at)) * _load_scale(scale.tokens, scale.is_shared, at, 0)
         rounded = exact.to(q.dtype)
         products = tl.dot(q, tl.trans(rounded), input_precision=PRECISION)
         if q.dtype != tl.float32:
@@ -31,28 +38,27 @@ def multiply_keys(q: tl.tensor, k: Tokens, scale: Tokens, at: Place, PRECISION: 
 
 
 @triton.jit
-def load_values(v: Tokens, scale: Tokens, at: Place) -> tl.tensor:
+def load_values(v: Tokens, scale: Scale, at: Place) -> tl.tensor:
     tile = load_tile(v, at)
     if scale is not None:
-        tile = _decode(tile) * _load_scale(scale, at, 0)
+        tile = _decode(tile) * _load_scale(scale.tokens, scale.is_shared, at, 0)
     return tile
 
 
 @triton.jit
-def _load_scale(scale: Tokens, at: Place, KEY_AXIS: tl.constexpr) -> tl.tensor:
+def _load_scale(x: Tokens, SHARED: tl.constexpr, at: Place, KEY_AXIS: tl.constexpr) -> tl.tensor:
     """It broadcasts against a tile. A scale with channels needs a KEY_AXIS of 0."""
-    if scale.token_stride is None:
-        line = scale.base + at.head.to(tl.int64) * (scale.head_stride >> 4) * scale.unit
-        if scale.channels == 1:
+    if SHARED:
+        line = x.base + at.head.to(tl.int64) * (x.head_stride >> 4) * x.unit
+        if x.channels == 1:
             found = tl.load(line)
         else:
-            channel = tl.arange(0, scale.padded)
-            line += channel.to(tl.int64) * scale.channel_stride
-            found = tl.load(line, mask=channel < scale.channels, other=0.0)[None, :]
-    elif scale.channels == 1:
-        found = tl.expand_dims(load_column(scale, at), 1 - KEY_AXIS)
+            channel = tl.arange(0, x.padded).to(tl.int64)
+            found = tl.load(line + channel * x.channel_stride, mask=channel < x.channels, other=0.0)[None, :]
+    elif x.channels == 1:
+        found = tl.expand_dims(load_column(x, at), 1 - KEY_AXIS)
     else:
-        found = load_tile(scale, at)
+        found = load_tile(x, at)
     return found.to(tl.float32)
 
 

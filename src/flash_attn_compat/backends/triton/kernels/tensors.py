@@ -4,6 +4,7 @@ Triton compiles a kernel anew when an integer in a tuple becomes 1, or starts or
 strides therefore travel multiplied by 16, so that new lengths compile nothing.
 """
 
+from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# A value that is compiled in. Triton finds its kernel sooner when it meets the same object again.
+static = lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 def pack(size: int) -> int:
@@ -50,7 +54,7 @@ def as_tokens(x: Tensor) -> Tokens:
     # A matrix product needs 16 channels, and an int32 holds eight.
     padded = max(1 << (channels - 1).bit_length(), 2 if x.dtype == torch.int32 else 16)
     row, token, head = (pack(stride // unit) for stride in outer)
-    return Tokens(x, row, token, head, channel_stride, *map(tl.constexpr, (unit, channels, padded)))
+    return Tokens(x, row, token, head, channel_stride, *map(static, (unit, channels, padded)))
 
 
 def as_table(x: Tensor) -> Table:
