@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import fa3
-from . import layers, models, redirected, workloads
+from .. import fa3, use_backend
+from . import fused, layers, models, redirected, workloads
 from .routed import beside_flash_attn
 from .shapes import Shape
 from .sweep import SHAPES
@@ -90,6 +90,33 @@ CUDA_ROWS = [
         )
         for name, (build, shape) in _ROUTED.items()
         for suffix in ("", "-graph")
+    ),
+    Row(
+        "cuda-sdpa",
+        dense,
+        Shape(8192, 32, 8, 128, device="cuda"),
+        ("SDPA",),
+        "{shape}, causal, without flash-attn",
+        setting=partial(use_backend, "torch"),
+    ),
+    *(
+        Row(
+            f"cuda-{feature}",
+            partial(fused.with_feature, feature=feature),
+            Shape(8192, 32, 8, 128, device="cuda"),
+            ("flex_attention",),
+            f"{{shape}}, causal, {feature}, with backward",
+            setting=fused.on_triton,
+        )
+        for feature in fused.FEATURES
+    ),
+    Row(
+        "cuda-pages",
+        fused.full_pages,
+        Shape(4096, 32, 8, 128, batch=32, queries=1, device="cuda"),
+        ("a copy",),
+        "{shape}, pages of 16",
+        setting=fused.on_triton,
     ),
     Row(
         "cuda-top-k",

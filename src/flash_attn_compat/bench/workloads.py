@@ -19,7 +19,7 @@ from .peers import Peer, with_gradients
 from .shapes import Shape
 from .timing import Call
 
-_TRAINING = 3.5  # a backward pass has five matrix products to the forward's two
+TRAINING = 3.5  # a backward pass has five matrix products to the forward's two
 
 
 class Workload(NamedTuple):
@@ -82,7 +82,7 @@ def train(shape: Shape, left: int = -1) -> Workload:
     q, k, v = shape.qkv(shape.batch, shape.tokens)
     dout = shape.random(*q.shape)
     ours = with_gradients(partial(flash_attn_func, causal=shape.causal, window_size=(left, -1)), [q, k, v], dout)
-    flops = _TRAINING * shape.flops(shape.pairs(left))
+    flops = TRAINING * shape.flops(shape.pairs(left))
     return Workload(ours, {"SDPA": partial(peers.sdpa_training, q, k, v, dout, shape.causal)}, flops)
 
 
@@ -160,7 +160,7 @@ def top_k(shape: Shape, training: bool = False) -> Workload:
         "fla.ops.nsa": partial(peers.fla_nsa, q, k, v, dout, indices, size),
         "dense": lambda: Peer(with_gradients(partial(flash_attn_func, causal=True), [q, k, v], dout), None),
     }
-    return Workload(with_gradients(attend, [q, k, v], dout), rivals, _TRAINING * flops)
+    return Workload(with_gradients(attend, [q, k, v], dout), rivals, TRAINING * flops)
 
 
 def block_mask(shape: Shape) -> Workload:

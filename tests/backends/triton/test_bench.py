@@ -1,0 +1,19 @@
+"""The benchmark's rows for this backend, on the CPU: they compare like with like."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from flash_attn_compat.bench import fused, measure
+from flash_attn_compat.bench.rows import ROWS
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", ["sdpa", *fused.FEATURES, "pages"])
+def test_a_row_agrees_with_its_peer(name):
+    row = ROWS[f"cuda-{name}"]
+    if name in fused.FEATURES:  # flex_attention has no backward pass on the CPU
+        row = row._replace(build=partial(row.build, training=False))
+    (peer,) = measure.compare(row, replace(row.shape.shrunk(), device="cpu"), "", 1e-3, {})["peers"]
+    assert peer["ms"] > 0 and (name == "pages" or peer["difference"] < 0.01)
