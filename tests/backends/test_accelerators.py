@@ -1,13 +1,12 @@
 """The conformance suite on each backend of each real accelerator present. Without one, all of it is skipped."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from flash_attn_compat.core.attention.op import ATTENTION
 from flash_attn_compat.diagnostics.machine import devices
 from tests.support.attention import CASES, random_case, run
+from tests.support.attention.limits import within_limits
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 ROUTES = [
@@ -42,13 +41,6 @@ def test_cases(device, backend, name, dtype, training):
         lse=training,
         may_decline=may_decline,
     )
-
-
-def within_limits(case, backend):
-    """FA2's paged varlen kernel may write out of bounds for a sequence with more queries than keys."""
-    if backend == "flash_attn" and case.layout == "varlen" and case.page_size:
-        return replace(case, lengths=tuple((queries, max(queries, keys)) for queries, keys in case.lengths))
-    return case
 
 
 def lacks_kernels(device, backend):

@@ -8,6 +8,7 @@ import torch
 
 import flash_attn_compat as fa
 from tests.support.attention import CASES, Case, prepare, random_case, run
+from tests.support.attention.limits import within_limits
 from tests.vendors.gpu import card
 
 BACKENDS = card.backends()
@@ -18,6 +19,11 @@ HALVES = [torch.bfloat16, torch.float16]
 def sample(values):
     """A rehearsal takes only the first."""
     return list(values)[: 1 if card.REHEARSAL else None]
+
+
+def check(case, backend, dtype, training=True):
+    may_decline = backend != "triton" or bool(case.sparse)
+    run(within_limits(case, backend), backend, dtype, card.DEVICE, training, training, may_decline)
 
 
 def full_cases():
@@ -65,7 +71,7 @@ def test_graph_replay(name, backend):
 @each_backend
 @pytest.mark.parametrize("name", sample(full_cases()))
 def test_full_card(name, backend):
-    run(full_cases()[name], backend, torch.bfloat16, card.DEVICE)
+    check(full_cases()[name], backend, torch.bfloat16)
 
 
 @pytest.mark.parametrize("backend", {"triton"}.intersection(BACKENDS))
@@ -89,10 +95,10 @@ def test_determinism(name, backend):
 def test_conformance(name, training, backend):
     if backend in ("triton", "tilelang") and not training:
         pytest.skip("it runs the same kernel as in training")
-    run(CASES[name], backend, HALVES[list(CASES).index(name) % 2], card.DEVICE, backward=training, lse=training)
+    check(CASES[name], backend, HALVES[list(CASES).index(name) % 2], training)
 
 
 @each_backend
 @pytest.mark.parametrize("seed", sample(range(60)))
 def test_random_calls(seed, backend):
-    run(random_case(seed), backend, [*HALVES, torch.float32][seed % 3], card.DEVICE)
+    check(random_case(seed), backend, [*HALVES, torch.float32][seed % 3])
