@@ -54,7 +54,6 @@ void run_parts_in_turn(const Problem& problem, const Task& task, const Task* nex
 }  // namespace
 
 void forward(const Problem& problem, int threads) {
-  const RunTask prefill = prefill_for(problem);
   const ForwardSchedule schedule = schedule_forward(problem, direct_rows(problem), threads);
   const Index floats = partial_floats(problem), count = schedule.tasks.size();
   const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * floats]);

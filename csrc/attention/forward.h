@@ -9,7 +9,7 @@ namespace fac::FAC_ISA {
 using RunTask = void (*)(const Problem& problem, const Task& task, const Task* next, float* partials);
 
 // For tasks in which many rows meet each key.
-RunTask prefill_for(const Problem& problem);
+void prefill(const Problem& problem, const Task& task, const Task* next, float* partials);
 
 // For direct tasks, in which at most direct_rows(problem) do. That is 0 if the keys cannot be read in place.
 void decode(const Problem& problem, const Task& task, const Task* next, float* partials);
@@ -18,5 +18,5 @@ Index direct_rows(const Problem& problem);
 }  // namespace fac::FAC_ISA
 
 namespace fac::FAC_BASE {
-FAC_ISA::RunTask prefill_for(const Problem& problem);
+void prefill(const Problem& problem, const Task& task, const Task* next, float* partials);
 }  // namespace fac::FAC_BASE

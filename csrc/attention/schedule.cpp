@@ -148,6 +148,8 @@ double total_cost(const Problem& problem) {
   return cost * problem.heads_k();
 }
 
+ForwardSchedule::~ForwardSchedule() = default;
+
 ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int threads) {
   ForwardSchedule schedule;
   const double total = total_cost(problem);

@@ -24,6 +24,8 @@ struct Task {
 };
 
 struct ForwardSchedule {
+  ~ForwardSchedule();  // not inline, so that no instruction set has a copy
+
   std::vector<Task> tasks;   // the most expensive first
   std::vector<Task> shared;  // those whose parts are tasks of their own. Part i starts at partial + i * rows
   Index partial_rows = 0;

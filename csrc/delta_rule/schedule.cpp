@@ -18,6 +18,8 @@ std::vector<Index> longest_first(const DeltaProblem& problem) {
   return order;
 }
 
+Pieces::~Pieces() = default;
+
 Pieces::Pieces(const DeltaProblem& problem, int threads) {
   constexpr double kCostOfCutting = 1.6;  // the work on a sequence that is cut, against that on a whole one
   constexpr Index kPiecesPerThread = 4;

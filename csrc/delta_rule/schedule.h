@@ -23,6 +23,7 @@ struct Piece {
 // A sequence is one piece, unless it would keep a thread busy long after the others.
 struct Pieces {
   Pieces(const DeltaProblem& problem, int threads);
+  ~Pieces();  // not inline, so that no instruction set has a copy
 
   Index length;  // from cut to cut, in whole segments
   Index cuts = 0;

@@ -43,7 +43,8 @@ class Prefetcher {
   void add_keys(const Problem& problem, const Sequence& sequence, Index head_k, Range keys) {
     Slot slots[kMostTileKeys];
     problem.locate(sequence, keys, slots);
-    for (const Tensor x : {problem.k, problem.v}) {
+    for (const Tensor* stored : {&problem.k, &problem.v}) {
+      const Tensor x = *stored;  // a copy cannot be aliased by the list
       for (Index n = 0; n < keys.size(); ++n) add(x.at(slots[n].row, slots[n].token, head_k), prefetched_bytes(x));
     }
   }

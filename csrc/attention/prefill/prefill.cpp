@@ -4,7 +4,6 @@
 #include "attention/prefill/pass.h"
 
 namespace fac::FAC_ISA {
-namespace {
 
 // Multiply-adds for each row, below which FewKeysPass saves more than the 16-bit products would.
 constexpr Index kMostFloatWork = 6000;
@@ -29,11 +28,7 @@ void prefill(const Problem& problem, const Task& task, const Task* next, float* 
     if (FewKeysPass<float>::can_run(problem, task)) return FewKeysPass<float>::run(problem, task, next);
     return PrefillPass<float>::run(problem, task, next, partials);
   }
-  FAC_BASE::prefill_for(problem)(problem, task, next, partials);
+  FAC_BASE::prefill(problem, task, next, partials);
 }
-
-}  // namespace
-
-RunTask prefill_for(const Problem&) { return prefill; }
 
 }  // namespace fac::FAC_ISA

@@ -162,7 +162,7 @@ def run_out_of_memory():
     # The outputs are small, and each thread's working memory is 256 MiB or more.
     one = torch.ones(())
     with pytest.raises(MemoryError):
-        flash_attn_func(one.expand(2, 1, 2**13, 2**13), one.expand(2, 9, 1, 2**13), one.expand(2, 9, 1, 1))
+        flash_attn_func(one.expand(2, 1, 2**13, 2**13), one.expand(2, 200, 1, 2**13), one.expand(2, 200, 1, 1))
     wide, gate = one.expand(1, 2, 2, 2**13), one.expand(1, 2, 2)
     with pytest.raises(MemoryError):
         chunk_gated_delta_rule(wide, wide, wide, -gate, gate)
