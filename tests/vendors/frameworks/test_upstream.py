@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(os.environ["FLASH_ATTN_SOURCE"]) / "flash_attn"
+FROM_EARLIER_RELEASES = {"__init__": [("pos_idx_in_fp32", True)]}  # of RotaryEmbedding
 
 
 def upstream_parameters(function):
@@ -37,4 +38,4 @@ def test_names_and_signatures(name, count):
     assert len(compared) == count
     for key, (function, node) in compared.items():
         parameters = [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
-        assert parameters == upstream_parameters(node), key
+        assert parameters == upstream_parameters(node) + FROM_EARLIER_RELEASES.get(key, []), key
