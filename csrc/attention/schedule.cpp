@@ -64,9 +64,10 @@ Index parts_of(const Problem& problem, const Sequence& sequence, bool direct) {
   if (keys.size() <= part_step(direct) || queries.size() * problem.group() > kMostDividedRows) return 1;
   const Index most = std::min(kMostParts, keys.size() / part_step(direct));
   if (problem.num_splits > 1) return std::min(problem.num_splits, most);  // 1 is FA3's default, and would idle threads
-  const double seen = keys_seen(problem, sequence, queries), least_keys = direct ? 384 : 1024;
+  const double seen = keys_seen(problem, sequence, queries);
+  const auto least_keys = [direct](Index parts) { return !direct ? 1024 : parts == 2 ? 384 : 768; };
   Index parts = 1;
-  while (2 * parts <= most && seen >= 2 * parts * least_keys) parts *= 2;
+  while (2 * parts <= most && seen >= 2 * parts * least_keys(2 * parts)) parts *= 2;
   return parts;
 }
 
