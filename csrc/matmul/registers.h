@@ -23,12 +23,13 @@ FAC_INLINE void add_outer_product(Sum (&sums)[Rows][Columns], Left left, Right r
       FAC_UNROLL
       for (int h = 0; h < kHeld; ++h) sum(h) = multiply_add(streamed, held[h], sum(h));
     } else {
-      // The products go first, or the additions would take the ports that multiply.
+      // The products go first, or the additions would take the ports that multiply. The sums wrap, as those of the
+      // fused instruction do: lanes that the caller ignores may hold anything.
       Sum products[kHeld];
       FAC_UNROLL
       for (int h = 0; h < kHeld; ++h) keep_in_order(products[h] = multiply_pairs(streamed, held[h]));
       FAC_UNROLL
-      for (int h = 0; h < kHeld; ++h) keep_in_order(sum(h) += products[h]);
+      for (int h = 0; h < kHeld; ++h) keep_in_order(sum(h) = Ints(Words(sum(h)) + Words(products[h])));
     }
   }
 }

@@ -12,7 +12,6 @@
 #define FAC_EMULATED_AVX512
 
 #include <simde/x86/avx512/dpbf16.h>
-#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
@@ -65,7 +64,10 @@ FAC_EMULATED __m512i broadcast_i32x4(__m128i a) {
 }
 
 FAC_EMULATED __m512i madd_epi16(__m512i a, __m512i b) { return simde_mm512_madd_epi16(a, b); }
-FAC_EMULATED __m512i dpwssd_epi32(__m512i sum, __m512i a, __m512i b) { return simde_mm512_dpwssd_epi32(sum, a, b); }
+FAC_EMULATED __m512i dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  using Words = uint32_t __attribute__((vector_size(64)));  // the sums wrap
+  return __m512i(Words(sum) + Words(madd_epi16(a, b)));
+}
 
 FAC_EMULATED __m512i cvtepu16_epi32(__m256i a) {
   const Parts<__m256i, __m128i> in{.whole = a};
