@@ -16,9 +16,12 @@ def test_the_cases_set_every_field_of_a_request(monkeypatch):
     for case in CASES.values():
         call, kwargs = prepare(case, torch.float32, backward=case.differentiable)
         fa.explain(call.fn, **kwargs, backend="vanilla")
-    for field, default in Request._field_defaults.items():
-        values = [getattr(request, field) for request in requests]
-        assert any(torch.is_tensor(value) or value != default for value in values), field
+    unset = {
+        field
+        for field, default in Request._field_defaults.items()
+        if not any(torch.is_tensor(value := getattr(request, field)) or value != default for request in requests)
+    }
+    assert unset == {"fp8_q"}  # a hint, whose calls have a dtype of their own and are in test_dialects.py
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("no-")])
