@@ -174,7 +174,10 @@ NB_MODULE(_kernels, module) {
   module.def("builds_agree", [](std::string_view one, std::string_view other) {
     return builds_agree(kernels_named(one), kernels_named(other));
   });
-  module.def("share_openmp_pool", [](uintptr_t address) { share_openmp_pool(reinterpret_cast<void*>(address)); });
+  module.def("share_pool", [](uintptr_t torch_parallel_for, uintptr_t gomp_parallel) {
+    share_pool(reinterpret_cast<TorchParallelFor>(torch_parallel_for), reinterpret_cast<GompParallel>(gomp_parallel));
+  });
+  module.def("shares_pool", shares_pool);
   module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg().none(), nb::arg().none());
   module.def("backward", backward);

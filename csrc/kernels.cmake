@@ -18,7 +18,9 @@ set(SHARED_SOURCES
   attention/tiles.cpp
   delta_rule/schedule.cpp
   runtime/dispatch.cpp
+  runtime/pool.cpp
   runtime/processor.cpp
+  runtime/scratch.cpp
   runtime/self_check.cpp
   runtime/threads.cpp
 )

@@ -6,6 +6,7 @@
 
 #include "delta_rule/gradients.h"
 #include "runtime/entries.h"
+#include "runtime/threads.h"
 
 namespace fac::FAC_ISA {
 namespace {

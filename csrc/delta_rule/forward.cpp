@@ -2,6 +2,7 @@
 #include "delta_rule/scan.h"
 #include "delta_rule/steps.h"
 #include "runtime/entries.h"
+#include "runtime/threads.h"
 
 namespace fac::FAC_ISA {
 namespace {

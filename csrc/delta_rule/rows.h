@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "runtime/threads.h"
+#include "runtime/scratch.h"
 #include "simd/vec.h"
 
 namespace fac::FAC_ISA {

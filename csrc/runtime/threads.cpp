@@ -1,15 +1,11 @@
 #include "runtime/threads.h"
 
-#include <algorithm>
 #include <atomic>
 #include <exception>
-#include <memory>
-#include <new>
-#include <system_error>
-#include <thread>
-#include <vector>
 
-#if defined(__unix__) || defined(__APPLE__)
+#include "runtime/pool.h"
+
+#ifndef _WIN32
 #include <pthread.h>
 #endif
 #ifdef __x86_64__
@@ -19,15 +15,31 @@
 namespace fac {
 namespace {
 
-using GompParallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
-std::atomic<GompParallel> openmp{nullptr};
+std::atomic<TorchParallelFor> torch_pool{nullptr};
+std::atomic<GompParallel> openmp_pool{nullptr};
+
+#ifndef _WIN32
+// A forked child inherits the pools, but not their threads.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  share_pool(nullptr, nullptr);
+  abandon_pool();
+});
+#endif
 
 // Softmax weights underflow all the time, and some processors take a hundred cycles over a denormal.
 struct FlushDenormals {
-#ifdef __x86_64__
+#if defined(__x86_64__)
   const unsigned saved = _mm_getcsr();
   FlushDenormals() { _mm_setcsr(saved | 0x8040); }
   ~FlushDenormals() { _mm_setcsr(saved); }
+#elif defined(__aarch64__)
+  uint64_t saved;
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved));
+    set(saved | 1 << 24);  // FZ, which leaves fp16 alone
+  }
+  ~FlushDenormals() { set(saved); }
+  static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
 #endif
 };
 
@@ -50,77 +62,28 @@ struct Job {
   }
 };
 
-void work_on_new_threads(Job& job, Index threads) {
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    while (--threads > 0) helpers.emplace_back(Job::work, &job);
-  } catch (const std::exception&) {
-    // The threads that did start share all the work.
-  }
-  Job::work(&job);
-  for (std::thread& helper : helpers) helper.join();
-}
-
 }  // namespace
 
-void share_openmp_pool(void* gomp_parallel) {
-  openmp = reinterpret_cast<GompParallel>(gomp_parallel);
-#if defined(__unix__) || defined(__APPLE__)
-  pthread_atfork(nullptr, nullptr, [] { openmp = nullptr; });  // the child inherits the pool, but not its threads
-#endif
+void share_pool(TorchParallelFor torch_parallel_for, GompParallel gomp_parallel) {
+  torch_pool = torch_parallel_for;
+  openmp_pool = gomp_parallel;
 }
+
+bool shares_pool() { return torch_pool || openmp_pool; }
 
 void parallel_for(Index count, int threads, void (*run)(const void*, Index), const void* task) {
   Job job{count, run, task};
   if (threads <= 1 || count <= 1) {
     Job::work(&job);
-  } else if (const GompParallel parallel = openmp) {
+  } else if (const TorchParallelFor parallel = torch_pool) {
+    const auto work = [](int64_t, int64_t, void* job) { Job::work(job); };
+    if (parallel(0, threads, 1, work, &job) != 0) Job::work(&job);  // PyTorch could not start its threads
+  } else if (const GompParallel parallel = openmp_pool) {
     parallel(Job::work, &job, threads, 0);  // always the whole team: resizing it ends and starts threads
   } else {
-    work_on_new_threads(job, std::min<Index>(threads, count));
+    run_on_pool(Job::work, &job, std::min<Index>(threads, count));
   }
   if (job.error) std::rethrow_exception(job.error);
-}
-
-// The nth array that a task takes reuses the nth allocation of the task before it.
-struct Scratch::Arena {
-  static constexpr std::align_val_t kAlignment{64};
-  static constexpr std::size_t kMostKept = 16 << 20;
-  struct Free {
-    void operator()(void* memory) const { operator delete(memory, kAlignment); }
-  };
-  struct Block {
-    std::unique_ptr<void, Free> memory;
-    std::size_t bytes = 0;
-  };
-  std::vector<Block> blocks;
-  std::size_t taken = 0, bytes = 0;
-};
-
-Scratch::Scratch()
-    : arena_([]() -> Arena& {
-        thread_local Arena arena;
-        return arena;
-      }()) {}
-
-Scratch::~Scratch() {
-  arena_.taken = 0;
-#ifndef __SANITIZE_ADDRESS__  // which needs every array at its exact size
-  if (arena_.bytes <= Arena::kMostKept) return;
-#endif
-  arena_ = {};
-}
-
-void* Scratch::take_bytes(std::size_t bytes) {
-  if (arena_.taken == arena_.blocks.size()) arena_.blocks.emplace_back();
-  Arena::Block& block = arena_.blocks[arena_.taken++];
-  if (block.bytes < bytes) {
-    block.memory.reset(operator new(bytes, Arena::kAlignment));
-    arena_.bytes += bytes - block.bytes;
-    block.bytes = bytes;
-  }
-  return block.memory.get();
 }
 
 }  // namespace fac

@@ -1,4 +1,4 @@
-// Running tasks on several threads, and each thread's working memory.
+// Running tasks on several threads.
 #pragma once
 
 #include "runtime/tensor.h"
@@ -6,7 +6,7 @@
 namespace fac {
 
 // Calls task(0) to task(count - 1), handing them out in order, and then rethrows the first exception.
-// On x86, denormals count as zero inside a task.
+// Denormals count as zero inside a task.
 void parallel_for(Index count, int threads, void (*run)(const void* task, Index), const void* task);
 
 template <class Task>
@@ -15,26 +15,13 @@ FAC_INLINE void parallel_for(Index count, int threads, const Task& task) {
       count, threads, [](const void* task, Index i) { (*static_cast<const Task*>(task))(i); }, &task);
 }
 
-// Run on the OpenMP pool that PyTorch has loaded, given the address of its GOMP_parallel. A pool of our own would
-// compete with that one's spinning threads. Without it, and after a fork, each call starts threads of its own.
-void share_openmp_pool(void* gomp_parallel);
+using TorchParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void*),
+                                     void*);
+using GompParallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
 
-// Uninitialised, 64-byte aligned arrays that last as long as this object. A thread may have one Scratch at a time.
-class Scratch {
- public:
-  Scratch();
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-
-  template <class T>
-  FAC_INLINE T* take(Index count) {
-    return static_cast<T*>(take_bytes(count * sizeof(T)));
-  }
-
- private:
-  void* take_bytes(std::size_t bytes);
-  struct Arena;
-  Arena& arena_;
-};
+// Run on PyTorch's threads, which would otherwise spin on the cores that ours need. The first way in that is not null
+// serves. With neither, and after a fork, the pool in pool.h does.
+void share_pool(TorchParallelFor torch_parallel_for, GompParallel gomp_parallel);
+bool shares_pool();
 
 }  // namespace fac

@@ -6,6 +6,7 @@
 #include "attention/scores.h"
 #include "attention/tiles.h"
 #include "matmul/registers.h"
+#include "runtime/threads.h"
 
 namespace fac::FAC_ISA {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/backward/schedule.h"
-#include "runtime/threads.h"
+#include "runtime/scratch.h"
 
 namespace fac {
 

@@ -3,7 +3,7 @@
 
 #include "attention/decode/products.h"
 #include "attention/schedule.h"
-#include "runtime/threads.h"
+#include "runtime/scratch.h"
 #include "simd/formats.h"
 
 namespace fac::FAC_ISA {

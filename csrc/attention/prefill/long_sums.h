@@ -8,7 +8,7 @@
 
 #include "attention/prefill/block.h"
 #include "attention/schedule.h"
-#include "runtime/threads.h"
+#include "runtime/scratch.h"
 
 namespace fac::FAC_ISA {
 

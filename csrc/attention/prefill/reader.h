@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/prefill/block.h"
-#include "runtime/threads.h"
+#include "runtime/scratch.h"
 #include "simd/pairs.h"
 
 namespace fac::FAC_ISA {

@@ -54,6 +54,7 @@ def _device_name(device: torch.device) -> str:
     if device.type == "cpu":
         parts = [platform.machine(), f"threads: {torch.get_num_threads()}"]
         if choices := cpu.instruction_sets():
+            parts.append("thread pool: " + ("PyTorch's" if cpu.shares_thread_pool() else "our own"))
             parts.append(f"instruction set: {cpu.instruction_set()} (of {', '.join(choices)})")
         return ", ".join(parts)
     if device.type == "mps":

@@ -1,10 +1,6 @@
-"""The CPU kernels among Python threads, after a fork, on huge tensors and without memory."""
+"""The CPU kernels on huge tensors and without memory."""
 
 import math
-import multiprocessing
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,85 +10,14 @@ from flash_attn_compat import flash_attn_func, flash_attn_with_kvcache
 from flash_attn_compat.backends import cpu
 from flash_attn_compat.core.attention.request import Request
 from flash_attn_compat.linear import chunk_gated_delta_rule
-from tests.support import attention as conformance
 from tests.support import delta_rule as linear
-from tests.support.attention import CASES
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork, /proc and RLIMIT_AS")
+from .jobs import assert_succeeds_in_child, attention_job, bits, delta_rule_job, linux_only
 
 
 @pytest.fixture(autouse=True)
 def two_threads(threads):
     threads(2)
-
-
-def attention_job(name, backward):
-    call, kwargs = conformance.prepare(CASES[name], torch.float32, backward=backward, lse=False)
-
-    def job():
-        out = call.fn(**kwargs, backend="cpu")
-        return [out, *torch.autograd.grad(out, [kwargs[x] for x in "qkv"], out)] if backward else [out]
-
-    return job
-
-
-def delta_rule_job():
-    kwargs = linear.prepare(linear.Case("job", initial_state=True))
-    return lambda: chunk_gated_delta_rule(**kwargs, output_final_state=True, backend="cpu")
-
-
-def bits(tensors):
-    return [x.detach().numpy().tobytes() for x in tensors]
-
-
-def assert_succeeds_in_child(start_method, target):
-    child = multiprocessing.get_context(start_method).Process(target=target)
-    child.start()
-    child.join(120)
-    status = child.exitcode
-    child.kill()
-    assert status == 0, "the child hangs" if status is None else "the child failed"
-
-
-def test_python_threads_get_the_same_bits():
-    jobs = [attention_job(name, True) for name in ("causal", "varlen-causal", "indices-causal")]
-    jobs += [attention_job(name, False) for name in ("decode-split", "prefill-int4")] + [delta_rule_job()]
-    alone = [bits(job()) for job in jobs]
-    with ThreadPoolExecutor(5, initializer=torch.set_num_threads, initargs=(2,)) as pool:
-        assert list(pool.map(lambda job: bits(job()), jobs * 8)) == alone * 8
-
-
-@linux_only
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_does_not_wait_for_its_parents_threads():
-    jobs = [attention_job("causal", False), attention_job("decode-split", False), delta_rule_job()]
-    torch.ones(1 << 20).exp()  # PyTorch's OpenMP pool is now running
-    expected = [bits(job()) for job in jobs]
-
-    def child():
-        assert torch.get_num_threads() == 2
-        assert [bits(job()) for job in jobs] == expected
-        torch.set_num_threads(1)  # PyTorch's own operators need this after a fork
-        conformance.run(CASES["causal"], "cpu", torch.float32, may_decline=False)
-
-    assert_succeeds_in_child("fork", child)
-    assert [bits(job()) for job in jobs] == expected
-
-
-FIRST_CALL_IN_CHILD = """
-import os, signal, torch, flash_attn_compat
-torch.set_num_threads(2)
-x = torch.zeros(1, 512, 4, 64).exp()
-if os.fork() == 0:
-    signal.alarm(60)
-    os._exit(int(abs(flash_attn_compat.flash_attn_func(x, x, x).numpy() - 1).max() > 1e-5))
-assert os.wait()[1] == 0
-"""
-
-
-@linux_only
-def test_the_first_call_may_come_after_the_fork():
-    subprocess.run([sys.executable, "-c", FIRST_CALL_IN_CHILD], check=True)
 
 
 @pytest.fixture

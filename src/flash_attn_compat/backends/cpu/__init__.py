@@ -1,6 +1,21 @@
 """Our C++ vector kernels. Their source is in csrc."""
 
 from .attention import BACKEND
-from .extension import instruction_set, instruction_sets, peak_gflops, read_bandwidth, use_instruction_set
+from .extension import (
+    instruction_set,
+    instruction_sets,
+    peak_gflops,
+    read_bandwidth,
+    shares_thread_pool,
+    use_instruction_set,
+)
 
-__all__ = ["BACKEND", "instruction_set", "instruction_sets", "peak_gflops", "read_bandwidth", "use_instruction_set"]
+__all__ = [
+    "BACKEND",
+    "instruction_set",
+    "instruction_sets",
+    "peak_gflops",
+    "read_bandwidth",
+    "shares_thread_pool",
+    "use_instruction_set",
+]

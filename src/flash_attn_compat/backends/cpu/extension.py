@@ -1,6 +1,5 @@
 """Loading the C++ extension, and choosing among its instruction sets."""
 
-import ctypes
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...core.dispatch.torch_private import library_path
+from . import thread_pool
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_ISA"
 
@@ -22,10 +21,7 @@ try:
 except ImportError as error:
     load_error = f"its C++ extension is missing ({error}); install GCC or Clang, then reinstall flash_attn_compat"
 else:
-    # Looking the symbol up through PyTorch's own module finds the OpenMP runtime that it uses, and loads no other.
-    _parallel = getattr(ctypes.CDLL(library_path), "GOMP_parallel", None) if library_path else None
-    if _parallel is not None:
-        kernels.share_openmp_pool(ctypes.cast(_parallel, ctypes.c_void_p).value)
+    thread_pool.choose(kernels)
 
 _chosen = ""
 
@@ -53,6 +49,11 @@ def use_instruction_set(name: str) -> Iterator[None]:
         yield
     finally:
         _chosen = before
+
+
+def shares_thread_pool() -> bool:
+    """Whether the kernels run on PyTorch's threads, and not on a pool of their own."""
+    return kernels.shares_pool()
 
 
 def significant_bits(dtype: torch.dtype) -> int:

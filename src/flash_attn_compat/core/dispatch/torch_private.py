@@ -38,7 +38,7 @@ is_zero_tensor = _find("Tensor._is_zerotensor", lambda x: x.is_cpu and x.numel()
 # With no profiler running, the public class still takes as long as a small kernel.
 profiler_range: Callable[[str], AbstractContextManager[Any]]
 profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
-# The OpenMP runtime that PyTorch uses is found through this library. Without it, the kernel starts its own threads.
+# PyTorch's thread pool is found through this library. Without it, the CPU kernels use a pool of their own.
 library_path: str | None = _find("_C.__file__", None)
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
