@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/backends.md from the backends' declarations: `python scripts/backend_tables.py`."""
+"""Rewrite the manual's generated tables from the backends' declarations: `python scripts/backend_tables.py`."""
 
 import re
 import sys
@@ -9,8 +9,18 @@ from flash_attn_compat.core.checks import FLOATS
 from flash_attn_compat.core.delta_rule.op import DELTA_RULE
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "backends.md"
+PAGES = [ROOT / "docs" / "backends.md", ROOT / "docs" / "tested.md"]
 OPS = {"attention": ATTENTION, "delta rule": DELTA_RULE}
+MAKE_TARGETS = {
+    "flash_attn": "test-flash",
+    "tilelang": "test-tilelang",
+    "npu": "test-npu",
+    "cpu": "test test-builds",
+    "torch": "test",
+    "triton": "test-triton",
+    "vanilla": "test",
+    "fla": "test-fla",
+}
 COLUMNS = [
     "T4",
     "A100",
@@ -30,7 +40,7 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def tables(family, features):
+def support(family, features):
     def marks(title, has):
         return [title, *("yes" if has(backend) else "" for backend in family)]
 
@@ -39,9 +49,16 @@ def tables(family, features):
         *(marks(str(dtype).removeprefix("torch."), lambda b, dtype=dtype: dtype in b.dtypes) for dtype in FLOATS),
         *(marks(feature.title, lambda b, name=name: name in b.features) for name, feature in features.items()),
     ]
-    names = [f"`{backend.name}`" for backend in family]
-    evidence = zip(names, (backend.verified for backend in family), strict=True)
-    return f"{table(['', *names], rows)}\n\n{table(['Backend', 'How it was verified'], evidence)}"
+    return table(["", *(f"`{backend.name}`" for backend in family)], rows)
+
+
+def evidence():
+    rows = [
+        [f"`{backend.name}`", title, backend.verified, f"`make {MAKE_TARGETS[backend.name]}`"]
+        for title, op in OPS.items()
+        for backend in op.backends
+    ]
+    return table(["Backend", "Operator", "What has run", "To repeat it"], rows)
 
 
 def kernels():
@@ -60,11 +77,14 @@ def updated(page):
     def section(match):
         if match[2] == "kernels":
             return f"{match[1]}\n{kernels()}\n{match[3]}"
+        if match[2] == "evidence":
+            return f"{match[1]}\n{evidence()}\n{match[3]}"
         op = OPS[match[2]]
-        return f"{match[1]}\n{tables(op.backends, op.reference.all_features)}\n{match[3]}"
+        return f"{match[1]}\n{support(op.backends, op.reference.all_features)}\n{match[3]}"
 
     return re.sub(r"(<!-- generated: (.+?) -->).*?(<!-- end -->)", section, page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(updated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(updated(page.read_text(encoding="utf-8")), encoding="utf-8")
