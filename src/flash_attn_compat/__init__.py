@@ -1,6 +1,6 @@
 """flash-attn's API on every device."""
 
-from . import backends  # noqa: F401  It hands the operators their backends.
+from . import backends  # noqa: F401  Importing it registers the backends with the core.
 from .core.dispatch.router import explain, use_backend
 from .diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (

@@ -55,7 +55,7 @@ def flash_attn_func(
     """Attention of q (batch, seqlen_q, heads, head_dim) over k and v (batch, seqlen_k, heads_k, head_dim).
 
     `qv` is a second query, scored against v. The descales, (batch, heads_k), multiply q, k and v. With
-    `attention_chunk`, a query sees only the chunk of keys that holds its diagonal. fp8 input gives bf16 output.
+    `attention_chunk`, a query sees only the chunk of keys that holds its own position. fp8 input gives bf16 output.
 
     Returns the output, or (out, softmax_lse) with `return_attn_probs`.
     """

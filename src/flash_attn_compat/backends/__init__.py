@@ -1,4 +1,4 @@
-"""Hands each operator its backends, in the router's order of preference. No vendor's package is imported yet."""
+"""Registers each operator's backends, in the router's order of preference. No vendor's package is imported yet."""
 
 from importlib import import_module
 from typing import Any

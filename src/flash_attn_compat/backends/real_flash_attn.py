@@ -19,7 +19,7 @@ def import_real(name: str) -> ModuleType:
         for finder in aliases:
             stack.enter_context(finder.suspended())
         module = import_module(name)
-    # Someone put us into sys.modules by hand, or this very import made the placeholder start the alias.
+    # The program put us into sys.modules itself, or this very import made the placeholder start the alias.
     if module.__name__.partition(".")[0] == "flash_attn_compat" or _is_alias(module.__loader__):
         raise ModuleNotFoundError(f"{name} is flash_attn_compat under another name", name=name)
     return module

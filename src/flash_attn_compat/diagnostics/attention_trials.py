@@ -79,7 +79,7 @@ def _trial(features: frozenset[str], request: Request) -> Iterator[Measurement]:
 
 
 def _append(request: Request) -> Any:
-    """The same call, with each sequence's last token taken out of the cache and handed over as new."""
+    """The same call, with each sequence's last token taken out of the cache and passed as a new one."""
     assert request.seqused_k is not None
     before = request.seqused_k - 1
     places: Any = torch.arange(request.batch, device=before.device), before.long()

@@ -13,7 +13,7 @@ from ..core.attention.request import Request, Result
 from ..core.attention.sequences import read_offsets, sequences
 from ..core.delta_rule import request as delta_rule
 
-# The error allowed, as a share of the size of the values. For the 16-bit types it is eight roundings.
+# The error allowed, relative to the size of the values. For the 16-bit types it is eight roundings.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 _SCORE_ROUNDINGS = 16  # a score's error grows with its size, and passes into the weights
 _MOST_SHARE = 0.04  # however large the scores are
@@ -78,7 +78,7 @@ def first_mismatch(request: Any, got: Any, want: Any, tolerance: float | None = 
 
 
 class _Rows:
-    """A tensor of (..., head, channel) beside the reference's. A row may be off by `share` of its largest value."""
+    """A tensor of (..., head, channel) beside the reference's. `share` is a row's relative tolerance."""
 
     def __init__(self, name: str, got: Tensor, want: Tensor, share: Tensor | float) -> None:
         self.name, self.got, self.want = name, got, want

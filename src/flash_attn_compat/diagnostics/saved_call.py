@@ -18,7 +18,7 @@ from .comparison import check_indices
 FORMAT = "flash_attn_compat.call"
 VERSION = 1
 _OPS: dict[str | None, Op[Any, Any, Any]] = {None: ATTENTION, "delta_rule": DELTA_RULE}  # by the metadata's `operator`
-_NOT_SAVED = ("dialect", "fp8_q")  # they word errors and choose kernels, and do not change what a call means
+_NOT_SAVED = ("dialect", "fp8_q")  # they affect only error messages and the choice of kernel
 
 
 class SavedCall(NamedTuple):

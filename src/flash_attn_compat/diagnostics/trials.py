@@ -9,13 +9,13 @@ from torch import Tensor
 from . import comparison
 from .comparison import moved
 
-# Tighter than verify mode's in bf16, since these inputs are tame and gradients get twice as much.
+# Tighter than verify mode's in bf16, since these inputs have no outliers. Gradients get twice this tolerance.
 TOLERANCE = comparison.TOLERANCE | {torch.bfloat16: 2**-6}
 GRADIENT_FACTOR = 2
 
 
 class Declined(Exception):
-    """The backend serves no call with the feature. Of its reasons for each call, the message keeps the fewest."""
+    """The backend serves no call with the feature. The message is its shortest list of reasons."""
 
     def __init__(self, refusals: list[list[str]]) -> None:
         fewest = min(refusals, key=len)
@@ -40,7 +40,7 @@ def leaves(request: Any, names: tuple[str, ...], device: torch.device | str, dty
 
 
 def gradients(request: Any, names: tuple[str, ...], outputs: list[Tensor]) -> dict[str, Tensor]:
-    """Of one fixed random mix of the outputs, whose weights every dtype holds exactly."""
+    """The gradients of a fixed random combination of the outputs, whose weights every dtype holds exactly."""
     generator = torch.Generator().manual_seed(1)
     weights = [(torch.randint(-6, 9, x.shape, generator=generator) / 4).to(x) for x in outputs]
     inputs = {f"d{name}": x for name in names if (x := getattr(request, name)) is not None}

@@ -90,7 +90,7 @@ def verify(save: str | os.PathLike[str] | None = None, *, tolerance: float | Non
     The first call that disagrees, or whose output is not finite, raises VerificationError.
 
     save: a file, or a folder, to write that call to, for `python -m flash_attn_compat replay`.
-    tolerance: the error allowed, as a share of the size of the output's row. By default it follows the dtype.
+    tolerance: the error allowed, as a fraction of the largest value in a row. By default it follows the dtype.
     """
     verifier = Verifier(save, tolerance)
     interceptors.append(verifier)

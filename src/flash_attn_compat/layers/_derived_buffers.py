@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 
 class DerivedBuffers(nn.Module):
-    """Keeps the buffers named in `_derived` right through `to_empty`, casts, and loading on the meta device.
+    """Keeps the buffers named in `_derived` correct through `to_empty`, casts, and loading on the meta device.
 
     Loaders give such buffers uninitialised memory and expect the model to fill it, and a cast to half precision rounds
-    them for good. Values that the caller has put in a buffer are kept.
+    them permanently. Values that the caller has put in a buffer are kept.
     """
 
     _derived: tuple[str, ...] = ()

@@ -191,7 +191,7 @@ class RotaryEmbedding(DerivedBuffers):
         return self._compute_inv_freq(device)
 
     def _precise(self, name: str, device: torch.device | None) -> Tensor:
-        """Mixed-precision wrappers round buffers behind the module's back, and angles need all of fp32."""
+        """Mixed-precision wrappers round buffers without telling the module, and angles need all of fp32."""
         values = self._values(name, device)
         return self._derive(name, device) if self.pos_idx_in_fp32 and values.element_size() < 4 else values
 

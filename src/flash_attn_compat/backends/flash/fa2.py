@@ -183,7 +183,7 @@ def _is_cached(facts: Facts) -> bool:
 
 
 def _key_bound(call: AnyCall) -> int:
-    """What FA2 compares a window with. A varlen call names its own, and one that covers the queries is safe."""
+    """The length that FA2 compares a window with. In a varlen call we choose it, and it must cover the queries."""
     return call.capacity if call.cu_seqlens_q is None else max(call.seqlen_k, call.seqlen_q)
 
 

@@ -98,7 +98,7 @@ class FA3(Generation):
         if request.fp8_q:
             q = q.to(_FP8)
             k_descale, v_descale = (x if x is None else x.float() for x in (request.qk_descale, request.v_descale))
-        # Splitting the keys pays in decoding. 0 leaves the number to FA3.
+        # Splitting the keys speeds up decoding. 0 lets FA3 choose the number of splits.
         decoding = request.from_cache or request.block_table is not None
         splits = 1 if "SPLIT" in self.package.disabled else min(request.num_splits, _MAX_SPLITS) or int(not decoding)
         output = {"out_" if "out_" in self.package.parameters["forward"] else "out": self.zeroed_output(request)}

@@ -24,7 +24,7 @@ class FA4(Generation):
 
     @staticmethod
     def load() -> Package:
-        # FA2 ships an early flash_attn.cute of its own, so the module proves nothing.
+        # FA2 ships an early flash_attn.cute of its own, so finding that module does not mean that FA4 is there.
         if (installed := vendor.real_version("flash-attn-4")) is None:
             raise Unusable(NOT_INSTALLED)
         if (version := Version(installed)) < _OLDEST:
@@ -73,7 +73,7 @@ class FA4(Generation):
         sinks = request.s_aux
         if sinks is not None and sinks.dtype is torch.float64:
             sinks = sinks.float()
-        # Splitting the keys pays in decoding. 0 leaves the number to FA4, which allows few that a caller might name.
+        # Splitting the keys speeds up decoding. FA4 rejects most explicit numbers of splits, and 0 lets it choose.
         decoding = request.from_cache or request.block_table is not None
         splits = 0 if decoding and request.num_splits != 1 and self.gpu.arch // 10 in _BLACKWELL else 1
         out, lse, *_ = self.package.call(

@@ -1,7 +1,7 @@
 """The gated delta rule as a chain of flash-linear-attention-npu's operators, forward and backward.
 
 The chain gives no gradient through a state. So states, and the borders of packed sequences, become tokens:
-- A token whose g is RESET forgets all before it.
+- A token whose g is RESET clears the state.
 - K tokens with the unit vectors as keys, and a state's rows as values, write that state.
 - K tokens with the unit vectors as queries, and a beta of 0, read it.
 """

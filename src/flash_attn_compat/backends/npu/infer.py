@@ -1,4 +1,4 @@
-"""Decode and paged attention on npu_fused_infer_attention_score, which reads the cache where it lies."""
+"""Decode and paged attention on npu_fused_infer_attention_score, which reads the cache in place."""
 
 from typing import Any
 
@@ -89,7 +89,7 @@ def _scales_cost_more(batch: Batch) -> bool:
 
 
 def _groups(request: Request, live: Live) -> list[Live]:
-    """Queries are padded to one length. Where that would waste much, sequences of like length share a call."""
+    """Queries are padded to one length. Where that would waste much, sequences of similar length share a call."""
     if not request.page_size or not _pads_much(len(live), live):
         return [live]
     return grouped(live, lambda s: s.seqlen_q.bit_length() // 2)

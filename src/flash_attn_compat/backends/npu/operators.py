@@ -1,4 +1,4 @@
-"""npu_fusion_attention and its gradient, with one spelling for both versions, and the mask that the operators share."""
+"""npu_fusion_attention and its gradient, with one signature for both versions, and their shared mask."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +19,12 @@ FULL_MASK, CAUSAL, BAND = 1, 3, 4  # sparse_mode. Both of the last two align to 
 
 @cache
 def compressed_mask(device: torch.device) -> Tensor:
-    """Stands for a causal or band mask of any size. True hides a key."""
+    """The fixed mask that the operators take for a causal or band mask of any size. True hides a key."""
     return upload(torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1), device)
 
 
 def mask_options(request: Request, live: Live) -> dict[str, Any]:
-    """The window of trimmed sequences. The operators take -1 for an offset, so an open side gets a length."""
+    """The window of trimmed sequences. The operators read -1 as an offset, so an unbounded side becomes a length."""
     seqlen_q, seqlen_k = longest(live)
     left, right = request.window_left, request.window_right
     open_left, open_right = not 0 <= left < seqlen_k - 1, not 0 <= right < seqlen_q - 1

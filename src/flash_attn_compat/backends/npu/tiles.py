@@ -1,4 +1,4 @@
-"""Masks that no operator knows, spelled out for npu_fusion_attention in pieces of bounded size.
+"""Masks that no operator has built in, passed to npu_fusion_attention as explicit tensors of bounded size.
 
 A tile is a run of one sequence's queries, with the keys that they may see gathered next to them. One call takes a batch
 of tiles. Axes: n (tile), h (head), q (query), k (key) and d (channel).
@@ -158,7 +158,7 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     if request.page_size:
         rows = rows.clamp(0, len(request.k) - 1)  # a page that no query sees may have been freed
     index = torch.broadcast_tensors(rows, slots, torch.arange(request.heads_k, device=device)[:, None])
-    k, v = (x.masked_fill_(~seen, 0) for x in read_keys(request, index, dtype))  # what nobody sees may hold NaN
+    k, v = (x.masked_fill_(~seen, 0) for x in read_keys(request, index, dtype))  # unseen keys may hold NaN
     stacked = request.heads // request.heads_k if height == 1 else 1  # a matrix unit needs rows
     q = _heads_first(flat(request.q)[tokens[:, 0, :, 0]], stacked).to(dtype)
 

@@ -1,7 +1,7 @@
 """Moving tokens between the caller's layouts and the operators' own.
 
-The operators reject empty sequences and rows that see no key, or leave their results undefined. They are never shown
-any. Results travel flat, as (token, head, ...) over all of q's leading axes.
+The operators reject empty sequences and rows that see no key, or leave their results undefined. So they never get
+any. Results are passed around flat, as (token, head, ...) over all of q's leading axes.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -95,13 +95,13 @@ def flat(x: Tensor) -> Tensor:
 
 
 def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
-    """The live keys and values end to end, (token, head, d) in q's dtype. A view where they already lie so."""
+    """The live keys and values end to end, (token, head, d) in q's dtype. A view if they are stored that way."""
     request, host, live = batch
     plain = request.block_table is None and request.k_scale is None and request.v_scale is None
     if plain and (not is_cached(request) or (request.k.is_contiguous() and request.v.is_contiguous())):
         index = key_index(request, live)
         return flat(request.k)[index], flat(request.v)[index]
-    # A cache is indexed where it lies, since flattening a strided one would copy all of it.
+    # A cache is indexed in place, since flattening a strided one would copy all of it.
     run, place = spread(s.seqlen_k for s in live.values())
     rows, starts = torch.tensor([(s.k_row, s.k_start) for s in live.values()], device="cpu")[run].unbind(1)
     rows_and_slots: Any = key_slots(host, rows, starts + place)
@@ -146,7 +146,7 @@ class Saved(NamedTuple):
     dout: Tensor
 
     def without(self, empty: Tensor) -> "Saved":
-        """Give the rows marked in `empty` (..., head) no weight on any key, whatever the operator shows them."""
+        """Give the rows marked in `empty` (..., head) no weight on any key, whatever mask the operator gets for them."""
         out, dout = (x.masked_fill(empty[..., None], 0) for x in (self.out, self.dout))
         return Saved(out, self.lse.masked_fill(empty, 1e30), dout)
 

@@ -59,7 +59,7 @@ class Launcher(Kernel):
         dq, notes = _new_rows(request, q), lse.new_empty(*lse.shape, 4)
         self._walk_keys(tile, request, schedule.for_queries(), q, k, v, out, lse, dout, dq, notes)
 
-        # A block that every query chooses would hold up the rest, so its rows are shared out. The wider the pack,
+        # A block that every query chooses would delay the rest, so its rows are split into parts. The wider the pack,
         # the smaller k is beside q, and the more parts there is room for.
         span, block_k, pack = schedule.grain
         splits = max(1, min(_MOST_SPLITS, pack // 2))

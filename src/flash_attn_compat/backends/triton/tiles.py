@@ -1,4 +1,4 @@
-"""How the work is cut up. A table takes the place of autotuning, which would stall the first call of every shape."""
+"""The tile sizes. A table takes the place of autotuning, which would stall the first call of every shape."""
 
 import math
 from typing import Literal, NamedTuple

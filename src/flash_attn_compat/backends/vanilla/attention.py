@@ -175,7 +175,7 @@ class Vanilla(Backend):
     verified = "Ran on the CPU against a float64 oracle. It has not run on an accelerator."
     forward = staticmethod(forward)
     backward = staticmethod(backward)
-    # The core asks these of its reference alone.
+    # Only the reference backend implements these.
     fill_dropout_mask = staticmethod(fill_dropout_mask)
     traceable = staticmethod(traceable.attention)
 

@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     to_end: Tensor  # (b, h, j, 1) the decay from token j to the chunk's end
     overlap: Tensor  # (b, h, i, j) how much of update j is read by key i; 0 for j >= i
     scores: Tensor  # (b, h, i, j) the same for query i
-    residual: Tensor  # (b, h, i, v) what the incoming state leaves unexplained of v
+    residual: Tensor  # (b, h, i, v) v minus what the keys read from the incoming state
     updates: Tensor  # (b, h, i, v)
 
 
@@ -103,7 +103,8 @@ def _chunk_backward(chunk: Chunk, state: Tensor, dout: Tensor, dnext: Tensor) ->
     dqk, dkk = dscores * decay, doverlap * decay
     dq, dk = dq_read + dqk @ k, dk_read + dk_written + dqk.mT @ q + (dkk + dkk.mT) @ k
 
-    # By the logarithm of each decay. Column 0 is the incoming state, and column j + 1 is token j.
+    # The gradient with respect to the logarithm of each decay.
+    # Column 0 is the incoming state, and column j + 1 is token j.
     dlog = torch.cat([_dot(dq_read, q) + _dot(dk_read, k), dscores * scores + doverlap * overlap], dim=-1)
     dcarried = from_start[:, :, -1] * reduce(state * dnext, "b h k v -> b h 1", "sum")
     dlog[:, :, -1] += torch.cat([dcarried, _dot(dk_written, k)[..., 0]], dim=-1)

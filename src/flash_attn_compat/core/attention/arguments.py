@@ -39,7 +39,7 @@ def make_request(
     autocast: bool = True,
     **fields: Any,
 ) -> Request:
-    """`fields` are those of Request that have only one spelling. With dropout, a seed is drawn unless it is there."""
+    """`fields` go into the Request unchanged. With dropout, a seed is drawn unless they include one."""
     names = ("k_cache", "v_cache") if from_cache else ("k", "v")
     check_tensor("q", q)
     check_tensor(names[0], k)
@@ -47,7 +47,7 @@ def make_request(
     if autocast and (dtype := autocast_dtype(q)) is not None:
         if not from_cache and fields.get("block_table") is None:
             k, v = autocast_to(dtype, "k", k), autocast_to(dtype, "v", v)
-        elif k.dtype in FLOATS[:3]:  # a cache is never copied: the other inputs follow it instead
+        elif k.dtype in FLOATS[:3]:  # a cache is never cast: the other inputs take its dtype instead
             dtype = k.dtype
         q, qv = autocast_to(dtype, "q", q), autocast_to(dtype, "qv", qv)
     if dropout_p:
@@ -120,7 +120,7 @@ def _max_seqlen(name: str, value: Any) -> int:
 
 
 def _can_read(x: Tensor) -> bool:
-    """Without breaking a compiled or a captured graph."""
+    """Whether x can be read on the host without breaking a compiled or a captured graph."""
     if is_compiling():
         return False
     return x.is_cpu or (runs_eagerly((x,)) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()))

@@ -22,7 +22,7 @@ class Kernel:
         raise NotImplementedError
 
     def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
-        """For a kernel that can append and attend in one step. None leaves the call, unwritten, to the core.
+        """For a kernel that can append and attend in one step. With None, nothing was written and the core appends.
 
         `request.seqused_k` does not count the new tokens yet.
         """

@@ -19,7 +19,7 @@ Places = tuple[Tensor, Tensor] | None  # each packed token's sequence and its pl
 
 
 def check_caches(request: Request) -> None:
-    """That everything that an append writes to can be written, and that no write spoils another tensor."""
+    """Raises unless every tensor that an append writes to is writable, and the two scales do not overlap."""
     check_writable("k_cache", request.k)
     check_writable("v_cache", request.v)
     k_scale, v_scale = _own_scales(request.k, request.k_scale), _own_scales(request.v, request.v_scale)
@@ -32,9 +32,9 @@ def check_caches(request: Request) -> None:
 
 @contextmanager
 def appended(request: Request, new: NewTokens) -> Iterator[tuple[Tensor | None, Tensor]]:
-    """Appends tokens that have passed their checks, and takes them out again if anything raises.
+    """Appends tokens that have passed their checks, and restores the caches if anything raises.
 
-    Gives the rotated queries (None without rotary) and the new lengths.
+    Yields the rotated queries (None without rotary) and the new lengths.
     """
     with torch.no_grad():
         rotated, k, v, slots = _prepare(request, new)
@@ -85,7 +85,7 @@ def _rotated(x: Tensor, new: NewTokens, position: Tensor) -> Tensor:
 
 
 def _spread(values: Tensor, places: Places) -> Tensor:
-    """Each token's sequence's value, broadcasting to the tokens' leading axes."""
+    """From one value for each sequence to one for each token, in a shape that broadcasts to the tokens' axes."""
     return values.unsqueeze(1) if places is None else values[places[0]]
 
 

@@ -32,7 +32,7 @@ def attend_dialect(
 
 
 def splits(num_splits: int) -> int:
-    """Anything below 1 asks for the heuristic."""
+    """A value below 1 becomes 0, which lets the backend choose."""
     return max(integer("num_splits", num_splits), 0) if num_splits else 0
 
 
@@ -43,11 +43,11 @@ def scheduler_metadata(cache_seqlens: Tensor) -> Tensor:
 
 
 def _from_fp8(request: Request, new: NewTokens | None) -> tuple[Request, NewTokens | None]:
-    """k and v are read where they lie, as quantised tensors with a scale of 1. bf16 holds every fp8 value."""
+    """k and v are read in place, as quantised tensors with a scale of 1. bf16 holds every fp8 value."""
     dtype = torch.bfloat16 if request.q.dtype is _FP8 else request.q.dtype
     if new is not None:
         for name, tokens, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
-            # Wider values would leave it open whether the descale is already divided out of them.
+            # With a wider dtype, it would be unclear whether the tokens are already divided by the descale.
             if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
                 raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
         new = NewTokens(*[_widen(x, dtype) for x in new])

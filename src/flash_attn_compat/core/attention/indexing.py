@@ -1,7 +1,7 @@
 """Reading and writing a few tokens of a large tensor, at a cost in proportion to those tokens.
 
-The CPU and CUDA index any tensor where it lies. Other devices need not. Ascend's operators first make a strided or
-expanded tensor contiguous, and leave indices of unequal shapes to the chip's slow scalar cores.
+The CPU and CUDA index any tensor without copying it. Other devices may not. Ascend's operators first make a strided
+or expanded tensor contiguous, and leave indices of unequal shapes to the chip's slow scalar cores.
 """
 
 from math import gcd

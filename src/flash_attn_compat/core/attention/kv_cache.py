@@ -71,7 +71,7 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
 
 def _run_eagerly(request: Request, new: NewTokens, recorded: bool) -> Result:
     plan, request, new = _check(request, new)
-    if not (recorded or interceptors):  # both must see the attention alone
+    if not (recorded or interceptors):  # autograd and verify mode need attention as a step of its own
         result: Result | None = without_autocast(request.q, plan.kernel.append_and_forward, request, new)
         if result is not None:
             return result

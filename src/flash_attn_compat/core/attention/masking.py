@@ -1,4 +1,4 @@
-"""Which keys a query sees. `visible_keys` has one twin, in the CPU kernel's problem.h."""
+"""Which keys a query sees. The CPU kernel's problem.h and the Triton kernels' scores.py repeat `visible_keys`."""
 
 import torch
 from einops import rearrange, repeat

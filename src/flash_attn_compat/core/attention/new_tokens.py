@@ -90,6 +90,9 @@ def lengths_after(request: Request, new: NewTokens) -> Tensor:
 
 
 def queries_advance(request: Request) -> bool:
-    """As upstream: without a mask, all queries take the first new position. A window past the capacity is none."""
+    """Whether each query is rotated to its own position. As upstream, all take the first new one if there is no mask.
+
+    A window that is wider than the cache does not count as a mask.
+    """
     sides = request.window_left, request.window_right
     return request.attention_chunk > 0 or any(0 <= side < request.capacity for side in sides)

@@ -59,7 +59,7 @@ def backward_pass(
 def _routed_alike(request: Request, shows_mask: bool) -> Request:
     """The two calls are routed separately, and only the kernel that drew a dropout mask can repeat it.
 
-    So with dropout both get the same facts, among them `deterministic`, which only the backward pass is told.
+    So with dropout both get the same facts, among them `deterministic`, which only the backward call takes.
     """
     if not request.dropout_p:
         return replaced(request, needs_lse=True, seed=None)

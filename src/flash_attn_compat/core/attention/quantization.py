@@ -39,7 +39,7 @@ def without_repeats(scale: Tensor, axes: int = 4) -> Tensor:
 
 
 def scales_at(scale: Tensor, stored: Tensor, index: Index) -> Tensor:
-    """What broadcasts against `stored[index]`. Nothing of the size of `stored` is built."""
+    """The scales of `stored[index]`, in a shape that broadcasts to it. Nothing as large as `stored` is allocated."""
     scale, axes = without_repeats(scale, stored.dim()), len(index)
     if all(size == 1 for size in scale.shape[:axes]):
         return scale[(0,) * axes]
@@ -78,7 +78,7 @@ def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def largest_magnitude(values: Tensor, shared_axes: list[int]) -> Tensor:
-    """Of the finite values along these axes, in fp32."""
+    """The largest magnitude of the finite values along these axes, in fp32."""
     largest = values.float().abs().nan_to_num(nan=0, posinf=0)
     reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
     return reduce(largest, shared_axes, keepdim=True) if shared_axes else largest

@@ -10,7 +10,7 @@ from ..dispatch.fields import Shaped, Spec, T
 
 
 class Call(NamedTuple, Generic[T]):
-    """Independent fields. The operators' schemas are derived from these annotations.
+    """The fields that requests and their facts share. The operators' schemas are derived from these annotations.
 
     Axes: B sequences, Sq queries, Sk keys, H query heads, Hk key heads, D and Dv channels.
 
@@ -44,7 +44,7 @@ class Call(NamedTuple, Generic[T]):
     attention_chunk: int = 0  # if positive, a query sees only the chunk of keys that holds its diagonal
     softcap: float = 0.0
     dropout_p: float = 0.0
-    max_seqlen_q: int = -1  # the caller's bound; -1 if there is none. Read seqlen_q instead
+    max_seqlen_q: int = -1  # the caller's bound; -1 if there is none. Backends use seqlen_q instead
     max_seqlen_k: int = -1
     block_q: int = 0  # queries per tile of block_mask
     block_k: int = 0  # keys per block of block_mask or block_indices
@@ -54,7 +54,7 @@ class Call(NamedTuple, Generic[T]):
     needs_lse: bool = False  # the caller reads Result.lse
     needs_dropout_mask: bool = False  # dropout must follow dropout.py, so that the mask can be shown
     needs_grad: bool = False  # a backward pass may follow, on the same backend
-    backend: str = ""  # the pin
+    backend: str = ""  # the pinned backend, if any
     dialect: str = ""  # the signature whose names errors use; a key of _DIALECT_LABELS
     fp8_q: bool = False  # q was widened from fp8, and k and v are fp8 with scales of 1: a kernel may work in fp8
 
@@ -166,7 +166,7 @@ def _channels(stored: Shaped) -> int:
 class Result(NamedTuple):
     out: Tensor  # request.out_shape, contiguous, in q's dtype
     lse: Tensor | None  # request.lse_shape, -inf for an empty row. None only without needs_lse and needs_grad
-    seed: Tensor | None = None  # (2,) int64, from a backend that draws its own dropout; handed back to its backward
+    seed: Tensor | None = None  # (2,) int64, from a backend that draws its own dropout; its backward pass gets it back
 
 
 class Gradients(NamedTuple):

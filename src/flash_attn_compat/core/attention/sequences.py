@@ -164,7 +164,7 @@ def _check_pages(request: Request, block_table: Tensor, found: Sequences, added:
 
 
 def _first_visible_key(request: Request, sequence: Sequence) -> int:
-    """That of the first query: `masking.visible_keys` for one row, on the host."""
+    """The first key that the first query sees: `masking.visible_keys` for one row, on the host."""
     diagonal = sequence.seqlen_k - sequence.seqlen_q
     in_window = diagonal - request.window_left if request.window_left >= 0 else 0
     in_chunk = diagonal - diagonal % request.attention_chunk if request.attention_chunk else 0

@@ -85,13 +85,13 @@ class Sharding:
             raise ValueError(f"{name} is on {x.device_mesh}; it must be on q's mesh, {self.mesh}")
         wanted = self._placements(x.shape, _AXES.get(field, (None, None)), broadcasts=field not in ("q", "qv"))
         if tuple(x.placements) != wanted:
-            # A replicated tensor is cut locally. That copies it, so it cannot be one that an append writes to.
+            # A replicated tensor is sliced locally. That copies it, so it cannot be one that an append writes to.
             may_cut = not (appending and field in _WRITTEN)
             pairs = zip(x.placements, wanted, strict=True)
             if not all(_same(has, needs, x) or (may_cut and has.is_replicate()) for has, needs in pairs):
                 raise ValueError(f"{name} has the placements {tuple(x.placements)}; to follow q they must be {wanted}")
             x = x.redistribute(self.mesh, wanted)
-        # Ranks that share one copy each hold a term of its gradient.
+        # Where a tensor is replicated and q is not, each rank holds a partial sum of its gradient.
         layout = zip(wanted, self.splits, strict=True)
         return x.to_local(grad_placements=[Partial() if p.is_replicate() and s is not None else p for p, s in layout])
 

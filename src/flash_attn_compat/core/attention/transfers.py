@@ -1,6 +1,6 @@
-"""Lengths and tables between the host and a device. A download waits for the device, so a call makes at most one.
+"""Moving lengths and tables between host and device. A download waits for the device, so a call makes at most one.
 
-A host copy is kept only for a tensor object that was made for one call. A caller's own may be refilled at any time.
+A host copy is kept only for a tensor object that was made for one call. Callers may refill their own at any time.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ def has_host_copy(x: Tensor | None) -> bool:
 
 
 def host_copy(x: Tensor) -> Tensor:
-    """x itself if it has none."""
+    """The host copy of x, or x itself if it has none."""
     return _HOST_COPIES[x] if has_host_copy(x) else x
 
 
@@ -51,7 +51,7 @@ def downloaded(*parts: Any, also: tuple[str, ...] = ()) -> list[Any]:
 
 
 def on_host(part: Fields) -> Fields:
-    """With its host copy in the place of each index tensor that has one."""
+    """The same fields, with each index tensor replaced by its host copy if it has one."""
     return replaced(part, **{name: host_copy(x) for name in _FIELDS if (x := getattr(part, name, None)) is not None})
 
 

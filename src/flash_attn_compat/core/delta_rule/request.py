@@ -12,7 +12,7 @@ L2NORM_EPSILON = 1e-6  # x / sqrt(sum(x * x) + epsilon)
 
 
 class Call(NamedTuple, Generic[T]):
-    """Independent fields. The operators' schemas are derived from these annotations.
+    """The fields that requests and their facts share. The operators' schemas are derived from these annotations.
 
     Axes: B rows, T tokens, N sequences, Hk key heads, H value heads, K and V channels.
     Value head h reads key head h // (H / Hk). Strides are arbitrary.
@@ -24,13 +24,13 @@ class Call(NamedTuple, Generic[T]):
     g: T  # (B, T, H) the logarithm of each token's decay, in any float dtype
     beta: T  # (B, T, H) in any float dtype
     initial_state: T | None = None  # (N, H, K, V) in any float dtype; never written
-    cu_seqlens: T | None = None  # (N + 1,) with B = 1. Later tokens are padding: zero output, zero gradients
+    cu_seqlens: T | None = None  # (N + 1,) with B = 1. Tokens past the last offset get zero output and gradients
     scale: float = 1.0  # multiplies q
     l2norm: bool = False  # normalise q and k first
     output_final_state: bool = False
     recurrent: bool = False  # a scheduling hint: the caller expects few tokens
     needs_grad: bool = False  # a backward pass may follow, on the same backend
-    backend: str = ""  # the pin
+    backend: str = ""  # the pinned backend, if any
     cu_seqlens_cpu: T | None = None  # a scheduling hint: cu_seqlens on the host. Only eager calls have it
     use_graph: bool = False  # a scheduling hint: a CUDA graph will capture the call
 

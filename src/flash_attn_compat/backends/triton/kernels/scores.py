@@ -63,7 +63,7 @@ def _reach(
 
 @triton.jit
 def visible_keys(rules: Rules, sequence: Sequence, query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The range [first, end) that a query sees. Its twin is `masking.visible_keys`."""
+    """The range [first, end) that a query sees. It must match `masking.visible_keys`."""
     diagonal = query + (sequence.k.length - sequence.q.length)
     return _reach(diagonal, rules.left, rules.right, rules.chunk, 0, sequence.k.length)
 

@@ -1,7 +1,7 @@
 """How tensors and sizes reach a kernel, and how it reads and writes them.
 
 Triton compiles a kernel anew when an integer in a tuple becomes 1, or starts or stops being a multiple of 16. Sizes and
-strides therefore travel multiplied by 16, so that new lengths compile nothing.
+strides are therefore *packed*, which means multiplied by 16, so that new lengths need no new compilation.
 """
 
 from functools import lru_cache
@@ -62,7 +62,7 @@ def as_table(x: Tensor) -> Table:
 
 
 def _strides(x: Tensor, axes: int) -> list[int]:
-    """Those of x broadcast to so many axes."""
+    """The strides of x, broadcast to this many axes."""
     return [0] * (axes - x.dim()) + [
         stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
     ]
