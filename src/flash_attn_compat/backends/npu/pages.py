@@ -43,7 +43,7 @@ def from_page_starts(request: Request, live: Live) -> Live:
 
 
 def pool_covers(request: Request, live: Live) -> bool:
-    """The operator counts a shared page once for each sequence, and wants a pool at least that large."""
+    """The operator counts a shared page once for each sequence, and needs a pool at least that large."""
     return sum(-(-s.seqlen_k // request.page_size) for s in from_page_starts(request, live).values()) <= len(request.k)
 
 

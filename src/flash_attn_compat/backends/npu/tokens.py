@@ -40,9 +40,9 @@ def trimmed(batch: Batch) -> Batch:
     left, right = batch.request.window_left, batch.request.window_right
     live = {}
     for index, (q_row, q_start, seqlen_q, k_row, k_start, seqlen_k) in batch.live.items():
-        blind = max(0, seqlen_q - seqlen_k - right) if right >= 0 else 0
+        skipped = max(0, seqlen_q - seqlen_k - right) if right >= 0 else 0
         unseen = max(0, seqlen_k - seqlen_q - left) if left >= 0 else 0
-        live[index] = Sequence(q_row, q_start + blind, seqlen_q - blind, k_row, k_start + unseen, seqlen_k - unseen)
+        live[index] = Sequence(q_row, q_start + skipped, seqlen_q - skipped, k_row, k_start + unseen, seqlen_k - unseen)
     return batch._replace(live=live)
 
 
@@ -146,7 +146,7 @@ class Saved(NamedTuple):
     dout: Tensor
 
     def without(self, empty: Tensor) -> "Saved":
-        """Give the rows marked in `empty` (..., head) no weight on any key, whatever mask the operator gets for them."""
+        """Give the rows marked in `empty` (..., head) no weight on any key, whatever mask the operator gets."""
         out, dout = (x.masked_fill(empty[..., None], 0) for x in (self.out, self.dout))
         return Saved(out, self.lse.masked_fill(empty, 1e30), dout)
 
