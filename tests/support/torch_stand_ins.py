@@ -52,6 +52,28 @@ def _unobserved(kernel):
     return run
 
 
+def metal(q, k, v, attn_mask=None, *, is_causal, scale, enable_gqa):
+    """SDPA on MPS in torch 2.13. It refuses the calls that miss both of its kernels."""
+    calls.append(("metal", q, k, v))
+    queries, width = q.shape[2:]
+    assert q.dtype == k.dtype == v.dtype and width == v.shape[3] and scale > 0
+    assert q.stride(3) == k.stride(3) == v.stride(3) == 1 and (enable_gqa or q.shape[1] == k.shape[1])
+    assert not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    assert attn_mask is None or (attn_mask.dtype == q.dtype and not is_causal)
+    with _disable_current_modes():
+        if queries <= 8:
+            assert width in (64, 96, 128, 256) and queries <= k.shape[2]
+        else:
+            assert width in (32, 64, 72, 80, 96, 128, 256)
+            q, scale = q * torch.tensor(scale / math.log(2), dtype=q.dtype), math.log(2)  # rounded twice
+        sequences = [
+            Sequence((b,), (b,), (b,), -1, 0 if is_causal else None, False, None if attn_mask is None else attn_mask[b])
+            for b in range(len(q))
+        ]
+        inputs = (x.transpose(1, 2) for x in (q, k, v))
+        return _forward(*inputs, torch.empty(q.shape[:3]), sequences, scale, 0.0, None, math.inf).transpose(1, 2)
+
+
 def flash_forward(
     q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, causal, debug, scale=None,
     window_size_left=-1, window_size_right=-1, seqused_k=None, block_table=None,

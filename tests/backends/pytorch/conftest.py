@@ -5,7 +5,7 @@ from torch.torch_version import TorchVersion
 
 from flash_attn_compat.backends.common import sdpa
 from flash_attn_compat.backends.pytorch import attention as pytorch
-from flash_attn_compat.backends.pytorch import operators
+from flash_attn_compat.backends.pytorch import mps, operators
 from flash_attn_compat.backends.pytorch.attention import Hardware
 from flash_attn_compat.core.attention.op import ATTENTION
 from tests.support import torch_stand_ins as stand_ins
@@ -21,7 +21,9 @@ MACHINES = {
     "rocm": Hardware("rocm"),
     "rocm6": Hardware("rocm"),  # with torch 2.8
     "xpu": Hardware("xpu"),
-    "mps": Hardware("other"),
+    "mps": Hardware("mps"),
+    "mps-2.12": Hardware("mps"),
+    "other": Hardware("other"),
 }
 
 
@@ -45,6 +47,9 @@ def machine(request, monkeypatch):
     if name.startswith("rocm"):
         monkeypatch.setattr(torch.version, "hip", "6.4" if name == "rocm6" else "7.0")
         monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0" if name == "rocm6" else "2.9.0"))
+    if name.startswith("mps"):
+        monkeypatch.setattr(torch, "__version__", TorchVersion("2.12.0" if name == "mps-2.12" else "2.13.0"))
+        monkeypatch.setattr(mps, "scaled_dot_product_attention", stand_ins.metal)
     _forget()
     with stand_ins.installed():
         yield name

@@ -16,8 +16,12 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def check(case, machine, dtype):
-    if machine == "mps":
+    if machine == "other":
         run(replace(case, sinks=False), "torch", dtype, backward=False, lse=False, may_decline=False)
+    elif machine == "mps":  # each of the three has a route of its own
+        run(case, "torch", dtype, may_decline=False)
+        for backward in {False, case.differentiable}:
+            run(case, "torch", dtype, backward=backward, lse=False, may_decline=False)
     else:
         run(case, "torch", dtype, may_decline=False)
 
@@ -30,7 +34,7 @@ def test_cpu(name, dtype):
 
 @pytest.mark.parametrize(
     ("machine", "dtype"),
-    [("a100", torch.bfloat16), ("t4", torch.float16), ("mps", torch.float32)],
+    [("a100", torch.bfloat16), ("t4", torch.float16), ("mps", torch.bfloat16)],
     indirect=["machine"],
     ids=str,
 )
@@ -39,7 +43,7 @@ def test_accelerators(name, machine, dtype):
     check(QUICK[name], machine, dtype)
 
 
-@pytest.mark.parametrize("machine", ["cpu", "a100", "t4", "rocm", "mps"], indirect=True)
+@pytest.mark.parametrize("machine", ["cpu", "a100", "t4", "rocm", "mps", "other"], indirect=True)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(seed, machine):
     case = replace(random_case(seed), softcap=0.0, dropout=0.0, quantized="", sparse="", qv=False)
@@ -74,7 +78,7 @@ def test_the_paged_kernels_lse_is_never_relied_on(name, lse, sinks, machine):
     run(replace(CASES[name], sinks=sinks), "torch", torch.float16, lse=lse, may_decline=False)
 
 
-@pytest.mark.parametrize("machine", ["cpu", "mps"], indirect=True)
+@pytest.mark.parametrize("machine", ["cpu", "mps", "other"], indirect=True)
 @pytest.mark.parametrize("name", ["plain", "causal-more-queries", "alibi-causal", "varlen-uneven-window"])
 def test_small_pieces(name, machine, monkeypatch):
     for module in attention, pieces:

@@ -183,8 +183,8 @@ def test_a_window_needs_no_quadratic_mask():
         ("a100", CASES["softcap"], False, "softcap is not supported"),
         ("cpu", CASES["dropout"], False, "dropout needs an NVIDIA GPU"),
         ("t4", replace(CASES["varlen"], dropout=0.1), False, "dropout needs an NVIDIA GPU"),
-        ("mps", Case(), True, "the backward pass needs an LSE"),
-        ("mps", CASES["sinks"], False, "s_aux needs an LSE"),
+        ("other", Case(), True, "the backward pass needs an LSE"),
+        ("other", CASES["sinks"], False, "s_aux needs an LSE"),
     ],
     indirect=["machine"],
 )
@@ -197,7 +197,7 @@ def test_devices_are_told_apart(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, device.index))
     assert pytorch.hardware(torch.device("cuda:5"), 64)[:2] == ("nvidia", (7, 5))
-    assert [pytorch.hardware(torch.device(name), 64).family for name in ("cpu", "mps")] == ["cpu", "other"]
+    assert [pytorch.hardware(torch.device(name), 64).family for name in ("cpu", "mps")] == ["cpu", "mps"]
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch, "empty", lambda *shape, dtype, device: torch.zeros(shape, dtype=dtype))
     assert pytorch.hardware(torch.device("cuda"), 64).family == "other"  # this build has no efficient kernel

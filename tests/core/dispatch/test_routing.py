@@ -63,7 +63,7 @@ RTX5090  4,34         FA4    FA4     FA4    FA4     torch   torch FA4     FA4   
 RTX5090  24,234       FA2    FA2     FA2    FA4     FA2     FA2   FA2     FA2     torch torch  tilelang
 MI300    -,3,4,34     torch  torch   torch  torch   vanilla torch vanilla torch   torch torch  vanilla
 MI300    2,23,24,234  FA2    FA2     FA2    torch   FA2     FA2   vanilla FA2     torch torch  vanilla
-MPS      -,234        torch  vanilla torch  torch   vanilla torch vanilla vanilla torch torch  vanilla
+MPS      -,234        torch  torch   torch  torch   vanilla torch vanilla torch   torch torch  vanilla
 """
 HEADER, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 EXPECTED = {key: found for gpus, sets, *found in ROWS for key in product(gpus.split(","), sets.split(","))}
@@ -130,7 +130,7 @@ def test_reasons(machine, gpu, packages, options, reason):
     [
         ("T4", CALLS["softcap"], "softcap is not supported"),
         ("MI300", DROPOUT, "dropout needs an NVIDIA GPU"),
-        ("MPS", CALLS["train"], "the backward pass needs an LSE"),
+        ("MPS", DROPOUT, "dropout needs an NVIDIA GPU"),
     ],
 )
 def test_reasons_of_torch(machine, gpu, options, reason):

@@ -13,7 +13,7 @@ from ...core.dispatch.router import choose
 from ..common import sdpa
 from ..common.results import descaled_queries, finished, finished_gradients, reads_lse
 from ..common.tensors import VECTOR_BYTES, round_up
-from . import decode, nvidia_efficient, nvidia_flash, operators
+from . import decode, mps, nvidia_efficient, nvidia_flash, operators
 from .operands import Method, Operands
 from .packing import MAX_BATCH
 from .pieces import MAX_SCORES, Pieces, Whole
@@ -24,15 +24,15 @@ _XPU_CHANNELS = 64  # its flash kernel takes multiples of this
 
 
 class Hardware(NamedTuple):
-    family: str  # cpu, nvidia, rocm, xpu, or other: a device that has only the public function
+    family: str  # cpu, nvidia, rocm, xpu, mps, or other: a device that has only the public function
     capability: tuple[int, int] = (0, 0)
     has_flash: bool = False
 
 
 def hardware(device: torch.device, width: int) -> Hardware:
     if device.type != "cuda":
-        fused = device.type == "cpu" or (device.type == "xpu" and torch.__version__ >= "2.7")
-        return Hardware(device.type if fused else "other")
+        known = device.type in ("cpu", "mps") or (device.type == "xpu" and torch.__version__ >= "2.7")
+        return Hardware(device.type if known else "other")
     if not torch.version.hip:
         capability = torch.cuda.get_device_capability(device) if torch.cuda.is_available() else (0, 0)
         return Hardware("nvidia", capability, torch.backends.cuda.is_flash_attention_available())
@@ -57,6 +57,8 @@ def _choose(facts: Facts) -> Method:
 def _method(facts: Facts) -> Method:
     width = max(facts.head_dim, facts.head_dim_v)
     machine = hardware(facts.q.device, round_up(width, 8))
+    if machine.family == "mps":
+        return mps.method(facts)
     # A bias has the dtype of q, and 16 bits would round ALiBi's too much. Only Ampere brought bf16.
     lacks_dtype = machine.family == "nvidia" and machine.capability < (8, 0) and facts.q.dtype == torch.bfloat16
     dtype = facts.compute_dtype if lacks_dtype or facts.alibi_slopes is not None else facts.q.dtype
@@ -66,7 +68,7 @@ def _method(facts: Facts) -> Method:
     if machine.family == "nvidia" and (method := _on_nvidia(facts, machine, for_gpu)):
         return method
     if machine.family == "xpu" and plain and not reads_lse(facts):
-        return Whole(operators.Public(fused=True), as_given)
+        return Whole(operators.Public(has_kernel=True), as_given)
     if machine.family in ("rocm", "xpu") and plain and operators.Flash.exists() and sdpa.has_flash_kernel(facts):
         on_xpu = machine.family == "xpu"
         operands = for_gpu._replace(width=round_up(width, _XPU_CHANNELS)) if on_xpu else for_gpu
@@ -77,7 +79,7 @@ def _method(facts: Facts) -> Method:
     if machine.family == "cpu" and operators.Cpu.exists():
         return (Whole if plain else Pieces)(operators.Cpu(), as_given)
     small = plain and facts.batch * facts.heads * facts.seqlen_q * facts.seqlen_k <= MAX_SCORES
-    return (Whole if small else Pieces)(operators.Public(fused=False), as_given)
+    return (Whole if small else Pieces)(operators.Public(has_kernel=False), as_given)
 
 
 def _on_nvidia(facts: Facts, machine: Hardware, operands: Operands) -> Method | None:
@@ -125,8 +127,8 @@ class PyTorch(backend.Backend):
         "backward", "deterministic", "seqused_q", "seqused_k", "leftpad", "batch_idx", "paged", "descale",
     })  # fmt: skip
     verified = (
-        "Ran on the CPU against a float64 oracle. Its CUDA, ROCm and XPU calls were bound to PyTorch's operator "
-        "schemas and ran over CPU stand-ins; its MPS path ran on the CPU. It has not run on an accelerator."
+        "Ran on the CPU against a float64 oracle. Its CUDA, ROCm, XPU and MPS calls were bound to PyTorch's "
+        "operator schemas and ran over CPU stand-ins. It has not run on an accelerator."
     )
     # It gets the calls that would be copied or cut up here, if it takes them.
     successor: backend.Backend | None = None

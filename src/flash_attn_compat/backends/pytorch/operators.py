@@ -27,12 +27,15 @@ class Scores(NamedTuple):
     causal: bool = False
     bias: Tensor | None = None
     with_lse: bool = True  # an operator may return it anyway
+    sinks: Tensor | None = None  # only for an operator that takes them
 
 
 class Operator:
     title: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()  # under torch.ops.aten
     has_lse: ClassVar[bool] = True
+    is_fused: ClassVar[bool] = True  # whether it is known never to hold a piece's scores in memory
+    takes_sinks: ClassVar[bool] = False  # as a bias for each head. Otherwise they are applied through the LSE
 
     @classmethod
     def exists(cls) -> bool:
@@ -155,17 +158,17 @@ class Public(Operator):
     """Whatever the device offers behind `scaled_dot_product_attention`."""
 
     title = "SDPA"
-    has_lse = False
-    fused: bool  # whether the device is known to have a kernel for it
+    has_lse = is_fused = False
+    has_kernel: bool  # whether the device is known to have one for plain calls
 
     @property
     def takes_groups(self) -> bool:
-        return self.fused
+        return self.has_kernel
 
     def forward(self, inputs: Inputs, scores: Scores) -> tuple[Tensor, None]:
-        q, k, v = _swapped(*(inputs if self.fused else without_groups(inputs)))
+        q, k, v = _swapped(*(inputs if self.has_kernel else without_groups(inputs)))
         out = scaled_dot_product_attention(
-            q if self.fused else q.contiguous(), k, v,
+            q if self.has_kernel else q.contiguous(), k, v,
             attn_mask=scores.bias, is_causal=scores.causal, scale=scores.scale, enable_gqa=q.shape[1] != k.shape[1],
         )  # fmt: skip
         return out.transpose(1, 2), None

@@ -84,18 +84,19 @@ class Pieces(Method):
 
     @property
     def has_lse(self) -> bool:
-        """Without one, nothing says that the operator is fused."""
         return self.operator.has_lse
 
     def forward(self, request: Request) -> Outputs:
         rows, tokens, heads, _ = _rows(request.q).shape
         out = request.q.new_zeros(rows, tokens, heads, self.operands.width, dtype=self.operands.dtype)
         lse = out.new_full((rows, tokens, heads), -torch.inf, dtype=request.compute_dtype)
+        with_lse = self.has_lse and reads_lse(request)
         for piece in self._pieces(request):
             out[piece.q_index], part_lse = self.operator.forward(self._inputs(request, piece), piece.scores)
-            if reads_lse(request):
+            if with_lse:
                 lse[piece.q_index] = part_lse.transpose(1, 2)
-        return out.view(*request.q.shape[:-1], -1), lse.view(request.q.shape[:-1]).transpose(-1, -2), None
+        lse = lse.view(request.q.shape[:-1]).transpose(-1, -2)
+        return out.view(*request.q.shape[:-1], -1), lse if with_lse else None, None
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
         out, dout, lse = _rows(out), _rows(dout), _rows(lse.transpose(-1, -2).unsqueeze(-1))
@@ -116,6 +117,7 @@ class Pieces(Method):
         return self.operands.inputs(q, k, v)
 
     def _pieces(self, request: Request) -> Iterator[Piece]:
+        with_lse, sinks = self.has_lse and reads_lse(request), self._sinks(request)
         for span in _spans(request):
             q_row, q_start, seqlen_q, k_row, k_start, seqlen_k = span.first
             offset = seqlen_k - seqlen_q
@@ -132,12 +134,19 @@ class Pieces(Method):
                     slots = torch.arange(k_start + low, k_start + high, device=request.q.device)
                     k_index = key_slots(request, k_row, slots[None])
                 q_index = slice(q_row, q_row + span.size), slice(q_start + start, q_start + stop)
-                yield Piece(q_index, k_index, Scores(request.softmax_scale, bool(causal), bias))
+                yield Piece(q_index, k_index, Scores(request.softmax_scale, bool(causal), bias, with_lse, sinks))
+
+    def _sinks(self, request: Request) -> Tensor | None:
+        return request.s_aux if self.operator.takes_sinks else None
+
+    def _holds_scores(self, request: Request) -> bool:
+        """Whether a piece has a number in memory for each head, query and key, even without ALiBi."""
+        return not self.operator.is_fused or self._sinks(request) is not None
 
     def _cuts(self, request: Request, span: Span, skip: int) -> Iterator[tuple[int, int, int, int, bool | None]]:
         """Each piece's range of queries, its range of keys, and its `_own_mask`. The first `skip` queries get none."""
         seqlen_q, seqlen_k = span.first.seqlen_q, span.first.seqlen_k
-        if self.has_lse and (causal := is_causal(request, seqlen_q - skip, seqlen_k)) is not None:
+        if not self._holds_scores(request) and (causal := is_causal(request, seqlen_q - skip, seqlen_k)) is not None:
             yield skip, seqlen_q, 0, seqlen_k, causal
             return
         diagonals = torch.arange(seqlen_k - seqlen_q, seqlen_k, device="cpu")
@@ -150,11 +159,11 @@ class Pieces(Method):
     def _step(self, request: Request, span: Span, first: list[int], end: list[int]) -> int:
         """The queries in one piece."""
         needs_bias = _own_mask(request, first, end) is None
-        if self.has_lse and not needs_bias:
+        if not self._holds_scores(request) and not needs_bias:
             return len(first)
         widest = max(map(sub, end, first))
         queries = min(max(widest // 2, _FEWEST_QUERIES), _MOST_QUERIES) if needs_bias else len(first)
-        planes = 1 if self.has_lse and request.alibi_slopes is None else span.size * request.heads
+        planes = span.size * request.heads if self._holds_scores(request) or request.alibi_slopes is not None else 1
         return max(1, min(queries, MAX_SCORES // (planes * min(widest + queries, span.first.seqlen_k))))
 
     def _bias(self, request: Request, span: Span, diagonals: range, keys: range) -> Tensor:

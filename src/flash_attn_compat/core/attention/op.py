@@ -81,6 +81,8 @@ class Attention(Op[Request, Facts, Result]):
             request = request._replace(needs_grad=not without_gradient(request))
             with torch.no_grad():
                 lse = self.forward(request)[1] if request.needs_grad else out.new_empty(0)
+        if lse is None:  # the kernel's backward pass does not read it
+            lse = out.new_empty(request.lse_shape, dtype=request.compute_dtype)
         dout = torch.zeros_like(out) if dout is None else dout
         dlse = dlse if request.needs_lse else None
         dq, dk, dv = self.backward(Saved(out, lse, dout), request)

@@ -165,7 +165,7 @@ def _channels(stored: Shaped) -> int:
 
 class Result(NamedTuple):
     out: Tensor  # request.out_shape, contiguous, in q's dtype
-    lse: Tensor | None  # request.lse_shape, -inf for an empty row. None only without needs_lse and needs_grad
+    lse: Tensor | None  # request.lse_shape, -inf for an empty row. None if neither the caller nor a gradient needs it
     seed: Tensor | None = None  # (2,) int64, from a backend that draws its own dropout; its backward pass gets it back
 
 
