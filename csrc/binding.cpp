@@ -3,7 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
 
-#include "attention/append.h"
+#include "attention/append/append.h"
 #include "attention/backward/schedule.h"
 #include "attention/sequences.h"
 #include "runtime/self_check.h"
@@ -69,17 +69,19 @@ Problem problem_from(nb::handle request, Index precision, const Tensor& out, nb:
   return problem;
 }
 
+void add_new_tokens(Problem& problem, nb::handle request) { FAC_NEW_TOKEN_FIELDS(FAC_GET); }
+
 // Both passes return false, with nothing written, if an index would lead out of a tensor.
 
 bool forward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
-             nb::handle lse, nb::handle k_new, nb::handle v_new) {
+             nb::handle lse, nb::handle new_tokens) {
   Problem problem = problem_from(request, precision, result_from(out), lse);
-  const Tensor keys = tensor_from(k_new), values = tensor_from(v_new);
+  if (!new_tokens.is_none()) add_new_tokens(problem, new_tokens);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
   clear_padding(problem);
-  const auto attend = [&] { kernels_named(instruction_set).forward(problem, threads); };
-  keys ? Append(problem, keys, values).before(attend) : attend();
+  const auto attend = kernels_named(instruction_set).forward;
+  problem.k_new ? append_and_forward(problem, threads, attend) : attend(problem, threads);
   return true;
 }
 
@@ -179,7 +181,7 @@ NB_MODULE(_kernels, module) {
   });
   module.def("shares_pool", shares_pool);
   module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none(), nb::arg().none());
+             nb::arg().none());
   module.def("backward", backward);
   module.def("backward_task_costs", backward_task_costs);
   module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

@@ -10,7 +10,7 @@ set(CSRC ${CMAKE_CURRENT_LIST_DIR})
 
 # Compiled once, for any processor.
 set(SHARED_SOURCES
-  attention/append.cpp
+  attention/append/append.cpp
   attention/backward/schedule.cpp
   attention/problem.cpp
   attention/schedule.cpp
@@ -43,6 +43,10 @@ set(VECTOR_SOURCES
 foreach(sources SHARED_SOURCES FLOAT_SOURCES VECTOR_SOURCES)
   list(TRANSFORM ${sources} PREPEND ${CSRC}/)
 endforeach()
+
+# An append uses the baseline's vectors. It must round each product, as PyTorch's operators do.
+set_source_files_properties(${CSRC}/attention/append/append.cpp PROPERTIES
+  COMPILE_DEFINITIONS "FAC_ISA=baseline;FAC_BITS=128" COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing;-Wno-psabi")
 
 find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)

@@ -12,6 +12,11 @@ struct Sequence {
   Index q_row, q_start, seqlen_q, k_row, k_start, seqlen_k;
 };
 
+// The tokens that a call appends to a sequence: where they lie in k_new and v_new, and the first one's rotary position.
+struct Addition {
+  Index row, start, count, position;
+};
+
 // A key's place in the first two axes of k and v.
 struct Slot {
   Index row, token;
@@ -25,7 +30,10 @@ struct Problem {
   Tensor cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx;  // read into `sequences`
   Tensor out, lse;  // written by the forward pass, and read by the backward pass. The forward pass can do without lse
   Tensor dout, dq, dk, dv;  // the gradients are contiguous, and only the sequences' tokens are written
-  std::vector<Sequence> sequences;
+  Tensor k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens;  // of Python's NewTokens, if any
+  std::vector<Sequence> sequences;                                                // which count the new tokens
+  std::vector<Addition> additions;  // for each sequence, if there is a k_new
+  bool rotary_interleaved = true;
   double softmax_scale = 1, softcap = 0, dropout_p = 0;
   Index window_left = -1, window_right = -1, attention_chunk = 0, block_q = 0, block_k = 0, num_splits = 0;
   Index max_seqlen_q = -1, max_seqlen_k = -1;
@@ -35,7 +43,14 @@ struct Problem {
   FAC_INLINE Index group() const { return q.shape[2] / heads_k(); }
   FAC_INLINE Index head_dim() const { return q.shape[3]; }
   FAC_INLINE Index head_dim_v() const { return out.shape[3]; }
+  FAC_INLINE Index capacity() const { return k.shape[1] * block_table.shape[3]; }
   FAC_INLINE bool sparse() const { return block_k > 0; }
+
+  // The twin of core/attention/new_tokens.py's queries_advance.
+  FAC_INLINE bool queries_advance() const {
+    const auto bounds = [capacity = capacity()](Index side) { return 0 <= side && side < capacity; };
+    return attention_chunk > 0 || bounds(window_left) || bounds(window_right);
+  }
 
   // The twin of core/attention/masking.py's visible_keys. Neither end ever decreases from one query to the next.
   FAC_INLINE Range visible_keys(const Sequence& sequence, Index query) const {
@@ -66,5 +81,10 @@ struct Problem {
       FIELD(cache_batch_idx), FIELD(softmax_scale), FIELD(softcap), FIELD(dropout_p), FIELD(window_left),         \
       FIELD(window_right), FIELD(attention_chunk), FIELD(block_q), FIELD(block_k), FIELD(num_splits),             \
       FIELD(max_seqlen_q), FIELD(max_seqlen_k)
+
+// The same for NewTokens.
+#define FAC_NEW_TOKEN_FIELDS(FIELD)                                                                                 \
+  FIELD(k_new), FIELD(v_new), FIELD(cu_seqlens_k_new), FIELD(rotary_cos), FIELD(rotary_sin), FIELD(rotary_seqlens), \
+      FIELD(rotary_interleaved)
 
 }  // namespace fac

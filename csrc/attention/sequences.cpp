@@ -34,10 +34,26 @@ class Offsets {
   Index end_ = 0;
 };
 
+// Finds the new tokens of sequence i, and counts them in.
+bool add_new_tokens(Problem& problem, Index i, Offsets& offsets) {
+  Sequence& s = problem.sequences[i];
+  const Index used = s.k_start + s.seqlen_k, positions = problem.rotary_cos.shape[2];
+  Addition& added =
+      problem.additions.emplace_back(Addition{problem.cu_seqlens_k_new ? 0 : i, 0, problem.k_new.shape[1], used});
+  if (problem.cu_seqlens_k_new && !offsets.next(i, added.start, added.count)) return false;
+  if (used + added.count > problem.capacity()) return false;
+  s.seqlen_k += added.count;
+  if (!problem.rotary_cos) return true;
+  const Index queries = problem.queries_advance() ? s.seqlen_q : std::min<Index>(s.seqlen_q, 1);
+  return read_up_to(problem.rotary_seqlens, i, positions, added.position) &&
+         added.position + std::max(added.count, queries) <= positions;
+}
+
 // Servers free the pages before the first key that any query sees.
-bool has_its_pages(const Problem& problem, const Sequence& sequence) {
-  const Index first = problem.visible_keys(sequence, 0).first, page_size = problem.k.shape[1];
-  if (!sequence.seqlen_q || first >= sequence.seqlen_k) return true;
+bool has_its_pages(const Problem& problem, const Sequence& sequence, Index added) {
+  const Index first_seen = sequence.seqlen_q ? problem.visible_keys(sequence, 0).first : sequence.seqlen_k;
+  const Index first = std::min(first_seen, sequence.seqlen_k - added), page_size = problem.k.shape[1];
+  if (first >= sequence.seqlen_k) return true;
   const Index end = ceil_div(sequence.k_start + sequence.seqlen_k, page_size);
   for (Index column = (sequence.k_start + first) / page_size; column < end; ++column) {
     const Index page = problem.block_table.integer(0, 0, sequence.k_row, column);
@@ -57,13 +73,14 @@ bool find_sequences(Problem& problem) {
   const Problem& p = problem;
   const Tensor& table = p.block_table;
   const Index batch = p.cu_seqlens_q ? p.cu_seqlens_q.shape[3] - 1 : p.q.shape[0];
-  const Index capacity = p.k.shape[1] * table.shape[3], k_rows = table ? table.shape[2] : p.k.shape[0];
+  const Index capacity = p.capacity(), k_rows = table ? table.shape[2] : p.k.shape[0];
   const Index most_q = longest_allowed(p.max_seqlen_q, p.block_mask, 2, p.block_q);
   const Index most_k = longest_allowed(p.max_seqlen_k, p.block_mask, 3, p.block_k);
   // Beside a table, the offsets of the keys give only their lengths.
   Offsets queries(p.cu_seqlens_q, p.q.shape[1]);
   Offsets keys(p.cu_seqlens_k, table ? std::numeric_limits<Index>::max() : capacity);
-  if (!queries.starts_at_zero() || !keys.starts_at_zero()) return false;
+  Offsets new_tokens(p.cu_seqlens_k_new, p.k_new.shape[1]);
+  if (!queries.starts_at_zero() || !keys.starts_at_zero() || !new_tokens.starts_at_zero()) return false;
 
   problem.sequences.resize(batch);
   for (Index i = 0; i < batch; ++i) {
@@ -80,7 +97,9 @@ bool find_sequences(Problem& problem) {
     }
     s.k_start += leftpad;
     s.seqlen_k -= leftpad;
-    if (s.seqlen_q > most_q || s.seqlen_k > most_k || (table && !has_its_pages(p, s))) return false;
+    if (p.k_new && !add_new_tokens(problem, i, new_tokens)) return false;
+    if (s.seqlen_q > most_q || s.seqlen_k > most_k) return false;
+    if (table && !has_its_pages(p, s, p.k_new ? p.additions[i].count : 0)) return false;
   }
   return true;
 }

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "attention/append.h"
+#include "attention/append/append.h"
 #include "attention/sequences.h"
 #include "runtime/self_check.h"
 
@@ -81,6 +81,7 @@ class Fields {
 Problem attention_from(Fields& fields) {
   Problem problem;
   FAC_REQUEST_FIELDS(GET);
+  FAC_NEW_TOKEN_FIELDS(GET);
   GET(precision), GET(out), GET(lse), GET(dout), GET(dq), GET(dk), GET(dv);
   if (!find_sequences(problem)) throw std::invalid_argument("false");
   if (!problem.dout) clear_padding(problem);
@@ -88,13 +89,8 @@ Problem attention_from(Fields& fields) {
 }
 
 void forward(const Kernels& kernels, Fields& fields, int threads) {
-  const Problem attention = attention_from(fields);
-  struct {
-    Tensor k_new, v_new;
-  } problem;
-  GET(k_new), GET(v_new);
-  const auto attend = [&] { kernels.forward(attention, threads); };
-  problem.k_new ? Append(attention, problem.k_new, problem.v_new).before(attend) : attend();
+  Problem problem = attention_from(fields);
+  problem.k_new ? append_and_forward(problem, threads, kernels.forward) : kernels.forward(problem, threads);
 }
 
 DeltaProblem delta_rule_from(Fields& fields) {

@@ -7,6 +7,9 @@ import tempfile
 
 import torch
 
+from flash_attn_compat.core.attention.new_tokens import NewTokens
+
+NOTHING_NEW = NewTokens(None, None)
 # In the order of tensor.h's Dtype.
 DTYPES = [getattr(torch, name) for name in "float32 float16 bfloat16 float64 int8 uint8 int32 int64".split()]  # noqa: SIM905
 
@@ -27,13 +30,20 @@ class Driver:
         """With the baseline."""
         return self._call("self_check", instruction_set, {}, {})
 
-    def forward(self, instruction_set, _, request, precision, out, lse, k_new, v_new):
-        inputs = {**request._asdict(), "precision": precision, "k_new": k_new, "v_new": v_new}
-        caches = {} if k_new is None else {"k": request.k, "v": request.v}
+    def forward(self, instruction_set, _, request, precision, out, lse, new):
+        inputs = {**request._asdict(), **(new or NOTHING_NEW)._asdict(), "precision": precision}
+        caches = {} if new is None else {name: getattr(request, name) for name in ("k", "v", "k_scale", "v_scale")}
         return self._call("forward", instruction_set, inputs, {"out": out, "lse": lse, **caches})
 
     def backward(self, instruction_set, _, request, precision, out, lse, dout, dq, dk, dv):
-        inputs = {**request._asdict(), "precision": precision, "out": out, "lse": lse, "dout": dout}
+        inputs = {
+            **request._asdict(),
+            **NOTHING_NEW._asdict(),
+            "precision": precision,
+            "out": out,
+            "lse": lse,
+            "dout": dout,
+        }
         return self._call("backward", instruction_set, inputs, {"dq": dq, "dk": dk, "dv": dv})
 
     def delta_rule(self, instruction_set, _, request, offsets, out, final_state):

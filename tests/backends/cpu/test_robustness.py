@@ -58,7 +58,7 @@ def test_outputs_and_gradients_of_more_than_2_31_elements(huge_zeros):
     gradients = torch.autograd.grad(expected, small, dout.normal_())
 
     call = cpu.instruction_set(), 2, Request(q, k, v, softmax_scale=0.1), 24, out, torch.empty(1, 2, tokens)
-    assert cpu.extension.kernels.forward(*call, None, None)
+    assert cpu.extension.kernels.forward(*call, None)
     assert cpu.extension.kernels.backward(*call, dout, dq, dk, dv)
     torch.testing.assert_close([out, dq, dk, dv], [expected, *gradients])
 
@@ -88,6 +88,14 @@ def run_out_of_memory():
     one = torch.ones(())
     with pytest.raises(MemoryError):
         flash_attn_func(one.expand(2, 1, 2**13, 2**13), one.expand(2, 200, 1, 2**13), one.expand(2, 200, 1, 1))
+    cache, scales = torch.ones(2, 2, 200, 1, 2**13, dtype=torch.int8), torch.ones(2, 2, 200, 1, 1)
+    with pytest.raises(MemoryError):  # after the append, which is undone. Both sequences write to one slot
+        flash_attn_with_kvcache(
+            one.expand(2, 1, 2**13, 2**13), cache[0], cache[1, ..., :1],
+            torch.randn(2, 1, 1, 2**13), torch.randn(2, 1, 1, 1),
+            cache_seqlens=199, cache_batch_idx=torch.tensor([1, 1]), k_scale=scales[0], v_scale=scales[1],
+        )  # fmt: skip
+    assert cache.eq(1).all() and scales.eq(1).all()
     wide, gate = one.expand(1, 2, 2, 2**13), one.expand(1, 2, 2)
     with pytest.raises(MemoryError):
         chunk_gated_delta_rule(wide, wide, wide, -gate, gate)

@@ -1,7 +1,6 @@
 """A call that raises leaves the caches and their scales as they were, whatever the cause."""
 
 import random
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import vllm
-from flash_attn_compat.backends.cpu import extension
 from flash_attn_compat.core.attention.op import ATTENTION
 
 WRITTEN = ("k_cache", "v_cache", "k_scale", "v_scale")
@@ -145,16 +143,3 @@ def test_a_freed_page_may_not_hold_a_visible_or_a_new_token():
         fa.flash_attn_with_kvcache(q, *cache, cache_seqlens=47, **options)
     with pytest.raises(ValueError, match=r"block_table\[0, 1\] = -1"):
         fa.flash_attn_with_kvcache(q, *cache, *torch.randn(2, 1, 33, 1, 8), cache_seqlens=31, **options)
-
-
-def test_the_cpu_kernel_undoes_its_own_append():
-    """The extension refuses an unknown instruction set only once it has written the tokens."""
-    call = {"q": torch.randn(2, 3, 4, 16), "k": torch.randn(2, 3, 2, 16), "v": torch.randn(2, 3, 2, 16)}
-    call |= {"k_cache": torch.randn(2, 12, 2, 16), "v_cache": torch.randn(2, 12, 16, 2).transpose(2, 3)}
-    before = {name: call[name].clone() for name in ("k_cache", "v_cache")}
-    with (
-        patch.object(extension, "instruction_set", lambda: "abacus"),
-        pytest.raises(ValueError, match="instruction set"),
-    ):
-        fa.flash_attn_with_kvcache(**call, cache_seqlens=4, backend="cpu")
-    assert_close({name: call[name] for name in before}, before, rtol=0, atol=0)

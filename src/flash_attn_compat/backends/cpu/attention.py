@@ -1,16 +1,16 @@
 """Attention on the extension: allocating its results, and calling it."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from ...core.attention.backend import Backend
 from ...core.attention.features import FEATURES
-from ...core.attention.new_tokens import NewTokens
+from ...core.attention.new_tokens import NewTokens, check_values
 from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import INDEX_TENSORS, sequences
-from ...core.dispatch.fields import replaced
 from . import extension
 
 _AS_PRECISE_AS = {"high": torch.float16, "tf32": torch.float16, "medium": torch.bfloat16, "bf16": torch.bfloat16}
@@ -21,7 +21,7 @@ class Cpu(Backend):
     devices = ("cpu",)
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
-    reads_on_host = built_in = True
+    reads_on_host = checks_appends = built_in = True
     verified = (
         "Ran natively against a float64 oracle, except for the AMX, AVX-VNNI and Arm builds, "
         "which ran under emulation and are untimed."
@@ -30,36 +30,41 @@ class Cpu(Backend):
     def unavailable(self) -> str | None:
         return extension.load_error
 
-    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
-        quantized = request.k_scale is not None or request.v_scale is not None
-        if quantized or new.rotary_cos is not None or new.cu_seqlens_k_new is not None:
-            return None
-        assert request.seqused_k is not None
-        longer = replaced(request, seqused_k=request.seqused_k + new.k_new.shape[1])
-        torch.autograd.graph.increment_version((request.k, request.v))
-        return self.forward(longer, new.k_new, new.v_new)
+    def append_and_forward(self, request: Request, new: NewTokens) -> Result:
+        written = (request.k, request.v, request.k_scale, request.v_scale)
+        torch.autograd.graph.increment_version([x for x in written if x is not None])
+        return self.forward(request, new)
 
-    def forward(self, request: Request, k_new: Tensor | None = None, v_new: Tensor | None = None) -> Result:
+    def forward(self, request: Request, new: NewTokens | None = None) -> Result:
         q, keeps_lse = request.q, request.needs_lse or request.needs_grad
         out = q.new_empty(request.out_shape)
         lse = q.new_empty(request.lse_shape, dtype=torch.float32) if keeps_lse else None
         if request.k_scale is not None or request.v_scale is not None:
             request = request._replace(k=_exportable(request.k), v=_exportable(request.v))
-        _run(extension.kernels.forward, request, out, lse, k_new, v_new)
+        if not _run(extension.kernels.forward, request, out, lse, new):
+            _name_the_bad_index(request, new)
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         # The extension writes the gradients of the sequences' tokens, and leaves padding as it finds it.
         padded = any(x is not None for x in INDEX_TENSORS(request))
         gradients = [(x.new_zeros if padded else x.new_empty)(x.shape) for x in (request.q, request.k, request.v)]
-        _run(extension.kernels.backward, request, out, lse, dout, *gradients)
+        if not _run(extension.kernels.backward, request, out, lse, dout, *gradients):
+            _name_the_bad_index(request, None)
         return Gradients(*gradients)
 
 
-def _run(kernel: Callable[..., bool], request: Request, *tensors: Tensor | None) -> None:
-    if not kernel(extension.instruction_set(), torch.get_num_threads(), request, _precision(request.q.dtype), *tensors):
-        sequences(request)  # finds the same bad index, and names it
-        raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
+def _run(kernel: Callable[..., bool], request: Request, *others: object) -> bool:
+    """False, with nothing written, if an index would lead out of a tensor."""
+    return kernel(extension.instruction_set(), torch.get_num_threads(), request, _precision(request.q.dtype), *others)
+
+
+def _name_the_bad_index(request: Request, new: NewTokens | None) -> NoReturn:
+    if new is None:
+        sequences(request)
+    else:
+        check_values(request, new)
+    raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
 
 
 def _precision(dtype: torch.dtype) -> int:

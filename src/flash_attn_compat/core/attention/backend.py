@@ -34,6 +34,7 @@ class Backend(backend.Backend[Facts], Kernel):
 
     all_features = FEATURES
     reads_on_host: bool = False  # whether it reads lengths on the host, and so can have them checked
+    checks_appends: bool = False  # whether `append_and_forward` takes every call, and checks its lengths and pages
 
     def kernel(self, facts: Facts) -> Kernel:
         return self

@@ -70,8 +70,11 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
 
 
 def _run_eagerly(request: Request, new: NewTokens, recorded: bool) -> Result:
-    plan, request, new = _check(request, new)
-    if not (recorded or interceptors):  # autograd and verify mode need attention as a step of its own
+    plan = _check(request, new)
+    fused = not (recorded or interceptors)  # autograd and verify mode need attention as a step of its own
+    if not (fused and plan.backend.checks_appends):
+        request, new = _check_lengths(plan, request, new)
+    if fused:
         result: Result | None = without_autocast(request.q, plan.kernel.append_and_forward, request, new)
         if result is not None:
             return result
@@ -81,19 +84,23 @@ def _run_eagerly(request: Request, new: NewTokens, recorded: bool) -> Result:
         return _attend(request, rotated, seqused_k)
 
 
-def _check(request: Request, new: NewTokens) -> tuple[Plan, Request, NewTokens]:
-    """Returns the call with the host copies that the checks needed."""
+def _check(request: Request, new: NewTokens) -> Plan:
     plan = ATTENTION.plan(request)
     for field, x in new.tensors().items():
         check_memory(request.label(field), x)
     check_shapes(request, new)
     check_caches(request)
+    return plan
+
+
+def _check_lengths(plan: Plan, request: Request, new: NewTokens) -> tuple[Request, NewTokens]:
+    """Returns the call with the host copies that the checks needed."""
     if request.q.is_cpu:
         check_values(request, new)
     elif plan.backend.reads_on_host or not request.q.is_cuda or new.cu_seqlens_k_new is not None:
         request, new = downloaded(request, new)
         check_values(on_host(request), on_host(new))
-    return plan, request, new
+    return request, new
 
 
 def _attend(request: Request, rotated: Tensor | None, seqused_k: Tensor) -> Result:
@@ -105,7 +112,7 @@ def _attend(request: Request, rotated: Tensor | None, seqused_k: Tensor) -> Resu
 
 def _real_append(request: Request, new: NewTokens) -> tuple[Tensor, Tensor]:
     """Returns the rotated queries (empty without rotary) and the new lengths."""
-    _, request, new = _check(request, new)
+    request, new = _check_lengths(_check(request, new), request, new)
     with appended(request, new) as (rotated, seqused_k):
         return request.q.new_empty(0) if rotated is None else rotated, seqused_k
 

@@ -13,7 +13,7 @@ import torch
 from .backend import Backend
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_BACKEND"
-BACKEND_NAMES: list[str] = []  # of every operator's backends, as they are handed to it
+BACKEND_NAMES: list[str] = []  # of every operator's backends, as they are passed to it
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend[Any])
 

@@ -1,0 +1,11 @@
+// Writing new tokens into a KV cache, and taking them out again if the attention after it fails.
+#pragma once
+
+#include "attention/problem.h"
+
+namespace fac {
+
+// Appends the problem's new tokens, which may be views of the cache, and then calls `forward` with the rotated queries.
+void append_and_forward(Problem& problem, int threads, void (*forward)(const Problem&, int threads));
+
+}  // namespace fac
