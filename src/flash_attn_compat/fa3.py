@@ -4,11 +4,13 @@ A row that sees no key has an LSE of -inf. `pack_gqa`, `sm_margin` and `schedule
 GPU, and are ignored.
 """
 
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._upstream.later_fa3 import later_arguments
 from ._upstream.lazy import served_from
 from .core.attention import dialects
 from .core.attention.arguments import Window, make_request, unpack
@@ -249,6 +251,7 @@ def get_scheduler_metadata(
 # Private upstream, but sequence-parallel libraries import them. Like upstream's, they ignore autocast.
 
 
+@later_arguments(last_required="v")
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -301,6 +304,7 @@ def _flash_attn_forward(
     return *attend_dialect(request, (q_descale, k_descale, v_descale), new, out), None, None
 
 
+@later_arguments(last_required="softmax_lse", returns=itemgetter(3))
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,

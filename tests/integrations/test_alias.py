@@ -77,6 +77,15 @@ def test_a_missing_module_says_that_the_alias_lacks_it(sandbox, name):
     assert raised.value.name == name
 
 
+def test_the_optional_extensions_are_served_unless_the_project_has_such_a_module(sandbox, tmp_path, monkeypatch):
+    install()
+    write(tmp_path, "rotary_emb.py", "OWNER = 'the project'")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert import_module("rotary_emb").OWNER == "the project"
+    assert import_module("xentropy_cuda_lib").forward(torch.zeros(1, 1), torch.tensor([0]), 0.0)[0] == 0
+    assert import_module("dropout_layer_norm").dropout_add_ln_fwd and import_module("fused_dense_lib").linear_bias_wgrad
+
+
 def test_the_extension_and_the_operators_are_served(sandbox):
     install()
     q = torch.randn(1, 4, 2, 8)

@@ -13,6 +13,10 @@ TOP_LEVEL = (
     "flash_attn_2_cuda",
     "flash_attn_interface",
     "flash_attn_3",
+    "dropout_layer_norm",
+    "fused_dense_lib",
+    "rotary_emb",
+    "xentropy_cuda_lib",
 )  # the names that the alias serves
 
 

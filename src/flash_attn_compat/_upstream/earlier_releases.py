@@ -20,7 +20,7 @@ def renamed_fields(**new_names: str) -> Callable[[T], T]:
             old = {new_names[name]: kwargs.pop(name) for name in new_names if name in kwargs}
             init(self, *args, **kwargs, **old)
 
-        cls.__init__ = _disguised(translate, init)
+        cls.__init__ = disguised(translate, init)
         for old, new in new_names.items():
             setattr(cls, old, _forwarded(new))
         return cls
@@ -40,7 +40,7 @@ def earlier_order(recognise: Callable[..., Sequence[str] | None]) -> Callable[[T
                 raise TypeError(f"the arguments after {names[-1]} must be given by keyword, as their order has changed")
             return function(*args[:3], **dict(zip(names, args[3:], strict=False)), **kwargs)
 
-        return _disguised(translate, function)
+        return disguised(translate, function)
 
     return decorate
 
@@ -55,7 +55,7 @@ def forward_with_window_size(function: T) -> T:
         q, k, v = (args[place] if place < len(args) else kwargs[name] for place, name in enumerate("qkv"))
         return out, q, k, v, out, *others
 
-    return _disguised(translate, function)
+    return disguised(translate, function)
 
 
 def backward_with_window_size(function: T) -> T:
@@ -69,7 +69,7 @@ def backward_with_window_size(function: T) -> T:
         buffers = {f"d{x}": torch.empty_like(given[x]) if given[f"d{x}"] is None else given[f"d{x}"] for x in "qkv"}
         return *buffers.values(), function(**given | buffers)
 
-    return _disguised(translate, function)
+    return disguised(translate, function)
 
 
 def _split_window(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _forwarded(name: str) -> property:
     return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
 
 
-def _disguised(wrapper: Any, function: Any) -> Any:
+def disguised(wrapper: Any, function: Any) -> Any:
     """Callers pick their arguments with `inspect.getfullargspec`, which does not follow `__wrapped__`."""
     wrapper.__signature__ = inspect.signature(function)
     return wraps(function)(wrapper)

@@ -3,10 +3,18 @@
 from typing import Any
 
 from .. import fa3
+from . import fa3_extension as flash_attn_3_cuda
 from .autograd_function import AttentionFunction
 from .fa2_names import maybe_contiguous, round_multiple
 
-__all__ = ["FlashAttnFunc", "FlashAttnQKVPackedFunc", "FlashAttnVarlenFunc", "maybe_contiguous", "round_multiple"]
+__all__ = [
+    "FlashAttnFunc",
+    "FlashAttnQKVPackedFunc",
+    "FlashAttnVarlenFunc",
+    "flash_attn_3_cuda",
+    "maybe_contiguous",
+    "round_multiple",
+]
 
 
 class FlashAttnQKVPackedFunc(AttentionFunction):

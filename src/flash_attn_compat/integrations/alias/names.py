@@ -11,6 +11,7 @@ _MIRRORED = ("bert_padding", "cute", "layers", "losses", "modules", "ops", "util
 # Modules outside the `flash_attn` package.
 FA3 = {"flash_attn_interface": "fa3.py", "flash_attn_3": "__init__.py", "flash_attn_3.flash_attn_interface": "fa3.py"}
 EXTENSION = {"flash_attn_2_cuda": "_upstream/fa2_extension.py"}
+OPTIONAL_EXTENSIONS = ("dropout_layer_norm", "fused_dense_lib", "rotary_emb", "xentropy_cuda_lib")
 
 
 def our_file(name: str, outside: dict[str, str]) -> Path | None:

@@ -56,9 +56,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
     check_shape("cos", cos, positions=None, pairs=None)
     check_shape("sin", sin, positions=cos.shape[0], pairs=cos.shape[1])
     if 2 * cos.shape[1] > x.shape[-1]:
-        raise ValueError(
-            f"cos rotates {2 * cos.shape[1]} channels; it must not exceed x's head_dim, {x.shape[-1]}"
-        )
+        raise ValueError(f"cos rotates {2 * cos.shape[1]} channels; it must not exceed x's head_dim, {x.shape[-1]}")
 
 
 def _angles(
