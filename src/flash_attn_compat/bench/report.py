@@ -29,8 +29,9 @@ def fastest_first(record: Record) -> list[Record]:
 
 
 def _machine(machine: dict[str, Any]) -> str:
+    family = f" (family {machine['family']})" if machine["family"] else ""
     text = (
-        f"{machine['gpu'] or machine['processor']} (family {machine['family']}), {machine['threads']} threads, "
+        f"{machine['gpu'] or machine['processor']}{family}, {machine['threads']} threads, "
         f"instruction set {machine['instruction_set']}, torch {machine['torch']}."
     )
     if "fp32_gflops" in machine:

@@ -6,7 +6,7 @@ import hashlib
 import shutil
 import sys
 import sysconfig
-import tempfile
+import uuid
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -103,12 +103,17 @@ def _digest(content: bytes) -> str:
 def _install(files: dict[str, bytes], site: Path) -> None:
     """Unpacks the wheel itself, because an environment made by uv has no pip. Nothing moves until all is written."""
     earlier = set(site.glob(f"flash_attn-*+{LOCAL_VERSION}.dist-info"))
-    with tempfile.TemporaryDirectory(dir=site) as staging:
+    # Not tempfile's folder. On Windows it retries for hours where it may not write, and what it holds stays private.
+    staging = site / f"~flash_attn-{uuid.uuid4().hex}"
+    staging.mkdir()
+    try:
         for path, content in files.items():
-            Path(staging, path).parent.mkdir(exist_ok=True)
-            Path(staging, path).write_bytes(content)
+            (staging / path).parent.mkdir(exist_ok=True)
+            (staging / path).write_bytes(content)
         for path in files:
             (site / path).parent.mkdir(exist_ok=True)
-            Path(staging, path).replace(site / path)
+            (staging / path).replace(site / path)
+    finally:
+        shutil.rmtree(staging)
     for folder in earlier - {(site / path).parent for path in files}:
         shutil.rmtree(folder)

@@ -1,11 +1,14 @@
 """`python -m flash_attn_compat run`: start a program with `import flash_attn` served by this package."""
 
 import argparse
+import ctypes
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import sysconfig
 
 from ..integrations.cuda_redirect import choose
 from ..integrations.installation import pass_to_children
@@ -40,7 +43,11 @@ def main(argv: list[str]) -> int:
 
     pass_to_children(fa3=options.fa3, legacy_unpad=options.legacy_unpad, device=device)
     if sys.platform == "win32":  # exec there does not wait for the new program
-        return subprocess.call(command)
+        # The console sends Ctrl-C and Ctrl-Break to the program too, which may need time to save its work.
+        for key in signal.SIGINT, signal.SIGBREAK:
+            signal.signal(key, signal.SIG_IGN)
+        # A crash has a code such as 0xC0000005, which sys.exit passes on only as a signed number.
+        return ctypes.c_int32(subprocess.call(command)).value
     # A new program in this process: signals and the exit code are its own, and torch is not yet imported.
     os.execv(command[0], command)
 
@@ -55,11 +62,13 @@ def _is_ours(argv: list[str], i: int) -> bool:
 
 def _find(name: str) -> str | None:
     """A command such as torchrun, from this environment even if it is not activated."""
-    return shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
+    folders = os.pathsep.join([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
+    return shutil.which(name, path=folders) or shutil.which(name)
 
 
 def _command(words: list[str]) -> list[str]:
-    if not os.path.exists(words[0]) and (program := _find(words[0])):
+    is_script = os.path.exists(words[0]) and not words[0].lower().endswith((".exe", ".bat", ".cmd"))
+    if not is_script and (program := _find(words[0])):
         return [program, *words[1:]]
     return [sys.executable, *words]
 

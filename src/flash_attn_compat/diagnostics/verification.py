@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import shlex
+import subprocess
 import sys
 import traceback
 import warnings
@@ -76,7 +78,7 @@ class Verifier:
                 lines.append(f"  it could not be saved to {path}: {failure}")
                 path = None
             else:
-                lines.append(f"  saved; run it again with: python -m flash_attn_compat replay {path}")
+                lines.append(f"  saved; run it again with: python -m flash_attn_compat replay {_quoted(path)}")
         error = VerificationError("\n".join(lines))
         error.call, error.caller, error.backend, error.path = number, caller, backend.name, path
         error.sequence, error.head, error.row = mismatch[:3]
@@ -123,6 +125,10 @@ def _store(path: Path, op: Op[Any, Any, Any], request: Any, result: Any, origin:
     except (OSError, SafetensorError) as error:
         return error
     return None
+
+
+def _quoted(path: Path) -> str:
+    return subprocess.list2cmdline([path]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def _caller() -> str:

@@ -1,9 +1,9 @@
 """What continuous batching in transformers 4 lacks for flash attention on a CPU. Version 5 needs none of this."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -28,5 +28,5 @@ def with_host_memory(measure: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
     """On a CPU it finds no memory to size its cache by. It fills what it is told of, so it is told of a quarter."""
     device, total, *used = measure()
     if total is None:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        total = psutil.virtual_memory().total // 4
     return device, total, *used
