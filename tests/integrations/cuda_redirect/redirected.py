@@ -13,7 +13,8 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from flash_attn import flash_attn_func
+from flash_attn import flash_attn_func, flash_attn_with_kvcache
+from flash_attn.layers.rotary import apply_rotary_emb
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -221,6 +222,134 @@ def test_autocast_follows_cudas_rules(autocast, dtype):
     assert not torch.is_autocast_enabled() and (x @ x).dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("compute", "dtype"),
+    [
+        (lambda half, full: torch.mv(half, full[0]), torch.float16),
+        (lambda half, full: torch.einsum("ab,ab->ab", half, full), torch.float16),
+        (lambda half, full: torch.dot(half[0], full[0]), torch.float32),
+        (lambda half, full: half.scatter_add(0, torch.tensor([[0, 1]]), full), torch.float32),
+        (lambda half, full: half.index_put((torch.tensor([0]),), full[:1]), torch.float32),
+        (lambda half, full: half.norm(), torch.float32),
+        (lambda half, full: F.interpolate(half[None, None], scale_factor=2, mode="bicubic"), torch.float32),
+        (lambda half, full: torch.cat([half.bfloat16()] * 2), torch.bfloat16),
+    ],
+)
+def test_autocast_takes_the_mixed_dtypes_that_it_takes_on_cuda(compute, dtype):
+    x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
+    with torch.autocast("cuda"):
+        got = compute(x.half(), x)
+    torch.testing.assert_close(got, compute(x, x).to(dtype))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.interpolate(x, (3, 3), mode="bicubic", antialias=True),
+        lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True),
+    ],
+)
+def test_operators_that_the_cpu_has_only_in_fp32(compute):
+    half = torch.randn(1, 2, 4, 4, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    full = half.detach().float().requires_grad_()
+    for x in half, full:
+        compute(x).sum().backward()
+    torch.testing.assert_close((compute(half), half.grad), (compute(full).bfloat16(), full.grad.bfloat16()))
+
+
+def test_operators_that_only_cuda_has():
+    counts = torch.histc(torch.tensor([1, 2, 1], device="cuda"), bins=4, min=0, max=3)
+    torch.testing.assert_close(counts, torch.tensor([0, 2, 1, 0]))
+    if hasattr(torch.ops.aten.mm, "dtype"):
+        x = torch.full((1, 1), 300.0, device="cuda").half()
+        assert torch.mm(x, x, out_dtype=torch.float32).item() == 90000
+        assert torch.addmm(x, x, x, out_dtype=torch.float32, beta=2).item() == 90600
+
+
+def test_a_programs_own_operators_for_cuda():
+    library = torch.library.Library("redirected", "DEF")
+    for name in "first", "second", "third", "both":
+        library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl("first", lambda x: x + 1, "CUDA")
+    torch.library.impl("redirected::second", "cuda", lambda x: x + 2)
+    torch.library.register_kernel("redirected::third", "cuda", lambda x: x + 4)
+    library.impl("both", lambda x: x + 1, "CUDA")
+    library.impl("both", lambda x: x - 1, "CPU")
+    library.impl("first", torch.empty_like, "Meta")
+    ours = torch.ops.redirected
+    assert ours.both(torch.zeros(1, device="cuda")) == -1 and ours.first(torch.zeros(1, device="meta")).is_meta
+    assert ours.third(ours.second(ours.first(torch.zeros(1, device="cuda")))) == 7
+
+
+def test_logging_and_profiling():
+    torch.cuda.memory._record_memory_history()
+    assert torch.cuda.power_draw() == torch.cuda.utilization() == 0
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.eye(2, device="cuda").exp()
+    assert "aten::exp" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_graph_decodes_as_the_eager_program_does(mode):
+    layer, (cos, sin) = nn.Linear(16, 48).cuda(), torch.randn(2, 8, 4).cuda()
+
+    def step(x, cache, lengths):
+        with torch.autocast("cuda", torch.bfloat16):
+            q, k, v = layer(x).view(2, 1, 3, 2, 8).float().unbind(2)
+        q = apply_rotary_emb(q, cos, sin, seqlen_offsets=lengths, max_seqlen=8)
+        out = flash_attn_with_kvcache(q, *cache, k, v, cache_seqlens=lengths)
+        lengths += 1
+        return out.transpose(0, 2).reshape(-1).mul_(2)
+
+    with mode():
+        x, cache, lengths = torch.zeros(2, 16).cuda(), torch.randn(2, 2, 8, 2, 8).cuda(), torch.tensor([0, 3]).int()
+        eager_state, graph = (cache.clone(), lengths.clone()), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=torch.cuda.graph_pool_handle()):
+            assert torch.cuda.is_current_stream_capturing()
+            out = step(x, cache, lengths)
+        assert not torch.cuda.is_current_stream_capturing()
+        for _ in range(3):
+            torch.testing.assert_close((cache, lengths), eager_state)
+            x.normal_()
+            graph.replay()
+            torch.testing.assert_close(out, step(x, *eager_state))
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_a_graph_trains_as_the_eager_program_does(options):
+    x, graph = torch.randn(4, 3).cuda(), torch.cuda.CUDAGraph()
+    models = [first := nn.Sequential(nn.Linear(3, 3), nn.GELU()).cuda(), copy.deepcopy(first)]
+    optimizers = [torch.optim.AdamW(model.parameters(), 0.1, capturable=True, **options) for model in models]
+
+    def train(which):
+        optimizers[which].zero_grad()
+        (loss := models[which](x).square().sum()).backward()
+        optimizers[which].step()
+        return loss
+
+    assert train(0) == train(1)
+    with torch.cuda.graph(graph):
+        loss = train(0)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close((loss, models[0].state_dict()), (train(1), models[1].state_dict()))
+
+
+def test_a_graph_sees_inside_compiled_code():
+    x, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+    compiled = torch.compile(lambda x: x + 1, backend=lambda *_: lambda x: [torch.from_numpy(x.numpy() + 1)])
+    compiled(x)
+    with pytest.raises(RuntimeError, match="nothing has been captured"):
+        graph.replay()
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    x.fill_(2)
+    graph.replay()
+    assert y.tolist() == [3, 3]
+
+
 def test_custom_functions_cast_their_inputs():
     class Double(torch.autograd.Function):
         forward = staticmethod(torch.cuda.amp.custom_fwd(lambda ctx, x: 2 * x, cast_inputs=torch.float32))
@@ -250,9 +379,6 @@ def test_a_choice_of_cudas_attention_kernels():
 def test_what_cannot_be_redirected_says_so():
     from torch.utils import cpp_extension
 
-    for capture in torch.cuda.CUDAGraph, lambda: torch.cuda.make_graphed_callables(abs, ()):
-        with pytest.raises(NotImplementedError, match=r"graph capture.*enforce_eager"):
-            capture()
     for build in (
         lambda: cpp_extension.load("wkv", ["op.cpp", "kernel.cu"]),
         lambda: cpp_extension.load_inline(name="wkv", cpp_sources="", cuda_sources="__global__ void f() {}"),

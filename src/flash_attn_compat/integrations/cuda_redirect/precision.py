@@ -1,17 +1,30 @@
 """Autocast and gradient scaling on the real device."""
 
+import warnings
+from functools import reduce
 from typing import Any
 
 import torch
 
-from .callers import Function, wrap
+from .callers import Function, always, wrap
 from .gpu import GPU, converting, names_cuda
+from .private import aten_operators, has_kernel, map_tensors, tensors_in
 
-# CUDA's autocast runs these in fp32 and the CPU's does not, so that fp16 would overflow here where it does not there.
+# CUDA's autocast casts the arguments of these, and the CPU's does not. Without that, fp16 would overflow here where it
+# does not there, and arguments of mixed dtypes would be refused.
 _IN_FP32 = """
-    acos asin cosh cumprod cumsum erfinv exp expm1 group_norm layer_norm log log10 log1p log2 log_softmax.int logsumexp
-    pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rsqrt sinh softmax.int softplus sum sum.dim_IntList tan
+    acos asin cosh cosine_similarity cumprod cumsum dist erfinv exp expm1 group_norm layer_norm linalg_vector_norm log
+    log10 log1p log2 log_softmax.int logsumexp norm.Scalar norm.ScalarOpt_dim pow.Scalar pow.Tensor_Scalar
+    pow.Tensor_Tensor reciprocal renorm rms_norm rsqrt sinh softmax.int softplus sum sum.dim_IntList tan
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
+_IN_AUTOCAST_DTYPE = "addmv addr einsum gru_cell linalg_multi_dot lstm_cell mv rnn_relu_cell rnn_tanh_cell"
+_IN_WIDEST_DTYPE = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add tensordot vdot"
+# Only the CPU's autocast handles these, and it refuses bf16 in an fp16 region, or fp16 in a bf16 one.
+_LEFT_ALONE = "cat stack"
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
 
 
@@ -23,11 +36,24 @@ def patch() -> None:
     for name in "custom_fwd", "custom_bwd":
         wrap(torch.amp, name, converting(GPU.kind, "device_type"))
     if GPU.real.type == "cpu":
-        _libraries.append(library := torch.library.Library("aten", "IMPL"))
-        for name in _IN_FP32.split():
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            library.impl(operator, _in_fp32(operator), "AutocastCPU")
+        _follow_cudas_rules()
+
+
+def _follow_cudas_rules() -> None:
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    policies: dict[str, Function] = {
+        _IN_FP32: always(torch.float32),
+        _IN_AUTOCAST_DTYPE: lambda dtypes: torch.get_autocast_dtype("cpu"),
+        _IN_WIDEST_DTYPE: lambda dtypes: reduce(torch.promote_types, dtypes, torch.bool),
+    }
+    for names, policy in policies.items():
+        for operator in aten_operators(names):
+            if has_kernel(operator, "AutocastCUDA") and not has_kernel(operator, "AutocastCPU"):  # in this release
+                library.impl(operator, _casting(operator, policy), "AutocastCPU")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for operator in aten_operators(_LEFT_ALONE):
+            library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
 
 
 def _init(real: Function) -> Function:
@@ -71,14 +97,14 @@ def _scaler(real: Function) -> Function:
     return lambda self, device="cuda", *args, **kwargs: real(self, GPU.kind(str(device)), *args, **kwargs)
 
 
-def _in_fp32(operator: Function) -> Function:
-    def widened(x: Any) -> Any:
-        return x.float() if isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16) else x
+def _casting(operator: Function, policy: Function) -> Function:
+    """`policy` chooses the dtype, from those of the arguments."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = policy(x.dtype for x in tensors_in(args) if x.dtype in _CASTABLE)
         torch.set_autocast_enabled("cpu", False)
         try:
-            return operator(*map(widened, args), **kwargs)
+            return operator(*map_tensors(lambda x: x.to(dtype) if x.dtype in _CASTABLE else x, args), **kwargs)
         finally:
             torch.set_autocast_enabled("cpu", True)
 

@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from contextlib import suppress
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..after_import import after_import
 from .callers import Function, for_all, for_program, is_program, nothing, wrap
@@ -17,6 +21,12 @@ from .placement import FACTORIES
 
 # `torch.compiler.disable` imports dynamo at once, and Triton's import may itself be part of dynamo's.
 uncompiled = torch._disable_dynamo
+
+
+class DispatchMode(TorchDispatchMode):
+    def is_active(self) -> bool:
+        """False while it handles an operator, and in other threads."""
+        return self in _get_current_dispatch_mode_stack()
 
 
 def patch() -> None:
@@ -35,6 +45,15 @@ def patch() -> None:
     for_program(torch.cuda, "_lazy_init", nothing)
     for_program(torch.cuda, "_lazy_call", lambda function, **options: function())
 
+    # These only manage the allocator.
+    for name in "_record_memory_history", "_set_allocator_settings":
+        for_program(torch.cuda.memory, name, nothing)
+    vars(torch._C).setdefault("_cuda_clearCublasWorkspaces", nothing)
+    # An optimizer that is to be captured in a graph computes its step size on the device, which any device can do.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim."):
+            wrap(module, "_get_capturable_supported_devices", _with_the_real_device)
+
     # These tables know functions by identity, and must know both the replacements and the originals.
     UninitializedTensorMixin._allowed_methods += [
         getattr(torch.Tensor, name) for name in ("cpu", "cuda", "to", "get_device")
@@ -51,6 +70,73 @@ def patch() -> None:
     # FSDP refuses to broadcast a module that is on the CPU, which gloo can do.
     check = "_check_module_states_for_sync_module_states"
     after_import("torch.distributed.fsdp._init_utils", lambda module: for_all(module, check, nothing))
+
+
+def _with_the_real_device(real: Function) -> Function:
+    return lambda *args, **kwargs: [*real(*args, **kwargs), GPU.real.type]
+
+
+def aten_operators(names: str) -> list[Any]:
+    """Those of the names, such as "sum softmax.int", that this release has."""
+    parts = (name.partition(".") for name in names.split())
+    found = (getattr(getattr(torch.ops.aten, name, None), overload or "default", None) for name, _, overload in parts)
+    return [operator for operator in found if operator is not None]
+
+
+def has_kernel(operator: Any, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), dispatch_key)
+
+
+def before_backend(library: torch.library.Library, operator: Any, kernel: Function) -> None:
+    """Run `kernel(backend, *arguments)` in the place of each device's own kernel, which `backend` calls."""
+
+    def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect)), *args, **kwargs)
+
+    library.impl(operator, select, "BackendSelect", with_keyset=True)
+
+
+def fall_back(library: torch.library.Library, operator: Any, kernel: Function) -> None:
+    """Run `kernel` wherever the operator, or the one of that name, would find none for the real device."""
+    name = operator if isinstance(operator, str) else operator.name()
+    packet, _, overload = name.rpartition("::")[2].partition(".")
+    key = torch._C._dispatch_key_for_device(GPU.real.type)
+
+    def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        found = getattr(getattr(getattr(torch.ops, library.ns), packet), overload or "default")
+        keys = keys.remove(torch._C.DispatchKey.BackendSelect)
+        served = torch._C._dispatch_has_computed_kernel_for_dispatch_key(found.name(), key)
+        if served or keys.highestPriorityTypeId().name != key:
+            return found.redispatch(keys, *args, **kwargs)
+        return kernel(*args, **kwargs)
+
+    with suppress(RuntimeError):  # the operator selects its backend by itself
+        library.impl(operator, select, "BackendSelect", with_keyset=True)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def map_tensors(function: Function, tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors among the arguments that the operator writes to."""
+    return tensors_in([
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ])  # fmt: skip
+
+
+def returns_new_tensors(operator: Any) -> bool:
+    return any(returned.alias_info is None for returned in operator._schema.returns)
+
+
+def returns_nothing(operator: Any) -> bool:
+    return not operator._schema.returns
 
 
 def finished_work(result: list[torch.Tensor]) -> Any:

@@ -5,14 +5,18 @@ from collections import defaultdict
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
+from uuid import UUID
 
 import torch
 import torch.cuda.nccl
 
 from .callers import Function, always, for_all, for_program, nothing, show, stand_in
 from .gpu import GPU
+from .graphs import Capturing, Graph, is_capturing, pool_handle
 from .memory import Memory
-from .streams import Event, Graph, Stream, refuse_graph, synchronize
+from .streams import Event, Stream, synchronize
+
+_CUDART = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")  # each returns success
 
 
 def _name(device: Any = None) -> str:
@@ -47,6 +51,10 @@ def patch() -> None:
         return SimpleNamespace(
             name=_name(), major=major, minor=minor, total_memory=memory.free_and_total(device)[1], warp_size=32,
             multi_processor_count=torch.get_num_threads(), max_threads_per_multi_processor=2048, is_integrated=0,
+            # Triton kernels choose their tiles by these, which are an A100's.
+            L2_cache_size=40 * 2**20, regs_per_multiprocessor=2**16, shared_memory_per_block=48 * 2**10,
+            shared_memory_per_block_optin=163 * 2**10, shared_memory_per_multiprocessor=164 * 2**10,
+            uuid=UUID(int=GPU.index(device)), gcnArchName=_name(), is_multi_gpu_board=0,
         )  # fmt: skip
 
     def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
@@ -88,14 +96,21 @@ def patch() -> None:
         "initial_seed": torch.initial_seed,
         "synchronize": synchronize,
         "stream": lambda stream: nullcontext(),
-        "is_current_stream_capturing can_device_access_peer": always(False),
-        "make_graphed_callables graph_pool_handle": refuse_graph,
-        "cudart": always(SimpleNamespace(cudaProfilerStart=always(0), cudaProfilerStop=always(0))),
+        "is_current_stream_capturing": is_capturing,
+        "can_device_access_peer": always(False),
+        "make_graphed_callables": lambda callables, *args, **kwargs: callables,
+        "graph_pool_handle": pool_handle,
+        "get_allocator_backend": always("native"),
+        "get_per_process_memory_fraction": always(1.0),
+        # Programs log these readings from the driver.
+        "utilization memory_usage power_draw temperature clock_rate": always(0),
+        "check_error": nothing,
+        "cudart": always(SimpleNamespace(**dict.fromkeys(_CUDART, always(0)))),
         # These manage or annotate the GPU, and change no result.
         "init ipc_collect set_stream set_per_process_memory_fraction set_sync_debug_mode": nothing,
         "reset_accumulated_memory_stats range_push range_pop range_start range_end mark start stop": nothing,
     }
-    owners = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.nvtx, torch.cuda.profiler
+    owners = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.cuda.nvtx, torch.cuda.profiler
     for replace, table in (for_program, for_the_program), (for_all, for_everyone):
         for names, function in table.items():
             for name in names.split():
@@ -103,7 +118,7 @@ def patch() -> None:
                     replace(owner, name, function)
                 for_program(torch.accelerator, name, function)
 
-    classes = {"Event": Event, "Stream": Stream, "CUDAGraph": Graph, "graph": Graph}
+    classes = {"Event": Event, "Stream": Stream, "CUDAGraph": Graph, "graph": Capturing}
     classes |= {"device": _OnDevice, "device_index": _OnDevice, "device_of": _OnDeviceOf}
     for owner in torch.cuda, torch.cuda.streams, torch.cuda.graphs, torch.accelerator:
         show(owner, dict(classes))
@@ -111,7 +126,8 @@ def patch() -> None:
     if on_cpu:
         show(torch.cuda, {"default_generators": defaultdict(always(torch.default_generator))})
     show(torch.version, {"cuda": "12.8"})
-    for_program(torch.backends.cuda, "is_built", always(True))
+    for name in "is_built", "is_flash_attention_available":
+        for_program(torch.backends.cuda, name, always(True))
     for_program(torch.backends.cudnn, "is_available", always(True))
     for_program(torch.backends.cudnn, "version", always(91000))
     for_program(torch.cuda.nccl, "version", always((2, 27, 3)))

@@ -1,7 +1,7 @@
-"""Stand-ins for CUDA's streams, events and graphs."""
+"""Stand-ins for CUDA's streams and events."""
 
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -43,6 +43,7 @@ class Stream:
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         self.device, self.priority = torch.device("cuda", GPU.index(device)), priority
+        self.device_index = self.device.index
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -56,14 +57,3 @@ class Stream:
     query = Event.query
     synchronize = synchronize
     wait_event = wait_stream = __exit__ = nothing
-
-
-def refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"CUDA graph capture cannot be redirected to {GPU.real}. Turn on the program's eager mode, which is usually "
-        "an option such as enforce_eager=True or --disable-cuda-graph."
-    )
-
-
-class Graph:
-    __init__ = refuse_graph

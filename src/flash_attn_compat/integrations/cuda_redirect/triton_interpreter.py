@@ -12,6 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from .callers import Function, wrap
 from .gpu import GPU
+from .graphs import captured
 from .private import uncompiled
 
 
@@ -25,6 +26,7 @@ def patch() -> None:
         wrap(operations, "apply_impl", _reducing_in_fp32)
     # torch.compile would trace the interpreter itself.
     wrap(InterpretedFunction, "run", uncompiled)
+    wrap(InterpretedFunction, "run", captured)
     # There is nothing to time, and every configuration gives the same result.
     wrap(Autotuner, "prune_configs", lambda real: lambda self, kwargs: real(self, kwargs)[:1])
     wrap(Autotuner, "_bench", lambda real: lambda self, *args, **kwargs: [0.0] * 3)

@@ -45,6 +45,15 @@ def test_products_and_reductions(dtype):
     assert torch.equal(out, (x @ y).amax(1) + x.sum(1) + y.amax(1) + y.cumsum(1).sum(1))
 
 
+def test_a_kernel_inside_a_cuda_graph():
+    (x, y), graph = torch.randn(2, 50, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = gated(x + 1, y) * 2
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(out, gated(x + 1, y) * 2)
+
+
 def test_a_kernel_inside_compiled_code():
     x, y = torch.randn(2, 50, device="cuda")
     compiled = torch.compile(lambda x, y: gated(x + 1, y) * 2, backend="aot_eager")
