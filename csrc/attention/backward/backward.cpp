@@ -326,6 +326,7 @@ class BackwardPass {
 
 void run_backward(const Problem& problem, int threads, MakeProducts narrow) {
   BackwardSchedule schedule(problem, threads, key_floats(problem), query_floats(problem));
+  schedule.allocate();
   parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
     // Even a task that throws must let the others go on.
     struct Finish {

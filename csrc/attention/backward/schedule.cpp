@@ -1,13 +1,12 @@
 #include "attention/backward/schedule.h"
 
 #include <cmath>
-#include <cstdlib>
-#include <new>
 #include <numeric>
 #include <thread>
 #include <utility>
 
 #include "attention/schedule.h"
+#include "runtime/threads.h"
 
 namespace fac {
 namespace {
@@ -35,10 +34,19 @@ BackwardTask grid_of(const Problem& problem, Index index) {
   return grid;
 }
 
+// Not calloc: its pages would be read before they are written, and copying each one then interrupts every other thread.
+std::unique_ptr<float[]> zeros(Index count, int threads) {
+  constexpr Index kStep = 1 << 16;
+  std::unique_ptr<float[]> memory(new float[count]);
+  parallel_for(ceil_div(count, kStep), threads,
+               [&](Index i) { std::fill_n(&memory[i * kStep], std::min(kStep, count - i * kStep), 0.0f); });
+  return memory;
+}
+
 }  // namespace
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, int most_threads, Index key_floats, Index query_floats)
-    : key_floats_(key_floats), query_floats_(query_floats), sums_(nullptr, std::free) {
+    : key_floats_(key_floats), query_floats_(query_floats) {
   const double total = total_cost(problem);
   threads = total * 3 < kLeastParallelCost ? 1 : most_threads;
   const double fair_cost = threads > 1 ? total / (threads * kTasksPerThread) : HUGE_VAL;
@@ -62,10 +70,11 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, int most_threads, Ind
     }
   }
   if (threads > 1) sort_tasks(waves);
+}
+
+void BackwardSchedule::allocate() {
   if (shared_keys.empty()) return;
-  sums_.reset(
-      static_cast<float*>(std::calloc(key_rows_ * key_floats + query_rows_ * query_floats + 16, sizeof(float))));
-  if (!sums_) throw std::bad_alloc();
+  sums_ = zeros(key_rows_ * key_floats_ + query_rows_ * query_floats_ + 16, threads);
   progress_ = std::vector<std::atomic<Index>>(tasks.size());
   // The chunks before a task have later queries, so none of them adds anything below its first key.
   for (const BackwardTask& task : tasks) report(task, task.keys.first);

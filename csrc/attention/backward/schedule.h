@@ -40,6 +40,9 @@ class BackwardSchedule {
   BackwardSchedule(const Problem& problem, int threads, Index key_floats, Index query_floats);
   ~BackwardSchedule();
 
+  // Makes what the tasks share, before they run.
+  void allocate();
+
   // A task reports the key below which it has added its dk and dv, and at last kFinished. It waits only for tasks that
   // come earlier in `tasks`, and those have started.
   static constexpr Index kFinished = PTRDIFF_MAX;
@@ -59,7 +62,7 @@ class BackwardSchedule {
 
   const Index key_floats_, query_floats_;
   Index key_rows_ = 0, query_rows_ = 0;
-  std::unique_ptr<float, void (*)(void*)> sums_;
+  std::unique_ptr<float[]> sums_;
   std::vector<std::atomic<Index>> progress_;
 };
 

@@ -62,8 +62,7 @@ class Stored {
         heads_(task.heads_k),
         k_row_(problem.sequences[task.sequence].k_row),
         head_bytes_(stored.shape[3] * stored.stride[3]),
-        lead_(std::min(std::max(kWeighedSteps, ceil_div(kLeadBytes, heads_.size() * head_bytes_)),
-                       kDecodeKeys / kStreams)),
+        most_lead_(std::max(kWeighedSteps, ceil_div(kLeadBytes, heads_.size() * head_bytes_))),
         zeros_(scratch.take<char>(heads_.size() * head_bytes_)),
         channel_scales_(scratch.take<float>(padded_channels)) {
     std::memset(zeros_, 0, heads_.size() * head_bytes_);
@@ -71,6 +70,7 @@ class Stored {
 
   void start_tile(const Streams& tile, const Streams& next) {
     columns_ = tile.columns(), padded_columns_ = tile.padded_columns();
+    lead_ = std::min(most_lead_, tile.steps);
     tile.list(stored_, tile.steps, zeros_, tokens_);
     next.list(stored_, lead_, zeros_, tokens_ + columns_);
     if (!by_token()) return;
@@ -132,10 +132,10 @@ class Stored {
 
   const Tensor &stored_, &scale_;
   const Range heads_;
-  const Index k_row_, head_bytes_, lead_;  // the lead is in steps
+  const Index k_row_, head_bytes_, most_lead_;  // the lead is in steps
   char* const zeros_;
   float* const channel_scales_;
-  Index columns_ = 0, padded_columns_ = 0;
+  Index columns_ = 0, padded_columns_ = 0, lead_ = 0;
   const char* tokens_[2 * kDecodeKeys];  // this tile's, and then the next one's first
   const char* scales_[kDecodeKeys];
 };

@@ -50,7 +50,7 @@ class FewKeysPass {
   void run_head(Index head_k, const Task* next, Index next_head_k) {
     reader_.start_tile(head_k, keys_seen_);
     reader_.read_keys({0, reader_.count()}, keys_, key_stride_);
-    if (next) prefetch_keys(problem_.k, *next, next_head_k);
+    if (next) prefetch_keys(problem_, problem_.k, *next, next_head_k, kMostKeys);
     reader_.read_values({0, reader_.count()}, values_, value_stride_);
 
     Index query = task_.queries.first, g = 0;
@@ -64,13 +64,13 @@ class FewKeysPass {
       const Range keys = problem_.visible_keys(sequence_, {first_query, places_[count_ - 1].query + 1});
       const bool last = left == count_;
       const auto prefetch_next = [&](const Tensor& x) FAC_LAMBDA {
-        if (!last) return prefetch_queries(x, task_, query, head_k);
-        if (next) prefetch_queries(x, *next, next->queries.first, next_head_k);
+        if (!last) return prefetch_queries(problem_, x, task_, query, head_k, block_queries_);
+        if (next) prefetch_queries(problem_, x, *next, next->queries.first, next_head_k, block_queries_);
       };
       load_queries();
       prefetch_next(problem_.q);
       if (keys.size()) multiply_keys(keys);
-      if (last && next) prefetch_keys(problem_.v, *next, next_head_k);
+      if (last && next) prefetch_keys(problem_, problem_.v, *next, next_head_k, kMostKeys);
       for (Index first = 0; first < count_; first += kLanes) softmax(keys, first);
       prefetch_next(problem_.out);
       multiply_values(keys);
@@ -153,29 +153,6 @@ class FewKeysPass {
         store_row_as<decltype(format)>(to.at(places_[i].query, places_[i].head), channels, outs + i * stride, factor);
       }
     });
-  }
-
-  // One head's rows lie too far apart for the processor to guess them.
-  static FAC_INLINE void prefetch_rows(const Tensor& x, const char* row, Index rows, Index heads) {
-    const Index bytes = prefetched_bytes(x), stride = x.stride[1];
-    for (Index h = 0; h < heads; ++h, row += x.stride[2]) {
-      for (Index byte = bytes - 1; byte >= 0; byte -= 64) {
-        for (Index n = 0; n < rows; ++n) __builtin_prefetch(row + n * stride + byte, 0, 2);
-      }
-    }
-  }
-
-  FAC_INLINE void prefetch_keys(const Tensor& x, const Task& task, Index head_k) const {
-    if (problem_.block_table) return;
-    const Sequence& sequence = problem_.sequences[task.sequence];
-    prefetch_rows(x, x.at(sequence.k_row, sequence.k_start + task.keys.first, head_k),
-                  std::min(task.keys.size(), kMostKeys), 1);
-  }
-
-  FAC_INLINE void prefetch_queries(const Tensor& x, const Task& task, Index query, Index head_k) const {
-    const Sequence& sequence = problem_.sequences[task.sequence];
-    prefetch_rows(x, x.at(sequence.q_row, sequence.q_start + query, head_k * group_),
-                  std::min(task.queries.end - query, block_queries_), std::min(group_, kRows));
   }
 
   const Problem& problem_;
