@@ -85,7 +85,7 @@ class Attention(Op[Request, Facts, Result]):
             lse = out.new_empty(request.lse_shape, dtype=request.compute_dtype)
         dout = torch.zeros_like(out) if dout is None else dout
         dlse = dlse if request.needs_lse else None
-        dq, dk, dv = self.backward(Saved(out, lse, dout), request)
+        dq, dk, dv = self.backward_pass(Saved(out, lse, dout), request)
         if dlse is not None:
             dq_lse, dk_lse = self._through_lse(request, out, lse, dlse)
             dq, dk = dq + dq_lse, dk + dk_lse
@@ -99,7 +99,7 @@ class Attention(Op[Request, Facts, Result]):
         unit = torch.zeros_like(out)
         unit[..., 0] = 1
         opposite = unit * rearrange(-dlse, "... head q -> ... q head 1").to(out.dtype)
-        return self.backward(Saved(opposite, lse, unit), request._replace(v=torch.zeros_like(request.v)))[:2]
+        return self.backward_pass(Saved(opposite, lse, unit), request._replace(v=torch.zeros_like(request.v)))[:2]
 
     def run_backward(self, kernel: Any, saved: Saved, request: Request) -> tuple[Tensor, ...]:
         if blockers := without_gradient(request):

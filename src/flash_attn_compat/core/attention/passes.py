@@ -50,7 +50,7 @@ def backward_pass(
     with torch.no_grad():
         ATTENTION.admit(request)
         lse = lse.to(compute_dtype(request.q)).where(lse != torch.inf, -torch.inf)
-        gradients = ATTENTION.backward(Saved(out, lse, dout), request)
+        gradients = ATTENTION.backward_pass(Saved(out, lse, dout), request)
         softmax_d = _softmax_d(request, out, dout)  # first, because a buffer may share memory with dout
         filled = [x if buffer is None else buffer.copy_(x) for buffer, x in zip(buffers, gradients, strict=True)]
     return Gradients(*filled), softmax_d

@@ -47,7 +47,7 @@ class DeltaRule(Op[Request, Facts, Result]):
         saved = OutputGradients(
             torch.zeros_like(request.v) if dout is None else dout, dfinal_state if request.output_final_state else None
         )
-        found = zip(self.differentiable, self.backward(saved, request._replace(needs_grad=True)), strict=True)
+        found = zip(self.differentiable, self.backward_pass(saved, request._replace(needs_grad=True)), strict=True)
         return {name: dx for name, dx in found if getattr(request, name) is not None}
 
     def run_backward(self, kernel: Any, saved: OutputGradients, request: Request) -> tuple[Tensor, ...]:

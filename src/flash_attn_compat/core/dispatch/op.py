@@ -89,11 +89,11 @@ class Op(ABC, Generic[Request, Facts, Result]):
     def gradients(
         self, request: Request, kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
     ) -> dict[str, Tensor]:
-        """The gradient formula, by field. It calls `self.backward`."""
+        """The gradient formula, by field. It calls `backward_pass`."""
 
     @abstractmethod
     def run_backward(self, kernel: Any, saved: Any, request: Request) -> tuple[Tensor, ...]:
-        """The body of `self.backward`."""
+        """The body of `backward_pass`, on both paths."""
 
     @abstractmethod
     def flops(self, request: Request) -> tuple[int, int]:
@@ -257,6 +257,14 @@ class Op(ABC, Generic[Request, Facts, Result]):
         used = [index for index, dx in enumerate(doutputs) if dx is not None and dx.numel()]
         inputs = {name: x for name, x in self.tensors(request).items() if name in self.differentiable}
         return torch.func.vjp(outputs, inputs)[1]([doutputs[index] for index in used])[0] if used else {}
+
+    def backward_pass(self, saved: Any, request: Request) -> tuple[Tensor, ...]:
+        """While autograd records, the operator is needed too, to refuse a second derivative."""
+        tensors = (x for x in (*saved, *self.tensors(request).values()) if x is not None)
+        if torch.is_grad_enabled() or not runs_eagerly(tensors):
+            return self.backward(saved, request)
+        with torch_private.profiler_range(f"{NAMESPACE}::{self.operator_names[1]}"):
+            return self._real_backward(saved, request)
 
     def _real_backward(self, saved: Any, request: Request) -> tuple[Tensor, ...]:
         for name, x in saved._asdict().items():
