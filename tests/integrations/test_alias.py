@@ -68,13 +68,39 @@ def test_every_module_at_an_upstream_path_is_served(sandbox):
             assert not callable(value) or key.startswith("__") or getattr(served, key) is value
 
 
-@pytest.mark.parametrize("name", ["flash_attn.models", "flash_attn.ops.triton.linear", "flash_attn.core"])
+@pytest.mark.parametrize("name", ["flash_attn.models.gpt", "flash_attn.ops.triton.linear", "flash_attn.core"])
 def test_a_missing_module_says_that_the_alias_lacks_it(sandbox, name):
     install()
     assert find_spec(name) is None
     with pytest.raises(ModuleNotFoundError, match=f"'{name}'.* alias of flash_attn_compat here, which lacks") as raised:
         import_module(name)
     assert raised.value.name == name
+
+
+def test_a_converter_of_checkpoints_can_be_imported_and_says_why_it_cannot_be_called(sandbox):
+    install()
+    from flash_attn.models.opt import remap_state_dict_hf_opt
+
+    with pytest.raises(NotImplementedError, match=r"remap_state_dict_hf_opt: flash_attn.models is out of scope"):
+        remap_state_dict_hf_opt({}, None)
+
+
+@pytest.mark.parametrize("version", ["2.6.3", None])
+def test_a_private_pass_without_a_window_follows_the_placeholders_version(sandbox, monkeypatch, capsys, version):
+    monkeypatch.setattr("flash_attn_compat.integrations.alias.contents.placeholder_version", lambda: version)
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    install()
+    hint_on_crash(options=[])
+    from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+
+    q, offsets = torch.randn(5, 2, 8), torch.tensor([0, 5], dtype=torch.int32)
+    try:
+        _, _, _, _, out, _, _, _ = _flash_attn_varlen_forward(q, q, q, offsets, offsets, 5, 5, 0.0, 0.5, causal=False)
+    except ValueError:
+        sys.excepthook(*sys.exc_info())
+    else:
+        torch.testing.assert_close(out, flash_attn_compat.flash_attn_func(*[q[None]] * 3, softmax_scale=0.5)[0])
+    assert ("provide --version 2.6.3" in capsys.readouterr().err) is (version is None)
 
 
 def test_the_optional_extensions_are_served_unless_the_project_has_such_a_module(sandbox, tmp_path, monkeypatch):

@@ -72,6 +72,18 @@ def backward_with_window_size(function: T) -> T:
     return disguised(translate, function)
 
 
+def with_window_size(function: T) -> T:
+    """A private pass for callers that are known to expect the results from before 2.7, even if they give no window."""
+    place = list(inspect.signature(function).parameters).index("window_size_left")
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        if len(args) <= place and "window_size_left" not in kwargs:
+            kwargs.setdefault("window_size", (-1, -1))
+        return function(*args, **kwargs)
+
+    return disguised(translate, function)
+
+
 def _split_window(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Softcap and ALiBi came in later releases than the window."""
     others = {"softcap": 0.0, "alibi_slopes": None, **kwargs}

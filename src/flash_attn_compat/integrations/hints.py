@@ -32,6 +32,7 @@ _HINTS = [
     ),
     _Hint("redirect_cuda", _NO_CUDA, "this code assumes CUDA, and can be run on another device"),
 ]
+_BEFORE_2_7 = r"ValueError: not enough values to unpack \(expected 8, got 4.*_flash_attn_\w*forward"
 # With CUDA redirected already: the symptom, and the way round.
 _LIMITS = {
     r"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?(lib(?:cu[bdfs]|nv|nccl)[\w.]*|[\w.]*_cuda[\w.]*)": (
@@ -60,6 +61,12 @@ def hint_on_crash(options: Collection[str]) -> None:
             if option not in options and re.search(symptom, f"{text}\n# {names}", re.DOTALL):
                 command = f"python -m flash_attn_compat run --{option.replace('_', '-')}"
                 print(f"flash_attn_compat: {cause}. Start it with `{command}`.", file=sys.stderr)
+        if re.search(_BEFORE_2_7, f"{text}\n# {names}", re.DOTALL):
+            print(
+                "flash_attn_compat: this code expects the private functions of flash-attn 2.6. To get them, run "
+                "`python -m flash_attn_compat provide --version 2.6.3` once.",
+                file=sys.stderr,
+            )
         for symptom, advice in _LIMITS.items():
             if "redirect_cuda" in options and (found := re.search(symptom, text)):
                 print(f"flash_attn_compat: {advice.format(found[1])}", file=sys.stderr)

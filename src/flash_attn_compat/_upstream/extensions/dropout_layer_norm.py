@@ -49,8 +49,8 @@ def dropout_add_ln_fwd(
     z = _affine(moments.normalized(x), gamma, beta_).to(x0.dtype)
     if z_subset_ is not None:
         z = _collected(z, z_subset_, z_numrows)
-    x = _as_output(x, x0, residual, residual_in_fp32, mask, rowscale_, colscale_, x0_subset_)
-    return [z, x, mask, moments.mu, moments.rsigma]
+    total = _as_output(x, x0, residual, residual_in_fp32, mask, rowscale_, colscale_, x0_subset_)
+    return [z, total, mask, moments.mu, moments.rsigma]
 
 
 @torch.no_grad()

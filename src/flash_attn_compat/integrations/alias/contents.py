@@ -8,10 +8,13 @@ from typing import Any
 from packaging.version import Version
 
 from ..._upstream import torch_ops
+from ..._upstream.earlier_releases import with_window_size
 from ...backends.real_flash_attn import import_real
 from ..placeholder import placeholder_version
 from .fused import FUSED_MODULES, by_device
 from .names import FA2_VERSION, FA3_VERSION, PACKAGE, module_name
+
+_PRIVATE_PASSES = [f"_flash_attn{layout}_{way}" for layout in ("", "_varlen") for way in ("forward", "backward")]
 
 
 def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
@@ -27,6 +30,9 @@ def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
         names.update(_names(real))
 
     version = placeholder_version() or FA2_VERSION
+    before_2_7 = Version(version) < Version("2.7")
+    if name == "flash_attn.flash_attn_interface" and before_2_7:
+        names.update({key: with_window_size(names[key]) for key in _PRIVATE_PASSES})
     if name == "flash_attn":
         names["__version__"] = version
         interface = import_module("flash_attn.flash_attn_interface")
@@ -35,7 +41,7 @@ def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
         torch_ops.register()
     elif name in ("flash_attn_3", "flash_attn_interface"):
         names["__version__"] = FA3_VERSION
-    elif name == "flash_attn.bert_padding" and (legacy_unpad or Version(version) < Version("2.7")):
+    elif name == "flash_attn.bert_padding" and (legacy_unpad or before_2_7):
         names["unpad_input"] = names["unpad_input_legacy"]
 
 

@@ -12,12 +12,18 @@ _MIRRORED = ("bert_padding", "cute", "layers", "losses", "modules", "ops", "util
 FA3 = {"flash_attn_interface": "fa3.py", "flash_attn_3": "__init__.py", "flash_attn_3.flash_attn_interface": "fa3.py"}
 EXTENSION = {"flash_attn_2_cuda": "_upstream/fa2_extension.py"}
 OPTIONAL_EXTENSIONS = ("dropout_layer_norm", "fused_dense_lib", "rotary_emb", "xentropy_cuda_lib")
+# `models.gpt`, `models.bert` and `models.vit` stay missing, because code that imports them either runs them or has a
+# fallback for the ImportError.
+_CONVERTERS = {"flash_attn.models": "__init__.py"} | {
+    f"flash_attn.models.{family}": "_upstream/checkpoints.py"
+    for family in ("baichuan", "bigcode", "btlm", "falcon", "gpt_neox", "gptj", "llama", "opt")
+}
 
 
 def our_file(name: str, outside: dict[str, str]) -> Path | None:
     """The source of upstream's module `name`, if we have it."""
-    if name in outside:
-        return PACKAGE / outside[name]
+    if file := outside.get(name) or _CONVERTERS.get(name):
+        return PACKAGE / file
     top, *parts = name.split(".")
     if top != "flash_attn" or (parts and parts[0] not in _MIRRORED and not parts[0].startswith("flash_")):
         return None

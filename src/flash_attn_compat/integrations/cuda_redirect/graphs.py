@@ -48,7 +48,8 @@ class _Capture(DispatchMode):
             # A Triton kernel that would fill it does not run yet, and zero is a valid index.
             self.steps.append(partial(nothing, result.zero_().detach()))
         elif new or written or operator.namespace != "aten":
-            self.steps.append(partial(_repeat, operator, *map_tensors(Tensor.detach, (args, kwargs)), new))
+            args, kwargs = map_tensors(Tensor.detach, (args, kwargs))  # the program may reshape its own in place
+            self.steps.append(partial(_repeat, operator, args, kwargs, new))
         return result
 
 
