@@ -1,6 +1,7 @@
 // The matrix product. The kernels call `multiply`, and the build and the Word decide which instructions run.
 #pragma once
 
+#include "matmul/blocks.h"
 #include "matmul/registers.h"
 #include "matmul/tiles.h"
 
@@ -9,7 +10,8 @@ namespace fac::FAC_ISA {
 // An engine multiplies one panel. It may read the left operand's rows up to a multiple of its kRowStep, and needs a
 // depth that is a multiple of its kDepthStep. A thread must hold a Session while it multiplies.
 template <class Word>
-using Engine = std::conditional_t<kTiled<Word>, TileEngine<TileRegisters>, RegisterEngine>;
+using Engine = std::conditional_t<kTiled<Word>, TileEngine<TileRegisters>,
+                                  std::conditional_t<kMultipliesBlocks<Word>, BlockEngine, RegisterEngine>>;
 
 // Calls finish(i, j, sums) once for each i below `rows` and each vector of `columns`, where lane n of `sums` is the
 // sum over k below `depth` of left[i][k] * right[k][j + n]. For pairs, * is their dot product.

@@ -11,10 +11,7 @@ constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kTileRows = kRegisters == 16 && kLanes == 4 ? 4 : 6;
 constexpr int kPanel = kTileVectors * kLanes;  // columns
 
-// A stride is an Index, or one of these if the compiler can know it.
-template <Index Value>
-using Fixed = std::integral_constant<Index, Value>;
-
+// A stride is an Index, or Fixed if the compiler can know it.
 template <class Word, class RowStride, class ColumnStride>
 struct Matrix {
   const Word* base;

@@ -19,7 +19,7 @@ FAC_INLINE void add_outer_product(Sum (&sums)[Rows][Columns], Left left, Right r
   for (int s = 0; s < kStreamed; ++s) {
     const auto streamed = kHoldsLeft ? right(s) : left(s);
     const auto sum = [&](int h) FAC_LAMBDA -> Sum& { return kHoldsLeft ? sums[h][s] : sums[s][h]; };
-    if constexpr (!std::is_same_v<Sum, Ints> || kFused<Int16Pair>) {
+    if constexpr (!std::is_same_v<decltype(left(0)), Packed<Int16Pair>> || kFused<Int16Pair>) {
       FAC_UNROLL
       for (int h = 0; h < kHeld; ++h) sum(h) = multiply_add(streamed, held[h], sum(h));
     } else {
@@ -33,6 +33,9 @@ FAC_INLINE void add_outer_product(Sum (&sums)[Rows][Columns], Left left, Right r
     }
   }
 }
+
+// With two steps in one body, Clang spills NEON's sums.
+constexpr int kUnrolledDepth = kRegisters == 32 && kLanes == 4 ? 1 : 2;
 
 // Takes `rows` in tiles of Rows. In a function of its own, a tile gets all the registers. `right` starts at `column`.
 template <int Rows, int Vectors, class Word, class Left, class Right, class Finish, class BeforeTile>
@@ -50,9 +53,9 @@ __attribute__((noinline)) void multiply_in_registers(Range rows, Index column, I
       FAC_UNROLL
       for (int j = 0; j < Vectors; ++j) sums[i][j] = Sums<Word>{};
     }
-    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
+    _Pragma("GCC unroll kUnrolledDepth") for (Index k = 0; k < depth; ++k) {
       add_outer_product(
-          sums, [&](int i) FAC_LAMBDA { return splat(*left.at(row + i, k)); },
+          sums, [&](int i) FAC_LAMBDA { return broadcast(left.at(row + i, k)); },
           [&](int j) FAC_LAMBDA { return load(right.at(k, j * kLanes)); });
     }
     FAC_UNROLL

@@ -32,7 +32,7 @@ double gflops(int threads) {
     for (Index step = 0; step < kSteps; ++step) {
       asm volatile("" : : "r"(operands) : "memory");  // they might have changed
       add_outer_product(
-          sums, [&](int i) FAC_LAMBDA { return splat(operands[kPanel + i]); },
+          sums, [&](int i) FAC_LAMBDA { return broadcast(operands + kPanel + i); },
           [&](int j) FAC_LAMBDA { return load(operands + j * kLanes); });
     }
     FAC_UNROLL
@@ -43,6 +43,25 @@ double gflops(int threads) {
     return float(fold(total, kAdd));
   });
   return 2e-9 * kPerWord<Word> * kTileRows * kPanel * kSteps * threads / seconds;
+}
+
+template <class Word>
+double block_gflops(int threads) {
+  constexpr Index kSteps = 1 << 20, kBlocks = 16;
+  const double seconds = best_time(25, threads, [](Index) {
+    alignas(64) Word operands[4 * kLanes] = {};
+    Floats sums[kBlocks] = {}, total{};
+    for (Index step = 0; step < kSteps; ++step) {
+      asm volatile("" : : "r"(operands) : "memory");
+      FAC_UNROLL
+      for (int i = 0; i < kBlocks; ++i)
+        sums[i] = multiply_add_block(load(operands + i / 4 * kLanes), load(operands + i % 4 * kLanes), sums[i]);
+    }
+    FAC_UNROLL
+    for (int i = 0; i < kBlocks; ++i) total += sums[i];
+    return sum_of(total);
+  });
+  return 8e-9 * kLanes * kBlocks * kSteps * threads / seconds;
 }
 
 template <class Registers>
@@ -65,6 +84,7 @@ double peak_gflops(Index precision, int threads) {
   if constexpr (kFast<Int16Pair>) best = std::max(best, gflops<Int16Pair>(threads));
   if (precision > kBFloat16Precision) return best;
   if constexpr (kFast<Bf16Pair>) best = std::max(best, gflops<Bf16Pair>(threads));
+  if constexpr (kMultipliesBlocks<Bf16Pair>) best = std::max(best, block_gflops<Bf16Pair>(threads));
   if constexpr (kTiled<Bf16Pair>) best = std::max(best, tile_gflops<TileRegisters>(threads));
   return best;
 }

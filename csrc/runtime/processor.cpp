@@ -7,6 +7,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 namespace fac {
 
@@ -62,6 +67,50 @@ std::vector<std::string_view> usable_instruction_sets() {
   if (avx_vnni) names.push_back("avx_vnni");
   if (avx2) names.push_back("avx2");
   if (avx512_bf16 && !amd) names.push_back("avx512_bf16");  // Intel's bf16 dot product is slower than AVX2
+  names.push_back("baseline");
+  return names;
+}
+#elif defined(__aarch64__)
+namespace {
+
+struct Features {
+  bool dot_product = false, bf16 = false, apple = false;
+};
+
+#if defined(__linux__)
+Features find_features() {
+  // HWCAP_CPUID, HWCAP_ASIMDDP and HWCAP2_BF16, which older headers lack.
+  constexpr unsigned long kReadsId = 1 << 11, kDotProduct = 1 << 20, kBf16 = 1 << 14;
+  constexpr unsigned long kApple = 0x61;
+  const unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
+  unsigned long id = 0;  // its top byte names the designer, who is Apple in a container or virtual machine on a Mac
+  if (first & kReadsId) asm volatile("mrs %0, midr_el1" : "=r"(id));
+  return {(first & kDotProduct) != 0, (second & kBf16) != 0, (id >> 24 & 0xff) == kApple};
+}
+#elif defined(__APPLE__)
+bool has_feature(const char* name) {
+  int value = 0;
+  std::size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+}
+
+Features find_features() {
+  return {has_feature("hw.optional.arm.FEAT_DotProd"), has_feature("hw.optional.arm.FEAT_BF16"), true};
+}
+#else
+Features find_features() { return {}; }
+#endif
+
+}  // namespace
+
+std::vector<std::string_view> usable_instruction_sets() {
+  const Features has = find_features();
+  const bool neon_bf16 = has.dot_product && has.bf16;
+
+  std::vector<std::string_view> names;
+  if (neon_bf16 && !has.apple) names.push_back("neon_bf16");
+  if (has.dot_product) names.push_back("neon_dot");
+  if (neon_bf16 && has.apple) names.push_back("neon_bf16");  // Apple's bf16 products are slower than fp32
   names.push_back("baseline");
   return names;
 }

@@ -1,6 +1,10 @@
 // Any processor: 128-bit vectors and no intrinsics. The comments here say what each instruction set's file defines.
 #pragma once
 
+#ifdef __AARCH64EL__
+#include "simd/neon.h"
+#else
+
 #include "simd/types.h"
 
 namespace fac::FAC_ISA {
@@ -11,15 +15,10 @@ using Fused = WordList<float>;  // those with a multiply_add; any other has mult
 using Fast = WordList<>;        // the pairs whose matrix products are faster than those of floats
 }  // namespace baseline_traits
 
-#ifdef __aarch64__
-constexpr int kRegisters = 32;
-#else
 constexpr int kRegisters = 16;
-#endif
-
 constexpr bool kScalesByExponent = false;
 
-// A NaN in b comes through; one in a does not.
+// A NaN in b comes through; one in a may or may not.
 FAC_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 FAC_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 
@@ -46,15 +45,10 @@ FAC_INLINE Shorts load_int8_as_shorts(const char* address) {
 FAC_INLINE Words load_in_each_quarter(const char* address) { return read<uint32_t>(address) - Words{}; }
 
 FAC_INLINE Floats from_float16(Halves x) {
-#ifdef __aarch64__
-  using Native = __fp16 __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(bits_as<Native>(x), Floats);
-#else
   const Ints wide = bits_as<Ints>(widen(x)), magnitude = wide & 0x7fff;
   const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
   const Ints small = bits_as<Ints>(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
   return bits_as<Floats>(bits_as<Words>(magnitude < 0x400 ? small : normal) | bits_as<Words>(wide & 0x8000) << 16);
-#endif
 }
 
 FAC_INLINE Halves to_float16(Floats x) {
@@ -71,3 +65,5 @@ FAC_INLINE void store_past_caches(float* address, Floats value) { std::memcpy(ad
 FAC_INLINE void fence_stores() {}
 
 }  // namespace fac::FAC_ISA
+
+#endif

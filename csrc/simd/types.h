@@ -13,6 +13,10 @@ namespace fac::FAC_ISA {
 
 constexpr int kLanes = FAC_BITS / 32;
 
+// A number that the compiler knows.
+template <Index Value>
+using Fixed = std::integral_constant<Index, Value>;
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -20,9 +24,10 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));  // two to a la
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
-// A Word is what one lane of a product's operand holds: a float, or two 16-bit values for a dot-product instruction.
+// A Word is what one lane of a product's operand holds: a float, or narrower values for a dot-product instruction.
 enum class Bf16Pair : uint32_t {};   // summed in fp32
 enum class Int16Pair : uint32_t {};  // summed in int32
+enum class Int8Quad : uint32_t {};   // likewise
 
 template <class Pair>
 struct Packed {
@@ -30,10 +35,10 @@ struct Packed {
 };
 
 template <class Word>
-constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : 2;
+constexpr Index kPerWord = std::is_same_v<Word, float> ? 1 : (std::is_same_v<Word, Int8Quad> ? 4 : 2);
 
 template <class Word>
-using Sums = std::conditional_t<std::is_same_v<Word, Int16Pair>, Ints, Floats>;
+using Sums = std::conditional_t<std::is_same_v<Word, Int16Pair> || std::is_same_v<Word, Int8Quad>, Ints, Floats>;
 
 // A build extends another, FAC_BASE, or else that names the build itself. It compiles kernels only for the Words whose
 // instructions it brings, and hands other calls to its base.
@@ -47,6 +52,10 @@ struct WordList {
 template <class Word>
 inline constexpr bool kTiled = false;
 struct TileRegisters;
+
+// Likewise one that multiplies blocks of two rows by two columns, and defines multiply_add_block.
+template <class Word>
+inline constexpr bool kMultipliesBlocks = false;
 
 // An instruction set with kScalesByExponent defines these: x less the nearest integer, and x * 2^n for a whole n.
 Floats fraction_of(Floats x);

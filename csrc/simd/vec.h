@@ -43,6 +43,12 @@ FAC_INLINE Packed<Bf16Pair> splat(Bf16Pair value) { return {splat(uint32_t(value
 FAC_INLINE Packed<Int16Pair> splat(Int16Pair value) { return {splat(uint32_t(value))}; }
 FAC_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
+// A factor of a product. An instruction set may have a better way to load one.
+template <class Word>
+FAC_INLINE auto broadcast(const Word* address) {
+  return splat(*address);
+}
+
 FAC_INLINE Ints lane_numbers() {
   return ints_from([](int lane) { return lane; });
 }

@@ -1,7 +1,9 @@
 #include "attention/decode/products.h"
 
+#include <array>
 #include <limits>
 
+#include "attention/decode/byte_sweeps.h"
 #include "attention/decode/sweeps.h"
 
 namespace fac::FAC_ISA {
@@ -35,6 +37,29 @@ struct Int4Pairs {
   }
 };
 
+// These read twice as many, one to a byte.
+
+struct Int8Quads {
+  using Word = Int8Quad;
+  static constexpr int kBits = 8;
+  static FAC_INLINE Packed<Word> load(const char* row, Index c) { return {read<Words>(row + c)}; }
+};
+
+// Each half of the vector gets all the bytes. The first keeps the even channels, and the second the odd ones.
+struct Int4Quads {
+  using Word = Int8Quad;
+  static constexpr int kBits = 4;
+  static FAC_INLINE Packed<Word> load(const char* row, Index c) {
+    using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
+    const Words copies = Words(read<uint64_t>(row + (c >> 1)) - Longs{});
+    const Words to_top = bits_as<Words>(ints_from([](int lane) { return lane < kLanes / 2 ? 4 : 0; }));
+    return {Words(SignedBytes(copies << to_top) >> 4)};
+  }
+
+  // The byte in which `load` leaves channel c.
+  static constexpr int place(int c) { return c % 2 * kVectorBytes / 2 + c / 2; }
+};
+
 template <class Format, int Half>
 constexpr int loaded_channel(int lane) {
   return Format::channel(Half * kLanes + lane);
@@ -64,6 +89,12 @@ void arrange_query(float* query, Index channels) {
     std::fill(query + whole, std::copy_backward(query + whole, query + channels, query + padded), 0.0f);
   if constexpr (std::is_same_v<Format, Int4Pairs>)
     permute<loaded_channel<Format, 0>, loaded_channel<Format, 1>>(query, padded);
+  if constexpr (std::is_same_v<Format, Int4Quads>) {
+    for (float* part = query; part < query + padded; part += kVectorBytes) {
+      const auto channels = read<std::array<float, kVectorBytes>>(part);
+      for (int c = 0; c < kVectorBytes; ++c) part[Format::place(c)] = channels[c];
+    }
+  }
 }
 
 template <class Format>
@@ -71,11 +102,18 @@ void arrange_output(float* output, Index channels) {
   const Index whole = round_down(channels, kLoadChannels<Format>), padded = round_up(channels, kLoadChannels<Format>);
   if constexpr (kPerWord<typename Format::Word> == 2)
     permute<interleaved_place<Format, 0>, interleaved_place<Format, 1>>(output, padded);
+  if constexpr (std::is_same_v<Format, Int4Quads>) {
+    for (float* part = output; part < output + padded; part += kVectorBytes) {
+      const auto sums = read<std::array<float, kVectorBytes>>(part);
+      for (int c = 0; c < kVectorBytes; ++c) part[c] = sums[Format::place(c)];
+    }
+  }
   if (whole < padded) std::copy(output + padded - (channels - whole), output + padded, output + whole);
 }
 
 // The power of two that puts the largest magnitude just within int16, so that most 16-bit floats are whole multiples
 // of it. It is NaN unless all the values are finite.
+template <class Word>
 float integer_step(const float* values, Index count) {
   const auto larger = [](Ints a, Ints b) FAC_LAMBDA { return a > b ? a : b; };
   Ints magnitudes{};  // as integers, NaN is the largest of all
@@ -83,8 +121,9 @@ float integer_step(const float* values, Index count) {
     magnitudes = larger(bits_as<Ints>(load(values + c)) & 0x7fffffff, magnitudes);
   const uint32_t largest = fold(magnitudes, larger);
   if (largest >= 0x7f800000) return std::numeric_limits<float>::quiet_NaN();
-  // The addition carries into the exponent of a value that would round up to 2^15.
-  return bits_as<float>((std::max((largest + 0x100) >> 23, 15u) - 14) << 23);
+  // The addition carries into the exponent of a value that would round up to 2^15, or beyond two signed bytes.
+  constexpr uint32_t kCarry = std::is_same_v<Word, Int8Quad> ? 0x10100 : 0x100;
+  return bits_as<float>((std::max((largest + kCarry) >> 23, 15u) - 14) << 23);
 }
 
 template <class Word>
@@ -98,35 +137,44 @@ float round(float* values, Index count, void* memory) {
       store(words + c / 2, to_pairs<Word>(load(values + c), load(values + c + kLanes)));
     return 1;
   } else {
-    const float step = integer_step(values, count), inverse = 1 / step;
+    const float step = integer_step<Word>(values, count), inverse = 1 / step;
     for (Index c = 0; c < count; c += 2 * kLanes) {
       const Floats a = load(values + c), b = load(values + c + kLanes);
-      store(words + c / 2, to_pairs<Word>(a * inverse, b * inverse));
+      store(words + c / 2, to_pairs<Int16Pair>(a * inverse, b * inverse));
       store(values + c, a - (a * inverse + kRounder - kRounder) * step);
       store(values + c + kLanes, b - (b * inverse + kRounder - kRounder) * step);
     }
+    if constexpr (std::is_same_v<Word, Int8Quad>) split_into_bytes(words, count);
     return step;
   }
 }
 
 template <class Format, class Word = typename Format::Word>
 Products products_of() {
-  const float largest_integer = std::is_same_v<Word, Int16Pair> ? 1u << (Format::kBits - 1) : 0;
-  return {kLoadChannels<Format>, largest_integer, arrange_query<Format>, arrange_output<Format>,
-          round<Word>,           dot<Format>,     weigh<Format>};
+  const float largest_integer = std::is_same_v<Sums<Word>, Ints> ? 1u << (Format::kBits - 1) : 0;
+  Products products{kLoadChannels<Format>, largest_integer, arrange_query<Format>, arrange_output<Format>, round<Word>};
+  if constexpr (std::is_same_v<Word, Int8Quad>) {
+    products.dot = dot_bytes<Format>, products.weigh = weigh_bytes<Format>;
+  } else {
+    products.dot = dot<Format>, products.weigh = weigh<Format>;
+  }
+  return products;
 }
 
 // A template, so that a build compiles only the branches that it takes.
-template <class Floating = float, class Bf16 = BFloat16Pairs, class Int8 = Int8Pairs, class Int4 = Int4Pairs>
+template <class Floating = float, class Bf16 = BFloat16Pairs,
+          class Int8 = std::conditional_t<kBrings<Int8Quad>, Int8Quads, Int8Pairs>,
+          class Int4 = std::conditional_t<kBrings<Int8Quad>, Int4Quads, Int4Pairs>>
 Products choose(Dtype stored, Index channels, Dtype query) {
-  const bool pairs = channels >= 2 * kLanes && query != Dtype::float32;  // their rounding would show in fp32
+  const bool may_round = query != Dtype::float32;  // it would show in fp32
   if constexpr (kBrings<typename Bf16::Word>) {
-    if (pairs && stored == Dtype::bfloat16) return products_of<Bf16>();
+    if (may_round && channels >= kLoadChannels<Bf16> && stored == Dtype::bfloat16) return products_of<Bf16>();
   }
   if constexpr (kBrings<typename Int8::Word>) {
     // The sums of a wider head could overflow.
-    if (pairs && stored == Dtype::int8 && channels <= 512) return products_of<Int8>();
-    if (pairs && stored == Dtype::int32 && channels <= 512) return products_of<Int4>();
+    const bool fits = channels >= kLoadChannels<Int8> && channels <= 512;
+    if (may_round && fits && stored == Dtype::int8) return products_of<Int8>();
+    if (may_round && fits && stored == Dtype::int32) return products_of<Int4>();
   }
   if constexpr (kBrings<Floating>) {
     Products products;

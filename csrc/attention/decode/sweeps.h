@@ -122,7 +122,7 @@ __attribute__((noinline)) void weigh_step(const Word* weights, const char* const
         }
       };
       add_outer_product(
-          sums, [&](int i) FAC_LAMBDA { return splat(weights[i * kDecodeLine + k]); }, values);
+          sums, [&](int i) FAC_LAMBDA { return broadcast(&weights[i * kDecodeLine + k]); }, values);
       FAC_UNROLL
       for (int n = 0; n < Rows * Vectors; ++n) keep_in_order(sums[n / Vectors][n % Vectors]);
     }

@@ -56,7 +56,7 @@ def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_s
     q[..., 0] += outlier
     k[..., 1] += outlier
     q, k, v = (q * q_size).bfloat16(), (k * k_size).bfloat16(), v.bfloat16()
-    if instruction_set in ("avx512_bf16", "amx"):  # their products take only bf16
+    if instruction_set in ("avx512_bf16", "amx", "neon_bf16"):  # their products take only bf16
         want = attention_with_bf16_weights(q, k, v)
     else:
         want = fa.flash_attn_func(q.double(), k.double(), v.double(), backend="vanilla")

@@ -95,7 +95,7 @@ def test_fp32_is_exact_unless_the_matmul_precision_is_lowered(setting, dtype, ma
     matmul_precision(setting)
     error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
     assert error < 2 * (want.to(dtype) - want).norm()
-    if instruction_set not in ("baseline", "avx512"):  # these have no faster product
+    if instruction_set not in ("baseline", "avx512", "neon_dot", "neon_bf16"):  # these have no fast int16 product
         assert error > 10 * exact_error
 
 
