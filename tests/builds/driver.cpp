@@ -120,10 +120,13 @@ void run(const CallHeader& call, Fields& fields) {
 }  // namespace
 }  // namespace fac
 
-int main() {
+// It first lists its instruction sets. With --detect, those are the ones that the processor has, the best first.
+int main(int argc, char** argv) {
   using namespace fac;
+  const bool detects = argc > 1 && argv[1] == std::string("--detect");
   std::string names;
-  for (const Kernels* kernels : built_kernels()) names += kernels->name + std::string(" ");
+  for (const Kernels* kernels : detects ? supported_kernels() : built_kernels())
+    names += kernels->name + std::string(" ");
   send_text(names);
   for (CallHeader call; std::fread(&call, sizeof call, 1, stdin);) {
     Fields fields(call.fields);

@@ -1,5 +1,6 @@
 """The kernels' tests, on the builds that conftest.py lists."""
 
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from flash_attn_compat.backends import cpu
 from flash_attn_compat.core.attention.request import Request
+from tests.backends.cpu import test_append
 from tests.support import attention as conformance
 from tests.support import delta_rule as linear
 
@@ -29,15 +31,29 @@ def in_turn(items):
         yield item, dtype
 
 
-def test_attention(driver, seeds):
-    for case, dtype in in_turn([*conformance.CASES.values(), *map(conformance.random_case, seeds)]):
+def lightened(case):
+    """A large case with one key head, and one of its sequences if they are alike. The lengths stay as they are."""
+    if sum(queries * keys for queries, keys in case.lengths) * case.heads[0] < 50_000:
+        return case
+    return replace(case, heads=(case.heads[0] // case.heads[1], 1), lengths=tuple(dict.fromkeys(case.lengths)))
+
+
+@pytest.fixture
+def cases(seeds, request):
+    """A few large cases hold most of the arithmetic. The AVX2 build is the fastest, so it takes them at full size."""
+    whole = [*conformance.CASES.values(), *map(conformance.random_case, seeds)]
+    full_size = request.config.getoption("full_size") or "address-avx2" in request.node.name
+    return whole if full_size else [lightened(case) for case in whole]
+
+
+def test_attention(driver, cases):
+    for case, dtype in in_turn(cases):
         conformance.run(case, "cpu", dtype, may_decline=False)
 
 
 @pytest.mark.parametrize("driver", EXTENSIONS, indirect=True)
-def test_the_16_bit_products(driver, seeds, request):
+def test_the_16_bit_products(driver, cases, request):
     """The int16 products differ only in one instruction from AVX2's, so those builds take every other case."""
-    cases = [*conformance.CASES.values(), *map(conformance.random_case, seeds)]
     integers = "vnni" in request.node.name
     dtypes = cycle([torch.bfloat16, torch.float16] if integers else [torch.bfloat16])
     for number, (case, dtype) in enumerate(zip(cases[:: 1 + integers], dtypes)):  # noqa: B905
@@ -45,9 +61,25 @@ def test_the_16_bit_products(driver, seeds, request):
         conformance.run(case, "cpu", dtype, backward=number % 3 == 0, may_decline=False)
 
 
+@pytest.mark.parametrize("driver", ["aarch64-neon_dot"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_8_bit_products(driver, cases, dtype):
+    for case in cases:
+        if case.quantized:
+            print(case)
+            conformance.run(case, "cpu", dtype, may_decline=False)
+
+
+@pytest.mark.parametrize("driver", ["address-baseline", "aarch64-baseline"], indirect=True)
+def test_appends(driver, seeds):
+    for seed in seeds:
+        print(seed)
+        test_append.test_random_appends(seed)
+
+
 def test_a_faulty_amx_steps_aside(monkeypatch):
     monkeypatch.setenv("EMULATE_FAULTY_AMX", "1")
-    monkeypatch.setattr(cpu.extension, "kernels", driver := Driver(*build("address")))
+    monkeypatch.setattr(cpu.extension, "kernels", driver := Driver(build("address")))
     with pytest.warns(UserWarning, match="AMX kernel failed its self-check"):
         assert set(driver.names) - set(cpu.instruction_sets()) == {"amx"}
     driver.close()
