@@ -50,13 +50,21 @@ def dropout_add(
     if layerscale is not None:
         total = total * layerscale
     if dropout_p > 0:
-        total, mask = torch.native_dropout(total, dropout_p, True)
+        total, mask = _dropout(total, dropout_p)
         if x1 is not None:
-            x1, mask1 = torch.native_dropout(cast(x1, total.dtype), dropout_p, True)
+            x1, mask1 = _dropout(cast(x1, total.dtype), dropout_p)
     for term in x1, residual:
         if term is not None:
             total = total + term
     return Summed(total, cast(total, stream_dtype), mask, mask1)
+
+
+def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """The result and the mask. Only CUDA fuses `native_dropout`, and MPS lacks it in earlier releases."""
+    if x.is_cuda:
+        return torch.native_dropout(x, p, True)
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    return x * mask * (1 / (1 - p)), mask
 
 
 def normalize(

@@ -11,7 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.pytorch import pieces
-from flash_attn_compat.flash_attn_interface import _flash_attn_backward, _flash_attn_forward
+from flash_attn_compat.flash_attn_interface import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+)
+from flash_attn_compat.ops.rms_norm import dropout_add_rms_norm
 from tests.support import torch_stand_ins as stand_ins
 from tests.support.attention import CASES, Case, prepare, run
 
@@ -138,7 +143,6 @@ def operators_on_mps():
 
 
 @on_mps
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier tables leave out kernels that are registered as stubs")
 def test_every_operator_and_dtype_exists_on_mps(machine):
     served = "varlen-uneven-sinks", "alibi-causal", "chunk-window", "chunked-prefill-rotary", "decode-descales"
     left_to_vanilla = "varlen-everything", "varlen-dropout", "decode-int8-token", "mask-plain"
@@ -148,3 +152,13 @@ def test_every_operator_and_dtype_exists_on_mps(machine):
             watched, _ = watch(CASES[name], backward, "torch" if name in served else "vanilla")
             assert not watched.operators - operators_on_mps(), name
             assert torch.float64 not in watched.dtypes, name
+
+
+@on_mps
+def test_so_do_those_of_the_separate_backward_pass_and_of_the_norms(machine):
+    x, offsets = torch.randn(9, 2, 8, requires_grad=True), torch.tensor([0, 9], dtype=torch.int32)
+    tensors = *[x.detach()] * 5, torch.ones(2, 9), *torch.empty(3, 9, 2, 8), offsets, offsets
+    with Watched() as watched, fa.use_backend("torch"):
+        _flash_attn_varlen_backward(*tensors, 9, 9, 0.0, 0.5, True, -1, -1, 0.0, None, False)
+        dropout_add_rms_norm(x, x, torch.ones(8), None, 0.1, 1e-5).sum().backward()
+    assert not watched.operators - operators_on_mps()

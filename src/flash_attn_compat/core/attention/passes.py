@@ -75,4 +75,4 @@ def _softmax_d(request: Request, out: Tensor, dout: Tensor) -> Tensor:
     sequence, _ = locate_tokens(request.cu_seqlens_q, tokens)
     token = torch.arange(tokens, device=rows.device)
     padded = rows.new_zeros(rows.shape[0], tokens + _ROWS * batch_size(request.q, request.cu_seqlens_q))
-    return padded.index_copy(1, token + _ROWS * sequence, rows.where(token < request.cu_seqlens_q[-1], 0))
+    return padded.index_add(1, token + _ROWS * sequence, rows.where(token < request.cu_seqlens_q[-1], 0))
