@@ -109,7 +109,7 @@ def _cuts_blocks(facts: AnyCall) -> bool:
 
 
 def _call(batch: Batch, channels: int, repeats: int) -> _Call:
-    request, _, live = batch
+    request, live = batch
     lengths = [s.seqlen_q for s in live.values()], [s.seqlen_k for s in live.values()]
     queries, (k, v) = query_index(request, live), packed_keys(batch)
     if repeats > 1:

@@ -80,7 +80,7 @@ def _takes_sequences(request: Request, live: Live) -> bool:
 
 def _scales_cost_more(batch: Batch) -> bool:
     """Whether the scales of the whole cache would be copied, and that takes more memory than gathering its keys."""
-    request, _, live = batch
+    request, live = batch
     if not _format(request) or _granularity(request) == "channel":
         return False
     scales = _arranged_scales(request, slice(None if request.page_size else max(_rows(request, live)) + 1))
@@ -121,7 +121,7 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
         places = upload(torch.tensor(rows, device="cpu")[run] * seqlen_q + place, q.device)
         q = q.new_zeros(count * seqlen_q, *q.shape[1:]).index_put_((places,), q)
 
-    options: dict[str, Any] = pages.table_options(batch.host, live, q.device) if request.page_size else {}
+    options: dict[str, Any] = pages.table_options(request, live) if request.page_size else {}
     if seqlen_q > 1:
         options |= operators.mask_options(request, live) | {"actual_seq_lengths": [s.seqlen_q for s in lined_up]}
     elif live != batch.live:  # with one query the operator ignores a window, but not a mask

@@ -31,9 +31,9 @@ def forward(batch: Batch) -> Rows | None:
     """For trimmed sequences. None if they are beyond the operator's limits."""
     if not _takes(batch):
         return None
-    request, host, live = batch
+    request, live = batch
     if (absorbed := _absorbed(request)) is not None:
-        return _attend_latent(absorbed, host, live)
+        return _attend_latent(absorbed, live)
     seqlen_q, _ = longest(live)
     if (
         seqlen_q == 1  # infer.py decodes on every CANN, and with a window
@@ -44,13 +44,13 @@ def forward(batch: Batch) -> Rows | None:
     ):
         return None
     live = pages.from_page_starts(request, live)
-    queries, options = query_index(request, live), pages.table_options(host, live, request.q.device)
+    queries, options = query_index(request, live), pages.table_options(request, live)
     rows = _call(request, live, flat(request.q)[queries], request.k, request.v, options)
     return joined(request, [(queries, rows)])
 
 
 def _takes(batch: Batch) -> bool:
-    request, _, live = batch
+    request, live = batch
     return (
         stack().cann >= (8, 5)
         and 0 < request.page_size <= _MAX_PAGE_SIZE
@@ -79,7 +79,7 @@ def _absorbed(request: Request) -> Request | None:
     return None
 
 
-def _attend_latent(request: Request, host: Request, live: Live) -> Rows | None:
+def _attend_latent(request: Request, live: Live) -> Rows | None:
     if (
         request.heads > _MAX_MLA_HEADS
         or longest(live)[0] > _MAX_MLA_QUERIES
@@ -88,18 +88,19 @@ def _attend_latent(request: Request, host: Request, live: Live) -> Rows | None:
     ):
         return None
     assert request.qv is not None
-    rope, latent, table = request.k, request.v, pages.table(host, live)
+    rope, latent, table = request.k, request.v, pages.table(request, live)
     if not (rope.is_contiguous() and latent.is_contiguous()):
         # The operator takes each part as a tensor of its own, so the pages in use are copied out of a joint cache.
         counts = torch.tensor([-(-s.seqlen_k // request.page_size) for s in live.values()], device="cpu")
         in_use = torch.arange(table.shape[1], device="cpu") < counts[:, None]
-        index = (upload(table[in_use], rope.device),)
-        rope, latent, table = take(rope, index), take(latent, index), in_use.flatten().cumsum(0).view(in_use.shape) - 1
+        index = (take(table, upload(in_use.nonzero().T, rope.device).unbind()),)
+        rope, latent = take(rope, index), take(latent, index)
+        table = upload(in_use.flatten().cumsum(0).view(in_use.shape).int() - 1, rope.device)
     queries = query_index(request, live)
     spare_heads = (1 << (request.heads - 1).bit_length()) - request.heads  # the operator needs a power of two
     q, q_rope = (torch.nn.functional.pad(flat(x)[queries], (0, 0, 0, spare_heads)) for x in (request.qv, request.q))
     options = {"query_rope": q_rope.contiguous(), "key_rope": rope.flatten(2), "block_size": request.page_size}
-    out, lse, _ = _call(request, live, q, latent, latent, options | {"block_table": upload(table.int(), q.device)})
+    out, lse, _ = _call(request, live, q, latent, latent, options | {"block_table": table})
     rows = Rows(out[:, : request.heads], None if lse is None else lse[:, : request.heads])
     return joined(request, [(queries, rows)])
 

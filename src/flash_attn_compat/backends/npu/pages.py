@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...core.attention.indexing import take
 from ...core.attention.request import AnyCall, Request
 from ...core.attention.transfers import upload
 from .tokens import Batch, Live, longest
@@ -27,7 +28,7 @@ def can_hide_first_keys(batch: Batch) -> bool:
 
     It cannot hide left padding, which may hold NaN. Nor is a whole row read for the sake of a window.
     """
-    request, _, live = batch
+    request, live = batch
     if not request.page_size:
         return not any(s.k_start for s in live.values())
     return request.cache_leftpad is None or not any(s.k_start % request.page_size for s in live.values())
@@ -47,14 +48,15 @@ def pool_covers(request: Request, live: Live) -> bool:
     return sum(-(-s.seqlen_k // request.page_size) for s in from_page_starts(request, live).values()) <= len(request.k)
 
 
-def table(host: Request, live: Live) -> torch.Tensor:
-    """On the host: the pages of sequences that start where a page does."""
-    assert host.block_table is not None
+def table(request: Request, live: Live) -> torch.Tensor:
+    """The pages of sequences that start where a page does."""
+    assert request.block_table is not None
     rows, starts = torch.tensor([(s.k_row, s.k_start) for s in live.values()], device="cpu").T.unsqueeze(2)
-    columns = starts // host.page_size + torch.arange(-(-longest(live)[1] // host.page_size), device="cpu")
-    pages = host.block_table[rows, columns.clamp(max=host.block_table.shape[1] - 1)]
-    return pages.clamp(0, len(host.k) - 1)  # an unused entry may hold anything, and the operator checks none
+    columns = starts // request.page_size + torch.arange(-(-longest(live)[1] // request.page_size), device="cpu")
+    index = torch.stack([rows.expand_as(columns), columns.clamp(max=request.block_table.shape[1] - 1)])
+    pages = take(request.block_table, upload(index, request.q.device).unbind())
+    return pages.clamp(0, len(request.k) - 1).int()  # an unused entry may hold anything, and the operator checks none
 
 
-def table_options(host: Request, live: Live, device: torch.device) -> dict[str, Any]:
-    return {"block_table": upload(table(host, live).int(), device), "block_size": host.page_size}
+def table_options(request: Request, live: Live) -> dict[str, Any]:
+    return {"block_table": table(request, live), "block_size": request.page_size}

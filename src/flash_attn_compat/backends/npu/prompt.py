@@ -56,7 +56,7 @@ def forward(batch: Batch) -> Rows:
 
 
 def _attend(batch: Batch) -> tuple[Index, Rows]:
-    request, _, live = batch
+    request, live = batch
     queries, (seqlen_q, seqlen_k) = query_index(request, live), longest(live)
     channels = max(32, round_up(max(request.head_dim, request.head_dim_v), 16))  # CANN takes 16 for its NZ format
     q, k, v = (

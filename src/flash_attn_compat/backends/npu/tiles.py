@@ -112,7 +112,7 @@ def _calls(batch: Batch, edges_only: bool) -> Iterator[_Call]:
 
 def _table(batch: Batch, height: int, edges_only: bool) -> Tensor:
     """(column, tile) on the host: the tiles that have keys, widest first."""
-    request, _, live = batch
+    request, live = batch
     run, place = spread(-(-s.seqlen_q // height) for s in live.values())
     columns = torch.tensor([(index, *s) for index, s in live.items()], device="cpu")[run].unbind(1)
     seqlen_q, seqlen_k, first_query = columns[3], columns[6], place * height

@@ -22,14 +22,13 @@ Index = slice | Tensor  # along a flat token axis; a tensor is on the device
 
 class Batch(NamedTuple):
     request: Request
-    host: Request  # the same, with its index tensors on the CPU
     live: Live
 
 
 def read_batch(request: Request) -> Batch:
     """Read and check the index tensors."""
-    host = on_host(*downloaded(request))
-    return Batch(request, host, {i: s for i, s in enumerate(sequences(host)) if s.seqlen_q and s.seqlen_k})
+    found = sequences(on_host(*downloaded(request)))
+    return Batch(request, {i: s for i, s in enumerate(found) if s.seqlen_q and s.seqlen_k})
 
 
 def trimmed(batch: Batch) -> Batch:
@@ -96,7 +95,7 @@ def flat(x: Tensor) -> Tensor:
 
 def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
     """The live keys and values end to end, (token, head, d) in q's dtype. A view if they are stored that way."""
-    request, host, live = batch
+    request, live = batch
     plain = request.block_table is None and request.k_scale is None and request.v_scale is None
     if plain and (not is_cached(request) or (request.k.is_contiguous() and request.v.is_contiguous())):
         index = key_index(request, live)
@@ -104,8 +103,8 @@ def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
     # A cache is indexed in place, since flattening a strided one would copy all of it.
     run, place = spread(s.seqlen_k for s in live.values())
     rows, starts = torch.tensor([(s.k_row, s.k_start) for s in live.values()], device="cpu")[run].unbind(1)
-    rows_and_slots: Any = key_slots(host, rows, starts + place)
-    return read_keys(request, upload(torch.stack(rows_and_slots), request.k.device).unbind(), request.q.dtype)
+    rows, slots = upload(torch.stack([rows, starts + place]), request.k.device).unbind()
+    return read_keys(request, key_slots(request, rows, slots), request.q.dtype)
 
 
 def is_cached(call: AnyCall) -> bool:

@@ -62,7 +62,10 @@ def sequences(request: Request, added: list[int] | None = None) -> Sequences:
         _check_longest("the query extent of block_mask", mask.shape[2] * request.block_q, q_lengths)
         _check_longest("the key extent of block_mask", mask.shape[3] * request.block_k, k_lengths)
     found = tuple(map(Sequence, q_rows, q_starts, q_lengths, k_rows, k_starts, k_lengths))
-    if table is not None:
+    left_on_device = (
+        table is not None and not table.is_cpu and request.seqused_k is not None and request.seqused_k.is_cpu
+    )
+    if table is not None and not left_on_device:  # see transfers.downloaded
         _check_pages(request, table, found, added or [0] * batch)
     return found
 

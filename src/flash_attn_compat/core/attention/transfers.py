@@ -32,16 +32,20 @@ def host_copy(x: Tensor) -> Tensor:
 
 
 def downloaded(*parts: Any, also: tuple[str, ...] = ()) -> list[Any]:
-    """A request, and perhaps its new tokens, with a host copy of each index tensor and of the fields in `also`."""
+    """A request, and perhaps its new tokens, with a host copy of each index tensor and of the fields in `also`.
+
+    A caller who gives the lengths on the host does so to avoid this wait. The block table alone, which is read only to
+    be checked, then stays on the device.
+    """
     unread = {
         field: x
         for part in parts
         for field in (*_FIELDS, *also)
         if (x := getattr(part, field, None)) is not None and not host_copy(x).is_cpu
     }
-    if not unread:
-        return list(parts)
     request = parts[0]
+    if not unread or (list(unread) == ["block_table"] and has_host_copy(request.seqused_k)):
+        return list(parts)
     _refuse_capture(request.q.device, f"reads {' and '.join(map(request.label, unread))} on the host")
     dtype = torch.int64 if any(x.dtype == torch.int64 for x in unread.values()) else torch.int32
     joined = torch.cat([x.flatten().to(dtype) for x in unread.values()]).cpu()

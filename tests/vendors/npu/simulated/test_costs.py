@@ -100,8 +100,11 @@ def test_indexing_any_view(seed):
 
 
 @pytest.mark.parametrize("lengths", [130, [130, 7]], ids=str)
-def test_lengths_from_the_host_are_not_downloaded(lengths):
-    call = decoding_step(paged=False) | {"cache_seqlens": lengths}
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize("form", [(), ("int8", "token"), ("int4", "head")], ids=str)
+def test_with_lengths_from_the_host_nothing_is_downloaded(lengths, paged, form):
+    call = decoding_step(form=form, paged=paged) | {"cache_seqlens": lengths}
+    call |= {"block_table": torch.tensor([[5, 3, -1], [100, 9, 10**6]])} if paged else {}
     out = counted(fa.flash_attn_with_kvcache, **on_device(call))
     assert MACHINE.host_reads == MACHINE.blocking_uploads == 0
     torch.testing.assert_close(out.cpu(), fa.flash_attn_with_kvcache(**call), atol=2e-3, rtol=2e-3)
