@@ -24,4 +24,4 @@ def address_of(function: str) -> int:
     """In the libraries that PyTorch has loaded, or 0. Unix searches a library's dependencies too; Windows does not."""
     library = "torch_cpu.dll" if sys.platform == "win32" else library_path
     found = getattr(ctypes.CDLL(library), function, None) if library else None
-    return ctypes.cast(found, ctypes.c_void_p).value or 0
+    return 0 if found is None else ctypes.cast(found, ctypes.c_void_p).value or 0

@@ -94,7 +94,7 @@ class Attention(Op[Request, Facts, Result]):
             found["s_aux"] = _sink_gradient(request.s_aux, out, lse, dout, dlse)
         return found
 
-    def _through_lse(self, request: Request, out: Tensor, lse: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor]:
+    def _through_lse(self, request: Request, out: Tensor, lse: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
         """The scores' gradient here is p * dlse. Any backward kernel gives that when v = 0 and out . dout = -dlse."""
         unit = torch.zeros_like(out)
         unit[..., 0] = 1
