@@ -19,6 +19,7 @@ FILES = {
         def flash_attn_func(): return "FA2"
     """,
     "flash_attn/cute/__init__.py": "def late():\n import flash_attn.cute.late as m\n return m.NAME",
+    "flash_attn/cute/interface.py": "def _flash_attn_fwd(q, k, v, mask_mod=None): return 'FA4'",
     "flash_attn/cute/late.py": "NAME = 'FA4'",
     "flash_attn/layers/rotary.py": """
         import torch
@@ -94,6 +95,13 @@ def test_cuda_tensors_keep_the_fused_kernels():
     assert function is served.apply_rotary_emb
     assert layer(qkv.as_subclass(OnCuda)) == ("fused", 8)
     assert torch.equal(layer(qkv.clone()), rotary.RotaryEmbedding(8)(qkv))
+
+
+def test_cuda_tensors_keep_the_private_passes_of_fa4():
+    install()
+    forward, x = import_module("flash_attn.cute.interface")._flash_attn_fwd, torch.ones(1, 3, 2, 8)
+    assert forward(x.as_subclass(OnCuda), x, x, mask_mod=print) == "FA4"
+    torch.testing.assert_close(forward(x, x, x)[0], x)
 
 
 def test_ours_serve_where_the_real_module_fails_to_import():

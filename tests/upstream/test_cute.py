@@ -33,6 +33,31 @@ def test_ragged_and_paged_keys():
     assert_close(flash_attn_varlen_func(q, k, v, CU_Q, CU_K, None, CU_K.diff(), **options), expected)
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_private_passes(ragged):
+    inputs = q, k, v = leaves((4, 4, 8), (6, 2, 8), (6, 2, 8), dtype=torch.float32)
+    expected, expected_lse = attention(q, k, v, visible(4, 6, True, window=(2, -1)), softcap=2.0)
+    dout = torch.randn(4, 4, 8)
+    options = {"causal": True, "window_size_left": 2, "window_size_right": None, "softcap": 2.0}
+    if ragged:
+        options |= {"cu_seqlens_q": torch.tensor([0, 4]), "cu_seqlens_k": torch.tensor([0, 6])}
+    shaped = (lambda x: x.float()) if ragged else (lambda x: x.float()[None])
+    qkv = [shaped(x) for x in inputs]
+
+    out, lse = interface._flash_attn_fwd(*qkv, **options)  # the inputs require gradients, so there is an LSE
+    assert not out.requires_grad
+    assert_close((out, lse), (shaped(expected), shaped(expected_lse)))
+    buffers = {"out": torch.empty_like(out), "lse": torch.empty_like(lse)}
+    interface._flash_attn_fwd(*(x.detach() for x in qkv), **buffers, **options)
+    assert_close(buffers, {"out": out, "lse": lse})
+
+    dk = torch.empty_like(qkv[1])
+    dq, _, dv = interface._flash_attn_bwd(*qkv, out, shaped(dout), lse, dk=dk, **options)
+    assert_close([dq, dk, dv], [shaped(x) for x in torch.autograd.grad(expected, inputs, dout)])
+    with pytest.raises(ValueError, match=r"^out "):
+        interface._flash_attn_fwd(*qkv, out=torch.empty(2, *out.shape), **options)
+
+
 def test_the_dense_order_before_qv():
     q, k, v = torch.randn(3, 1, 4, 2, 8)
     assert_close(flash_attn_func(q, k, v, 0.3, True), flash_attn_func(q, k, v, softmax_scale=0.3, causal=True))

@@ -12,9 +12,12 @@ __all__ = [
     "FlashAttnQKVPackedFunc",
     "FlashAttnVarlenFunc",
     "flash_attn_3_cuda",
+    "flash_attn_3_gpu",
     "maybe_contiguous",
     "round_multiple",
 ]
+
+flash_attn_3_gpu = flash_attn_3_cuda  # its name in later releases
 
 
 class FlashAttnQKVPackedFunc(AttentionFunction):

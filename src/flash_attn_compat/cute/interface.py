@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import fa3
 from .._upstream.earlier_releases import earlier_order
+from .._upstream.lazy import served_from
 from .._upstream.left_out import left_out
 from ..core.checks import check_shape, check_tensor
 
@@ -185,8 +186,8 @@ def flash_attn_combine(
 
 
 BlockScales = left_out("BlockScales", "no backend reads MXFP8; use TensorwiseScales")
-_flash_attn_fwd = left_out("_flash_attn_fwd", "it changes with each beta of FA4; call flash_attn_varlen_func")
-_flash_attn_bwd = left_out("_flash_attn_bwd", "it changes with each beta of FA4; flash_attn_varlen_func has gradients")
+# The private passes.
+__getattr__ = served_from("fa4_names", __name__)
 
 
 def _refuse(when: str = "", **arguments: Any) -> None:

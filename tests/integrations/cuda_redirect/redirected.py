@@ -179,6 +179,7 @@ def test_the_gpu_and_its_memory(monkeypatch):
     torch.cuda.reset_peak_memory_stats()
     before, block = torch.cuda.memory_allocated(), torch.ones(2**26, dtype=torch.uint8, device="cuda")
     assert torch.cuda.memory_stats()["allocated_bytes.all.current"] > before + block.nbytes // 2
+    assert torch.cuda.device_memory_used() > before + block.nbytes // 2
     del block
     assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
 

@@ -15,6 +15,7 @@ from .fused import FUSED_MODULES, by_device
 from .names import FA2_VERSION, FA3_VERSION, PACKAGE, module_name
 
 _PRIVATE_PASSES = [f"_flash_attn{layout}_{way}" for layout in ("", "_varlen") for way in ("forward", "backward")]
+_FA4_PASSES = ("_flash_attn_fwd", "_flash_attn_bwd")  # the real ones take options that ours lack
 
 
 def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
@@ -67,4 +68,5 @@ def _choose(module: str, name: str, ours: Any, real: Any) -> Any:
         return ours
     if ours is None or getattr(ours, "is_unsupported", False) or isinstance(real, ModuleType):  # its extension
         return real
-    return by_device(module, name, ours, real) if module in FUSED_MODULES and callable(ours) else ours
+    real_on_cuda = module in FUSED_MODULES or name in _FA4_PASSES
+    return by_device(module, name, ours, real) if real_on_cuda and callable(ours) else ours

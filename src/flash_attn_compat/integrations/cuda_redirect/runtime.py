@@ -75,7 +75,7 @@ def patch() -> None:
         "get_arch_list": lambda: ["sm_{}{}".format(*GPU.capability)],
         "manual_seed manual_seed_all": lambda seed: nothing(manual_seed(int(seed))),
         "seed seed_all": lambda: nothing(torch.seed()),
-        "memory_allocated memory_reserved memory_cached": memory.allocated,
+        "memory_allocated memory_reserved memory_cached device_memory_used": memory.allocated,
         "max_memory_allocated max_memory_reserved max_memory_cached": memory.most_allocated,
         "memory_stats": memory.stats,
         "current_stream default_stream": always(stream),
