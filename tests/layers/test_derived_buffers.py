@@ -94,6 +94,14 @@ def test_a_checkpoint_in_half_precision_does_not_round_the_angles():
     assert_close(module(x.clone()), RotaryEmbedding(8)(x.clone()))
 
 
+def test_the_positional_order_before_2_8():
+    earlier, today = RotaryEmbedding(8, 50.0, True, 4.0, False, "meta"), RotaryEmbedding(8, 50.0, True, 4.0, "meta")
+    for module in earlier, today:
+        assert (module.base, module.interleaved, module.scale_base, module.inv_freq.is_meta) == (50, True, 4, True)
+    assert (earlier.pos_idx_in_fp32, today.pos_idx_in_fp32) == (False, True)
+    assert not RotaryEmbedding(8, 50.0, True, None, False, device="cpu").pos_idx_in_fp32
+
+
 def test_positions_in_half_precision_on_request():
     module = RotaryEmbedding(8, pos_idx_in_fp32=False).bfloat16()
     module._update_cos_sin_cache(300, dtype=torch.bfloat16)

@@ -29,7 +29,7 @@ def renamed_fields(**new_names: str) -> Callable[[T], T]:
 
 
 def earlier_order(recognise: Callable[..., Sequence[str] | None]) -> Callable[[T], T]:
-    """`recognise` sees the positional arguments after q, k and v, and names them if they are in an earlier order."""
+    """`recognise` sees the positional arguments after the first three, and names those in an earlier order."""
 
     def decorate(function: Any) -> Any:
         def translate(*args: Any, **kwargs: Any) -> Any:

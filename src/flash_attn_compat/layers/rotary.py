@@ -1,9 +1,12 @@
 """Rotary position embedding, with flash-attn's names and signatures."""
 
+from typing import Any
+
 import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
+from .._upstream.earlier_releases import earlier_order
 from ..core.attention.rotary import rotate
 from ..core.checks import check_shape, check_tensor
 from ..ops.triton.rotary import apply_rotary, overwrite
@@ -126,6 +129,10 @@ class ApplyRotaryEmbKV_:
     apply = staticmethod(apply_rotary_emb_kv_)
 
 
+def _before_2_8(interleaved: Any, scale_base: Any = None, fifth: Any = None, *others: Any) -> tuple[str, ...] | None:
+    return ("interleaved", "scale_base", "pos_idx_in_fp32", "device") if isinstance(fifth, bool) else None
+
+
 class RotaryEmbedding(DerivedBuffers):
     """Rotary embedding that keeps its own tables. With `scale_base` it is XPos, which scales q and k inversely.
 
@@ -138,6 +145,7 @@ class RotaryEmbedding(DerivedBuffers):
     pos_idx_in_fp32 = True
     _derived = ("inv_freq", "scale")
 
+    @earlier_order(_before_2_8)
     def __init__(
         self,
         dim: int,
