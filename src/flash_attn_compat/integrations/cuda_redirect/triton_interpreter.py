@@ -1,4 +1,4 @@
-"""What Triton's interpreter lacks for a program's own kernels: bfloat16 arithmetic, autotuning and a driver."""
+"""What Triton's interpreter lacks for a program's own kernels: bfloat16, libdevice, autotuning and a driver."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -7,13 +7,23 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import Autotuner, driver
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from ..after_import import after_import
 from .callers import Function, wrap
 from .gpu import GPU
 from .graphs import captured
 from .private import uncompiled
+
+_LIBDEVICE: dict[str, Function] = {
+    "erf": torch.erf, "exp fast_expf": torch.exp, "exp2": torch.exp2, "expm1": torch.expm1, "log fast_logf": torch.log,
+    "log1p": torch.log1p, "log2 fast_log2f": torch.log2, "rsqrt": torch.rsqrt, "sqrt": torch.sqrt,
+    "tanh fast_tanhf": torch.tanh, "rint nearbyint": torch.round,
+    "round": lambda x: x.trunc() + (2 * x.frac().nan_to_num()).trunc(),  # halves go away from zero
+}  # fmt: skip
 
 
 def patch() -> None:
@@ -24,6 +34,10 @@ def patch() -> None:
         wrap(InterpreterBuilder, name, _cast)
     for operations in ReduceOps, ScanOps:
         wrap(operations, "apply_impl", _reducing_in_fp32)
+    for names, function in _LIBDEVICE.items():
+        for module in libdevice, cuda_libdevice:
+            vars(module).update(dict.fromkeys(names.split(), _elementwise(function)))
+    after_import("fla.ops.utils.softplus", _without_assembly)
     # torch.compile would trace the interpreter itself.
     wrap(InterpretedFunction, "run", uncompiled)
     wrap(InterpretedFunction, "run", captured)
@@ -40,6 +54,21 @@ def patch() -> None:
             get_benchmarker=lambda: None,
         )
     )
+
+
+def _without_assembly(softplus: Any) -> None:
+    """The interpreter cannot run PTX, so flash-linear-attention gets the versions that it has for other GPUs."""
+    for name in "softplus", "softplus2":
+        if portable := getattr(softplus, f"{name}_triton", None):
+            setattr(softplus, name, portable)
+
+
+def _elementwise(function: Function) -> Function:
+    @_through_fp32
+    def compute(builder: None, x: Any) -> Any:
+        return TensorHandle(function(torch.from_numpy(np.array(x.data))).numpy(), x.dtype.scalar)
+
+    return lambda x: tl.tensor(compute(None, x.handle), x.type)
 
 
 def _is_bf16(x: Any) -> bool:

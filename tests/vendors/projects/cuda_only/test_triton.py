@@ -1,9 +1,15 @@
 """A program's own Triton kernels, in the interpreter."""
 
+import sys
+from importlib import import_module
+from unittest import mock
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda.libdevice import rsqrt
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -43,6 +49,31 @@ def test_products_and_reductions(dtype):
     out = torch.empty(16, device="cuda")
     reduced_product[(1,)](x.to(dtype), y.to(dtype), out)
     assert torch.equal(out, (x @ y).amax(1) + x.sum(1) + y.amax(1) + y.cumsum(1).sum(1))
+
+
+@triton.jit
+def from_libdevice(x_ptr, out_ptr):
+    at = tl.arange(0, 8)
+    x = tl.load(x_ptr + at)
+    tl.store(out_ptr + at, libdevice.tanh(x))
+    tl.store(out_ptr + 8 + at, libdevice.round(x))
+    tl.store(out_ptr + 16, rsqrt(tl.max(x, 0)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_libdevice(dtype):
+    x = torch.tensor([-2.5, -0.5, -0.25, 0, 0.5, 1.25, 2.5, 4], dtype=dtype, device="cuda")
+    out = x.new_empty(17)
+    from_libdevice[(1,)](x, out)
+    torch.testing.assert_close(out, torch.cat([x.tanh(), x.new_tensor([-3, -1, 0, 0, 1, 1, 3, 4, 0.5])]))
+
+
+def test_flash_linear_attention_gets_its_softplus_without_assembly(tmp_path, monkeypatch):
+    (folder := tmp_path / "fla/ops/utils").mkdir(parents=True)
+    (folder / "softplus.py").write_text("softplus, softplus_triton = 'PTX', 'portable'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        assert import_module("fla.ops.utils.softplus").softplus == "portable"
 
 
 def test_a_kernel_inside_a_cuda_graph():
