@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 KERNEL_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch \
-  test-onnx test-projects test-triton
+  test-onnx test-projects test-triton test-windows test-macos
 
 .PHONY: demo test test-builds test-gpu lint bench $(VENDOR_TESTS)
 
@@ -22,7 +22,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m flash_attn_compat bench
 
-# Each installs a vendor's real package in an environment of its own, under .venvs.
+# Each installs a vendor's real package, or another system's Python, in an environment of its own, under .venvs.
 $(VENDOR_TESTS): test-%: | $(READY)
 	tests/vendors/$*/run.sh
 

@@ -3,6 +3,9 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef _WIN32
+#include <windows.h>
+#endif
 #ifdef __linux__
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -41,6 +44,8 @@ bool may_use_tiles() {
 #ifdef __linux__
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#elif defined(_WIN32)
+  return has_bits<17, 18>(GetEnabledXStateFeatures());  // which Wine, running on Linux, leaves clear
 #else
   return true;
 #endif

@@ -4,12 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-packages=(clang cmake g++ g++-aarch64-linux-gnu git libsimde-dev ninja-build qemu-user)
-if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
-  [ "$EUID" -eq 0 ] || sudo=sudo
-  ${sudo-} apt-get update -qq
-  ${sudo-} env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}" >/dev/null
-fi
+scripts/debian-packages clang cmake g++ g++-aarch64-linux-gnu git libsimde-dev ninja-build qemu-user
 scripts/side-env builds build pytest-xdist
 
 # One file for each of two workers, so that one compiles while the other tests.
