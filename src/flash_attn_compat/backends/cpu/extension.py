@@ -1,6 +1,7 @@
 """Loading the C++ extension, and choosing among its instruction sets."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ load_error: str | None = None
 try:
     kernels = import_module("._kernels", __package__)
 except ImportError as error:
-    load_error = f"its C++ extension is missing ({error}); install GCC or Clang, then reinstall flash_attn_compat"
+    _first = "" if sys.platform == "win32" else "install GCC or Clang, then "  # pip fetches a compiler on Windows
+    load_error = f"its C++ extension is missing ({error}); {_first}reinstall flash_attn_compat with `pip install -v`"
 else:
     thread_pool.choose(kernels)
 
