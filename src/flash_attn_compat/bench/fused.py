@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import use_backend
 from ..backends.triton import toolchain
 from ..flash_attn_interface import flash_attn_func, flash_attn_with_kvcache
-from .peers import Peer, with_gradients
+from .peers import Peer, flex_kernel, window_mask, with_gradients
 from .shapes import Shape
 from .timing import Call
 from .workloads import TRAINING, Workload
@@ -44,16 +43,8 @@ def with_feature(shape: Shape, feature: str, training: bool = True) -> Workload:
     def call_of(attention: Callable[..., Any]) -> Call:
         return with_gradients(attention, [q, k, v], dout) if training else partial(attention, q, k, v)
 
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= query - left)
-
     def flex() -> Peer:
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-        torch.compiler.reset()  # past its limit on recompilations, it would run uncompiled
-        kernel: Any = flex_attention if shape.quick else torch.compile(flex_attention, dynamic=False)
-        mask = create_block_mask(visible, None, None, shape.tokens, shape.tokens, shape.device)
-        attend = partial(kernel, score_mod=score_mods.get(feature), block_mask=mask, enable_gqa=True)
+        attend = partial(flex_kernel(shape, window_mask(shape, left)), score_mod=score_mods.get(feature))
         return Peer(call_of(lambda *qkv: attend(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)))
 
     ours = call_of(partial(flash_attn_func, causal=True, **options[feature]))

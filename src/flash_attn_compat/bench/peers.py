@@ -134,12 +134,16 @@ def gather_matmul(q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, block_
 
 
 def flex_window(shape: Shape, q: Tensor, k: Tensor, v: Tensor, left: int) -> Peer:
+    return Peer(partial(flex_kernel(shape, window_mask(shape, left)), *_heads_first(q, k, v)), _tokens_first)
+
+
+def window_mask(shape: Shape, left: int) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= query - left)
 
-    return _flex(shape, q, k, v, create_block_mask(visible, None, None, shape.tokens, shape.tokens, shape.device))
+    return create_block_mask(visible, None, None, shape.tokens, shape.tokens, shape.device)
 
 
 def flex_tiles(shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tile: int) -> Peer:
@@ -151,15 +155,15 @@ def flex_tiles(shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tile
     counts, columns = mask.sum(-1).int(), mask.int().argsort(dim=-1, descending=True, stable=True).int()
     partial_tiles = torch.zeros_like(counts), torch.zeros_like(columns)
     tiles = BlockMask.from_kv_blocks(*partial_tiles, counts, columns, tile, visible, (shape.tokens, shape.tokens))
-    return _flex(shape, q, k, v, tiles)
+    return Peer(partial(flex_kernel(shape, tiles), *_heads_first(q, k, v)), _tokens_first)
 
 
-def _flex(shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Peer:
+def flex_kernel(shape: Shape, mask: Any) -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
     torch.compiler.reset()  # past its limit on recompilations, it would run uncompiled
     kernel: Any = flex_attention if shape.quick else torch.compile(flex_attention, dynamic=False)
-    return Peer(partial(kernel, *_heads_first(q, k, v), block_mask=mask, enable_gqa=True), _tokens_first)
+    return partial(kernel, block_mask=mask, enable_gqa=True)
 
 
 def fla_nsa(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, block_indices: Tensor, block_size: int) -> Peer:
