@@ -35,7 +35,24 @@ def test_a_nan_reaches_all_that_it_reaches_in_the_oracle(name, dtype, backend):
         assert x[expected.isnan()].isnan().all() and x[:, 0].isfinite().all()
 
 
-def test_the_references_weights_add_up_to_one_however_large_the_scores():
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+def test_a_nan_reaches_the_gradient_of_its_heads_sink(backend):
+    q, k, v = torch.randn(3, 1, 9, 2, 8)
+    q[0, 4, 1, 3], sinks = torch.nan, torch.zeros(2, requires_grad=True)
+    fa.flash_attn_func(q, k, v, s_aux=sinks, backend=backend).sum().backward()
+    assert sinks.grad.isnan().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("lse", [1e4, -1e6, 1e8])
+def test_equal_parts_combine_to_their_mean_however_large_the_lse(lse):
+    parts = torch.randn(3, 1, 5, 2, 8)
+    assert_close(fa3.flash_attn_combine(parts, torch.full(parts.shape[:-1], lse))[0], parts.mean(0))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+@pytest.mark.parametrize("equal_keys", [False, True])
+def test_the_weights_add_up_to_one_however_large_the_scores(equal_keys, backend):
     q, k, v = (x.bfloat16() for x in torch.randn(3, 1, 48, 1, 128) * torch.tensor([1e4, 1e4, 1]).view(3, 1, 1, 1, 1))
-    (dv,) = torch.autograd.grad(fa.flash_attn_func(q, k, v.requires_grad_(), backend="vanilla").sum(), v)
+    k = k[:, :1].expand_as(k) if equal_keys else k
+    (dv,) = torch.autograd.grad(fa.flash_attn_func(q, k, v.requires_grad_(), backend=backend).sum(), v)
     assert_close(dv.float().sum(1), torch.full((1, 1, 128), 48.0))

@@ -63,7 +63,10 @@ def backward(request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradie
         row_out, row_lse, row_dout = (_gather(request, chunk, x) for x in (out, _tokens_first(lse), dout))
         row_dout = row_dout.where(chunk.visible.any(-1, keepdim=True), 0)
         scores, slope = _scores(request, chunk, q, k, v)
-        weights = (scores - row_lse).clamp(max=0).exp().where(chunk.visible & (row_lse != -torch.inf), 0)
+        # exp(scores - row_lse), in a form that still adds up to 1 when a large LSE has lost its fraction.
+        own_lse = scores.logsumexp(-1, keepdim=True)
+        weights = scores.softmax(-1) * (own_lse - row_lse).clamp(max=0).exp()
+        weights = weights.where(chunk.visible & (own_lse != -torch.inf) & (row_lse != -torch.inf), 0)
         keep = _dropout(request, chunk)
         dweights = einsum(row_dout, v, "kv g q d, kv k d -> kv g q k") * keep
         delta = reduce(row_out * row_dout, "kv g q d -> kv g q 1", "sum")

@@ -16,5 +16,6 @@ def combine(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     # Rows that no part saw get finite logits, so that their gradients are zero rather than NaN.
     logits = lses.to(exact).masked_fill(empty, -torch.inf).masked_fill(nothing, 0)
     lse = logits.logsumexp(0)
-    weighted = outs.masked_fill(empty[..., None], 0) * (logits - lse).exp()[..., None]
+    # Weights taken from a large LSE would carry its rounding, and would not add up to 1.
+    weighted = outs.masked_fill(empty[..., None], 0) * logits.softmax(0)[..., None]
     return reduce(weighted, "part ... -> ...", "sum").contiguous(), lse.masked_fill(nothing, -torch.inf)

@@ -134,4 +134,4 @@ def sharding_of(request: Request, *others: Any) -> "Sharding | None":
 def _sink_gradient(sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
     delta = reduce(out.to(lse.dtype) * dout, "... q head d -> ... head q", "sum")
     per_row = (sinks[:, None] - lse).exp() * (-delta if dlse is None else dlse - delta)
-    return reduce(per_row.where(lse > -torch.inf, 0), "... head q -> head", "sum").to(sinks.dtype)
+    return reduce(per_row.where(lse != -torch.inf, 0), "... head q -> head", "sum").to(sinks.dtype)
