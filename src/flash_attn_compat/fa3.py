@@ -20,7 +20,8 @@ from .core.attention.kv_cache import cache_lengths
 from .core.attention.new_tokens import NewTokens
 from .core.attention.outputs import check_buffer
 from .core.attention.passes import backward_pass
-from .core.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor, integer
+from .core.checks import FLOATS, check_device, check_dtype, check_shape, integer
+from .core.dispatch.tensors import check_readable
 
 __all__ = [
     "flash_attn_combine",
@@ -205,7 +206,7 @@ def flash_attn_combine(
     the heads last, unlike the LSE that attention returns. Packed sequences have no batch axis.
     """
     for name, tensor in ("out_partial", out_partial), ("lse_partial", lse_partial):
-        check_tensor(name, tensor)
+        check_readable(name, tensor)
         check_dtype(name, tensor, FLOATS)
     batch = {} if out_partial.dim() == 4 else {"batch": None}
     axes = {"splits": None, **batch, "seqlen": None, "heads": None}
@@ -354,7 +355,7 @@ def _new_tokens(k: Any, v: Any, cu_seqlens: Any, cos: Any, sin: Any, positions: 
 
 
 def _split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
-    check_tensor("qkv", qkv)
+    check_readable("qkv", qkv)
     if qkv.dim() != 4:
         parts = unpack("qkv", qkv, ("batch", "seqlen"))
         if num_heads_q is not None and num_heads_q != qkv.shape[3]:

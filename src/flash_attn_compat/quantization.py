@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .core.attention.quantization import QUANTIZED, decode, encode, fit_scale, largest_magnitude, unpacked_shape
-from .core.checks import FLOATS, check_dtype, check_scale, check_tensor
+from .core.checks import FLOATS, check_dtype, check_scale
+from .core.dispatch.tensors import check_readable
 
 __all__ = ["dequantize_kv", "quantize_kv"]
 
@@ -28,7 +29,7 @@ def quantize_kv(
         raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(map(repr, _DTYPES))}")
     if granularity not in _SHARED_AXES:
         raise ValueError(f"granularity is {granularity!r}; it must be one of {', '.join(map(repr, _SHARED_AXES))}")
-    check_tensor("x", x)
+    check_readable("x", x)
     check_dtype("x", x, FLOATS)
     if x.dim() < 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (..., tokens, heads, head_dim)")
@@ -42,6 +43,7 @@ def quantize_kv(
         shared = [axis for axis in range(-x.dim(), 0) if max(axis, -3) in _SHARED_AXES[granularity]]
         largest = torch.cat([largest_magnitude(piece, shared) for piece in pieces], along)
         scale = fit_scale(largest.amax(along, keepdim=True) if along in shared else largest, storage)
+    check_readable("scale", scale)
     check_scale("scale", scale, x.shape)
     scales = scale.expand(*x.shape[:-1], -1 if scale.dim() else 1).tensor_split(count, along)
     stored = x.new_empty(*x.shape[:-1], x.shape[-1] // (8 if storage == torch.int32 else 1), dtype=storage)
@@ -52,7 +54,9 @@ def quantize_kv(
 
 def dequantize_kv(stored: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values that a quantised cache stands for: stored * scale."""
+    check_readable("stored", stored)
     check_dtype("stored", stored, QUANTIZED)
+    check_readable("scale", scale)
     check_scale("scale", scale, unpacked_shape(stored))
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")

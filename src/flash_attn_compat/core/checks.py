@@ -1,6 +1,7 @@
 """Checks of one argument. Each error names the argument, what came and what was wanted."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def number(name: str, value: Any) -> float:
         return value
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which it cannot get; it must be a constant")
-    if not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
+    if not hasattr(value, "__float__") or prod(getattr(value, "shape", ())) != 1:
         raise TypeError(f"{name} is {value!r}; it must be a number")
     return float(value)
 

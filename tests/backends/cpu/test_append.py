@@ -83,6 +83,17 @@ def test_every_fp16_value_is_quantised_alike(storage, scale):
     assert_appends_alike(fa.flash_attn_with_kvcache, make_call, outputs=False)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+def test_autograd_learns_of_the_scales_that_were_written_and_of_no_others(backend):
+    q, cache = torch.randn(2, 1, 2, 8), torch.zeros(2, 2, 4, 2, 8, dtype=torch.int8)
+    shared, own = torch.ones((), requires_grad=True), torch.ones(2, 4, 2, 1, requires_grad=True)
+    losses = shared.square(), own.square().sum()
+    fa.flash_attn_with_kvcache(q, *cache, q, q, cache_seqlens=0, k_scale=shared, v_scale=own, backend=backend)
+    assert torch.autograd.grad(losses[0], shared) == (2,)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        losses[1].backward()
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_tokens_with_positions_of_their_own(causal):
     def make_call():

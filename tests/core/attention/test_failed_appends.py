@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import flash_attn_compat as fa
@@ -90,6 +91,22 @@ def test_an_append_is_undone_if_the_kernel_fails(error, seed, monkeypatch):
     assert_close(contents(call), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+@pytest.mark.parametrize("name", "qkv")
+def test_a_tangent_is_refused_before_the_append(name, backend):
+    call = appending_call(0)
+    before, x = contents(call), call[name]
+
+    def append(x):
+        return fa.flash_attn_with_kvcache(**call | {name: x}, backend=backend)
+
+    with pytest.raises(NotImplementedError, match="through appending"):
+        torch.func.jvp(append, (x,), (x,))
+    with pytest.raises(NotImplementedError, match="through appending"), forward_ad.dual_level():
+        append(forward_ad.make_dual(x, x))
+    assert_close(contents(call), before, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("source", ["k_cache", "v_cache"])
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_new_tokens_may_be_a_view_of_a_cache(name, source):
@@ -123,6 +140,8 @@ def test_per_token_scales_need_memory_of_their_own():
         (lambda call: call["k_cache"].view(2, 6, 4, 16)[:, 2:3], "out overlaps k_cache"),
         (lambda call: call["q"][:1].clone().expand(2, -1, -1, -1), "out is an expanded view"),
         (lambda call: torch.zeros_like(call["q"], requires_grad=True), "out is a leaf that requires a gradient"),
+        (lambda call: torch.zeros(3, 1, 4, 16, requires_grad=True)[:2], "out cannot be written in place"),
+        (lambda call: call["q"].requires_grad_().new_zeros(2, 2, 1, 4, 16).unbind()[0], "out cannot be written"),
     ],
 )
 def test_an_out_that_cannot_be_filled_is_refused_first(make_out, message):

@@ -1,10 +1,13 @@
 """Tensors that are not plain memory give the right answer or a clear error."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import flash_attn_compat as fa
+from flash_attn_compat import fa3
 from flash_attn_compat.core.dispatch.tensors import overlap
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
@@ -84,6 +87,56 @@ def test_a_freed_or_shrunk_storage_raises(make, name, share, autocast):
     storage = tensors[name].untyped_storage()
     storage.resize_(int(storage.nbytes() * share))
     with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match=f"^{name} needs .* freed or resized"):
+        function(**tensors)
+
+
+def fp8_inputs():
+    tensors = {name: torch.randn(2, 9, 2, 8).to(torch.float8_e4m3fn) for name in ("q", "k_cache", "v_cache", "k", "v")}
+    tensors |= {f"{name}_descale": torch.rand(2, 2) for name in "qkv"}
+    return fa3.flash_attn_with_kvcache, tensors | {"cache_seqlens": torch.tensor(0)}
+
+
+def separate_backward_inputs():
+    tensors = {name: torch.randn(2, 9, 2, 8) for name in ("dout", "q", "k", "v", "out")}
+    return partial(fa3._flash_attn_backward, softmax_scale=None), tensors | {"softmax_lse": torch.randn(2, 2, 9)}
+
+
+def raw_gate_inputs():
+    function, tensors = delta_rule_inputs()
+    options = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "state_v_first": True}
+    return partial(function, **options), tensors | {"A_log": torch.rand(2), "dt_bias": torch.rand(2)}
+
+
+# These arguments go through PyTorch's operators on their way to a kernel.
+PREPARED = {
+    "fp8": fp8_inputs,
+    "separate backward": separate_backward_inputs,
+    "raw gate": raw_gate_inputs,
+    "packed": lambda: (fa.flash_attn_qkvpacked_func, {"qkv": torch.randn(2, 9, 3, 2, 8)}),
+    "packed by heads": lambda: (fa3.flash_attn_qkvpacked_func, {"qkv": torch.randn(2, 9, 6, 8)}),
+    "combine": lambda: (
+        fa3.flash_attn_combine,
+        {"out_partial": torch.randn(2, 9, 2, 8), "lse_partial": torch.randn(2, 9, 2)},
+    ),
+    "quantise": lambda: (fa.quantize_kv, {"x": torch.randn(9, 2, 8), "scale": torch.rand(8)}),
+    "dequantise": lambda: (fa.dequantize_kv, {"stored": torch.ones(9, 2, 8).char(), "scale": torch.rand(8)}),
+}
+
+
+@pytest.mark.parametrize(("call", "name"), [(call, name) for call, make in PREPARED.items() for name in make()[1]])
+def test_a_freed_storage_raises_before_pytorch_reads_it(call, name):
+    function, tensors = PREPARED[call]()
+    tensors[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} needs .* freed or resized"):
+        function(**tensors)
+
+
+@pytest.mark.parametrize(("make", "name"), READ_ONLY)
+def test_a_freed_storage_raises_under_a_negated_view(make, name):
+    function, tensors = make()
+    tensors[name] = negated_view(tensors[name])
+    tensors[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} needs .* freed or resized"):
         function(**tensors)
 
 

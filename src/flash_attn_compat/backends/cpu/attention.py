@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.attention.backend import Backend
+from ...core.attention.cache_write import written_tensors
 from ...core.attention.features import FEATURES
 from ...core.attention.new_tokens import NewTokens, check_values
 from ...core.attention.request import Gradients, Request, Result
@@ -31,8 +32,7 @@ class Cpu(Backend):
         return extension.load_error
 
     def append_and_forward(self, request: Request, new: NewTokens) -> Result:
-        written = (request.k, request.v, request.k_scale, request.v_scale)
-        torch.autograd.graph.increment_version([x for x in written if x is not None])
+        torch.autograd.graph.increment_version(written_tensors(request))
         return self.forward(request, new)
 
     def forward(self, request: Request, new: NewTokens | None = None) -> Result:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from ..checks import FLOATS, MAX_SEQLEN, check_tensor, integer, number
 from ..dispatch.router import current_pin
-from ..dispatch.tensors import autocast_dtype, autocast_to, runs_eagerly
+from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .dropout import draw_seed
 from .request import Request
 
@@ -80,7 +80,7 @@ def make_request(
 
 def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
     """The parts of "qkv" or "kv", as views."""
-    check_tensor(name, packed)
+    check_readable(name, packed)
     if packed.dim() != len(axes) + 3 or packed.shape[-3] != len(name):
         wanted = f"({', '.join(axes)}, {len(name)}, heads, head_dim)"
         raise ValueError(f"{name} has shape {tuple(packed.shape)}; it must be {wanted}")

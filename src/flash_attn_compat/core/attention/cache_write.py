@@ -30,6 +30,12 @@ def check_caches(request: Request) -> None:
                 raise ValueError("k_scale overlaps v_scale; an append writes per-token scales, so each needs its own")
 
 
+def written_tensors(request: Request) -> list[Tensor]:
+    """The caches, and those scales that new tokens set."""
+    scales = _own_scales(request.k, request.k_scale), _own_scales(request.v, request.v_scale)
+    return [request.k, request.v, *(scale for scale in scales if scale is not None)]
+
+
 @contextmanager
 def appended(request: Request, new: NewTokens) -> Iterator[tuple[Tensor | None, Tensor]]:
     """Appends tokens that have passed their checks, and restores the caches if anything raises.

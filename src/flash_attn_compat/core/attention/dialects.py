@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..checks import FLOATS, check_device, check_scale, check_tensor, integer
 from ..dispatch.fields import replaced
+from ..dispatch.tensors import check_readable
 from .kv_cache import attend_with_cache
 from .new_tokens import NewTokens
 from .op import ATTENTION
@@ -50,18 +51,21 @@ def _from_fp8(request: Request, new: NewTokens | None) -> tuple[Request, NewToke
             # With a wider dtype, it would be unclear whether the tokens are already divided by the descale.
             if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
                 raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
-        new = NewTokens(*[_widen(x, dtype) for x in new])
+        new = replaced(new, **{field: _widen(request.label(field), x, dtype) for field, x in new.tensors().items()})
     all_fp8 = request.q.dtype is _FP8 and request.k.dtype is _FP8 and request.v.dtype is _FP8
     request = replaced(
-        request, q=request.q.to(dtype), qv=_widen(request.qv, dtype),
+        request, q=_widen("q", request.q, dtype), qv=_widen(request.label("qv"), request.qv, dtype),
         k_scale=_unit_scale(request.k), v_scale=_unit_scale(request.v),
         fp8_q=all_fp8 and (new is None or new.rotary_cos is None),  # rotated queries no longer fit fp8
     )  # fmt: skip
     return request, new
 
 
-def _widen(x: Any, dtype: torch.dtype) -> Any:
-    return x.to(dtype) if isinstance(x, Tensor) and x.dtype is _FP8 else x
+def _widen(name: str, x: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(x, Tensor) or x.dtype is not _FP8:
+        return x
+    check_readable(name, x)
+    return x.to(dtype)
 
 
 def _unit_scale(stored: Tensor) -> Tensor | None:
@@ -75,7 +79,7 @@ def _descale(request: Request, descales: Descales) -> Request:
     full = []
     for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
         if descale is not None:
-            check_tensor(name, descale)
+            check_readable(name, descale)
             check_device(name, descale, request.q.device)
             if descale.shape != shape or descale.dtype not in FLOATS:
                 check_scale(name, descale, shape)

@@ -10,7 +10,16 @@ from ..dispatch import torch_private
 from ..dispatch.fields import replaced
 from ..dispatch.op import Plan, interceptors
 from ..dispatch.registration import NAMESPACE, Operator
-from ..dispatch.tensors import autocast_dtype, autocast_to, check_memory, is_lazy, runs_eagerly, without_autocast
+from ..dispatch.tensors import (
+    autocast_dtype,
+    autocast_to,
+    check_memory,
+    check_readable,
+    has_tangent,
+    is_lazy,
+    runs_eagerly,
+    without_autocast,
+)
 from .cache_write import appended, check_caches
 from .new_tokens import NewTokens, check_shapes, check_values, lengths_after
 from .op import ATTENTION, sharding_of
@@ -27,6 +36,7 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
     check_tensor("q", q)
     batch = batch_size(q, cu_seqlens_q)
     if isinstance(cache_seqlens, Tensor):
+        check_readable("cache_seqlens", cache_seqlens)
         return cache_seqlens.expand(batch)
     keeps_copy = not q.is_cpu and runs_eagerly((q,))  # so that a backend need not download what the host already has
     if isinstance(cache_seqlens, (list, tuple)):
@@ -59,8 +69,12 @@ def attend_with_cache(request: Request, new: NewTokens) -> Result:
     if eager and runs_eagerly(given.values()):
         with torch_private.profiler_range(f"{NAMESPACE}::append"):
             return _run_eagerly(request, new, recorded)
+    for field, x in given.items():
+        check_readable(request.label(field), x)
     if (sharding := sharding_of(request, *new)) is not None:
         return sharding.result(attend_with_cache(sharding.localize(request, appending=True), sharding.localize(new)))
+    if has_tangent((*ATTENTION.tensors(request).values(), *given.values())):
+        raise NotImplementedError("there is no forward-mode derivative (jvp) through appending k and v to a cache")
     for field in () if torch.compiler.is_compiling() else _WRITTEN:
         if (x := getattr(request, field)) is not None and is_lazy(x):  # the dispatcher would write to a copy
             raise ValueError(f"{request.label(field)} does not hold its values in memory; append to a clone of it")

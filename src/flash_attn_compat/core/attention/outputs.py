@@ -39,3 +39,13 @@ def check_output(out: Tensor, request: Request, new: NewTokens | None) -> None:
         for field, x in inputs.items():
             if overlap(out, x):
                 raise ValueError(f"out overlaps {request.label(field)}; it must have memory of its own")
+        if new is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (out, *inputs.values())):
+            _check_recordable(out)
+
+
+def _check_recordable(out: Tensor) -> None:
+    """Autograd refuses to record a write to several kinds of view, and says so only when one is tried."""
+    try:
+        out[..., :0].copy_(out.new_empty(0, requires_grad=True))
+    except RuntimeError as error:
+        raise ValueError(f"out cannot be written in place while gradients are on: {error}") from None

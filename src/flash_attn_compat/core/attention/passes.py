@@ -4,8 +4,9 @@ import torch
 from einops import reduce
 from torch import Tensor
 
-from ..checks import FLOATS, check_dtype, check_tensor
+from ..checks import FLOATS, check_dtype
 from ..dispatch.fields import replaced
+from ..dispatch.tensors import check_readable
 from .dropout_mask import dropout_mask
 from .features import without_gradient
 from .op import ATTENTION, sharding_of
@@ -40,7 +41,7 @@ def backward_pass(
         request = _routed_alike(request, shows_mask=False)
     request = replaced(request, needs_grad=True)
     for name, tensor in ("dout", dout), ("out", out), ("softmax_lse", lse):
-        check_tensor(name, tensor)
+        check_readable(name, tensor)
     if sharding_of(request, dout, out, lse, *buffers) is not None:
         raise TypeError("q is a DTensor; the separate backward pass takes local tensors, so pass each one's to_local()")
     check_dtype("softmax_lse", lse, FLOATS[2:])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..checks import check_device, check_shape, check_tensor, number
 from ..dispatch.router import current_pin
-from ..dispatch.tensors import autocast_dtype, autocast_to, runs_eagerly
+from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .op import DELTA_RULE
 from .request import Request
 
@@ -60,6 +60,7 @@ def delta_rule(
     g = v.new_zeros(v.shape[:3]) if g is None else g
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     if beta_sigmoid:
+        check_readable("beta", beta)
         beta = _widen(beta).sigmoid() * (2 if allow_neg_eigval else 1)
     elif allow_neg_eigval:
         raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True")
@@ -68,6 +69,7 @@ def delta_rule(
     if v_first and initial_state is not None and q.dim() == v.dim() == 4:
         sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1
         axes = {"sequences": sequences, "heads": v.shape[2], "head_dim_v": v.shape[3], "head_dim": q.shape[3]}
+        check_readable("initial_state", initial_state)
         check_shape("initial_state", initial_state, **axes)
         initial_state = initial_state.mT
     if scale is None:
@@ -94,10 +96,11 @@ def _gate(g: Any, A_log: Any, dt_bias: Tensor | None) -> Tensor:
     """Mamba 2's decay, from its raw input and its parameters for each head."""
     if g is None or A_log is None:
         raise ValueError(f"{'g' if g is None else 'A_log'} is None; use_gate_in_kernel=True needs it")
+    check_readable("g", g)
     check_shape("g", g, batch=None, seqlen=None, heads=None)
     for name, parameter in ("A_log", A_log), ("dt_bias", dt_bias):
         if parameter is not None:
-            check_tensor(name, parameter)
+            check_readable(name, parameter)
             check_device(name, parameter, g.device)
             check_shape(name, parameter, heads=g.shape[2])
     return -_widen(A_log).exp() * F.softplus(_widen(g) if dt_bias is None else _widen(g) + dt_bias)

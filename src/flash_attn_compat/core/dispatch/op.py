@@ -12,15 +12,14 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..checks import check_device, check_tensor
+from ..checks import check_device
 from . import torch_private
 from .backend import Backend
 from .fields import Spec, replaced, tensor_fields
 from .registration import NAMESPACE, Operator
 from .router import BACKEND_NAMES, Explained, Route, choose, follow, thread_state, warn_if_incomplete
-from .tensors import check_dense, check_memory, runs_eagerly, without_autocast
+from .tensors import check_memory, check_readable, has_tangent, runs_eagerly, without_autocast
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
@@ -187,8 +186,7 @@ class Op(ABC, Generic[Request, Facts, Result]):
         eager, recorded = runs_eagerly(tensors.values()), False
         if not eager:
             for name, x in tensors.items():
-                check_tensor(request.label(name), x)
-                check_dense(request.label(name), x)
+                check_readable(request.label(name), x)
         if torch.is_grad_enabled():
             for name, x in tensors.items():
                 if x.requires_grad and name in self.differentiable:
@@ -210,7 +208,7 @@ class Op(ABC, Generic[Request, Facts, Result]):
             if request.backend == self.reference.name:
                 self.forward(replaced(request, **{name: x.detach() for name, x in tensors.items()}))  # for its checks
                 return self.reference.traceable(request)
-            if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors.values()):
+            if has_tangent(tensors.values()):
                 raise NotImplementedError(_NO_FORWARD_MODE)  # the operator would silently drop the tangents
         return self.result_type(*self.forward(request))
 

@@ -8,31 +8,40 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
+from ..checks import check_tensor
 from . import torch_private
 
+_PLAIN = (Tensor, Parameter)
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 Returned = TypeVar("Returned")
 
 
 def runs_eagerly(tensors: Iterable[Any]) -> bool:
     """Whether a call may skip PyTorch's dispatcher: nothing traces or transforms it, and its tensors are plain."""
-    if (
+    return not _is_traced() and all(type(x) in _PLAIN and not (x.is_meta or is_lazy(x)) for x in tensors)
+
+
+def _is_traced() -> bool:
+    return (
         is_compiling()
-        or torch_private.has_dispatch_mode()
+        or torch_private.has_dispatch_mode() > 0
         or torch_private.in_func_transform()
         or torch_private.in_forward_mode()
         or torch.jit.is_tracing()
-    ):
-        return False
-    return all(type(x) in (Tensor, Parameter) and not (x.is_meta or is_lazy(x)) for x in tensors)
+    )
 
 
 def is_lazy(x: Tensor) -> bool:
     """Whether the dispatcher must first make x's values: it is a negated view, or stands for zeros."""
     return x.is_neg() or torch_private.is_zero_tensor(x)
+
+
+def has_tangent(tensors: Iterable[Tensor]) -> bool:
+    return torch_private.in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def check_dense(name: str, x: Tensor) -> None:
@@ -49,6 +58,15 @@ def check_memory(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} needs {needed} bytes, and its storage holds {held}; it was freed or resized")
 
 
+def check_readable(name: str, x: Any) -> None:
+    """For an argument that PyTorch's operators read before `Op.plan` sees it. They crash on freed storage too."""
+    check_tensor(name, x)
+    if not _is_traced() and type(x) in _PLAIN and not (x.is_meta or torch_private.is_zero_tensor(x)):
+        check_memory(name, x)
+    else:
+        check_dense(name, x)
+
+
 def autocast_dtype(q: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives attention on q's device, or None if autocast is off there."""
     device_type = "cpu" if q.is_cpu else q.device.type
@@ -61,8 +79,7 @@ def autocast_to(dtype: torch.dtype, name: str, x: Any) -> Any:
     """As autocast does: float64 and quantised tensors stay, and so does what is no tensor, for the checks to name."""
     if not isinstance(x, Tensor) or x.dtype is dtype or x.dtype not in _CASTABLE:
         return x
-    if runs_eagerly((x,)):
-        check_memory(name, x)
+    check_readable(name, x)
     return x.to(dtype)
 
 
