@@ -48,8 +48,8 @@ def _either(sizes: int | tuple[int, ...]) -> str:
 
 def check_scale(name: str, scale: Any, shape: Sequence[int]) -> None:
     check_dtype(name, scale, FLOATS)
-    pairs = zip(reversed(scale.shape), reversed(shape), strict=False)
-    if len(scale.shape) > len(shape) or any(n not in (1, full) for n, full in pairs):
+    omitted = len(shape) - len(scale.shape)  # leading axes
+    if omitted < 0 or any(n not in (1, full) for n, full in zip(scale.shape, shape[omitted:], strict=True)):
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; it must broadcast to {tuple(shape)}")
 
 
