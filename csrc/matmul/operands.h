@@ -53,10 +53,6 @@ struct Panels {
   // As far as the end of this column's panel.
   FAC_INLINE auto from(Index k, Index column) const { return by_rows(at(k, column), Fixed<kPanel>()); }
 
-  void set_row(Index k, const Word* row, Index columns) const {
-    for (Index j = 0; j < columns; j += kLanes) store(at(k, j), load(row + j));
-  }
-
   // Sets kLanes columns from as many rows, `stride` words apart. The depth is a multiple of kLanes.
   void set_columns(Index column, const Word* rows, Index stride) const {
     Word* out = at(0, column);

@@ -7,7 +7,6 @@ namespace fac::FAC_ISA {
 
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-constexpr double kLn2 = 0.693147180559945309;
 
 // Sets each x[i] to value(i), in that order. Several vectors go through a long formula a step at a time, because one
 // vector's chain of steps would fill the processor's scheduler with waiting instructions.

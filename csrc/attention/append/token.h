@@ -1,4 +1,5 @@
-// One token on its way into a cache. This is the twin of rotary.py and quantization.py, and gives the same bits.
+// One token on its way into a cache. This is the twin of rotary.py and quantization.py, and gives the same bits,
+// except that it rounds float64 rotary tables to fp32 first.
 #pragma once
 
 #include <cmath>
