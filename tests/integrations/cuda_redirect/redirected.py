@@ -172,6 +172,36 @@ def test_loading(tmp_path, monkeypatch):
     assert all(y.is_cuda and torch.equal(x, y) for y in loaded)
 
 
+def test_pytorchs_flash_operator():
+    inputs = [torch.randn(2, 3, 5, 8, device="cuda", requires_grad=True) for _ in "qkv"]
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*inputs, is_causal=True, scale=0.3)
+    scores = (0.3 * inputs[0] @ inputs[1].mT).masked_fill(torch.ones(5, 5).triu(1).bool(), -torch.inf)
+    expected, dout = scores.softmax(-1) @ inputs[2], torch.randn_like(out)
+    torch.testing.assert_close((out, lse), (expected, scores.logsumexp(-1)))
+    torch.testing.assert_close(torch.autograd.grad(out, inputs, dout), torch.autograd.grad(expected, inputs, dout))
+    with pytest.raises(NotImplementedError, match=r"^dropout_p "):
+        torch.ops.aten._scaled_dot_product_flash_attention(*inputs, 0.1)
+
+
+def test_pytorchs_varlen_attention():
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    if not hasattr(varlen, "varlen_attn_out"):
+        pytest.skip("this release has no paged or in-place form")
+    inputs = q, k, v = [torch.randn(8, 2, 8, device="cuda", requires_grad=True) for _ in "qkv"]
+    offsets = torch.tensor([0, 4, 8], dtype=torch.int32, device="cuda")
+    mask = torch.block_diag(*torch.ones(2, 4, 4)).tril().triu(-2).bool()
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(0, 1) for x in inputs), mask)
+    expected, dout = expected.transpose(0, 1), torch.randn_like(q)
+    out = varlen.varlen_attn(q, k, v, offsets, offsets, 4, 4, window_size=(2, 0))
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(torch.autograd.grad(out, inputs, dout), torch.autograd.grad(expected, inputs, dout))
+
+    pages = [x.detach().view(2, 4, 2, 8).flip(0) for x in (k, v)]
+    paging = {"block_table": offsets.new_tensor([[1], [0]]), "seqused_k": offsets.diff()}
+    varlen.varlen_attn_out(dout, q.detach(), *pages, offsets, None, 4, 4, window_size=(2, 0), **paging)
+    torch.testing.assert_close(dout, expected)
+
+
 def test_the_gpu_and_its_memory(monkeypatch):
     properties, (free, total) = torch.cuda.get_device_properties(0), torch.cuda.mem_get_info()
     assert torch.cuda.get_device_capability("cuda") == (properties.major, properties.minor) == (8, 0)

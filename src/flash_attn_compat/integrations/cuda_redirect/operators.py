@@ -1,5 +1,6 @@
 """Operators, and dtypes of operators, that PyTorch has for CUDA and not for the CPU."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ _HALVES = (torch.float16, torch.bfloat16)
 _WITHOUT_HALVES = """
     avg_pool3d avg_pool3d_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
     _upsample_bilinear2d_aa_backward
+"""
+_FLASH = """
+    _flash_attention_forward _flash_attention_forward_no_dropout_inplace _flash_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
 """
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
 
@@ -29,6 +34,15 @@ def patch() -> None:
     for operator in aten_operators("mm.dtype bmm.dtype addmm.dtype baddbmm.dtype"):
         if not has_kernel(operator, "CPU"):
             library.impl(operator, _with_out_dtype(operator.overloadpacket.default), "CPU")
+    for name in _FLASH.split():
+        for operator in aten_operators(name):
+            if not has_kernel(operator, "CPU"):
+                library.impl(operator, _from_our_attention(name), "CPU")
+
+
+def _from_our_attention(name: str) -> Function:
+    """Imported on first use, because this file may be loading as part of the package's own import of torch."""
+    return lambda *args, **kwargs: import_module(".attention", __package__).KERNELS[name](*args, **kwargs)
 
 
 def _through(wide: torch.dtype, is_lacking: Function) -> Function:

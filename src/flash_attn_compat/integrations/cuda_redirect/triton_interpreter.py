@@ -51,9 +51,16 @@ def patch() -> None:
             get_current_device=lambda: GPU.current,
             get_active_torch_device=lambda: GPU.shown(GPU.real),
             get_device_interface=lambda: torch.cuda,
+            utils=SimpleNamespace(get_device_properties=_properties),
             get_benchmarker=lambda: None,
         )
     )
+
+
+def _properties(index: int) -> dict[str, int]:
+    """Kernels choose their tiles by these. They agree with what `torch.cuda` reports."""
+    sizes = {"max_shared_mem": 163 * 2**10, "max_num_regs": 2**16, "warpSize": 32}
+    return {"multiprocessor_count": torch.get_num_threads(), **sizes}
 
 
 def _without_assembly(softplus: Any) -> None:

@@ -76,6 +76,12 @@ def test_flash_linear_attention_gets_its_softplus_without_assembly(tmp_path, mon
         assert import_module("fla.ops.utils.softplus").softplus == "portable"
 
 
+def test_the_driver_describes_the_same_gpu_as_pytorch():
+    driver, gpu = triton.runtime.driver.active.utils.get_device_properties(0), torch.cuda.get_device_properties(0)
+    assert driver["multiprocessor_count"] == gpu.multi_processor_count
+    assert driver["max_shared_mem"] == gpu.shared_memory_per_block_optin
+
+
 def test_a_kernel_inside_a_cuda_graph():
     (x, y), graph = torch.randn(2, 50, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
