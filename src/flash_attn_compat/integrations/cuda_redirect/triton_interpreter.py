@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
-from triton.runtime import Autotuner, driver
+from triton.runtime import Autotuner, driver, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 from ..after_import import after_import
@@ -32,8 +32,10 @@ def patch() -> None:
         wrap(InterpreterBuilder, name, _through_fp32)
     for name in "cast_impl", "create_fp_to_fp":
         wrap(InterpreterBuilder, name, _cast)
+    InterpreterBuilder.get_bf16 = lambda builder, value: _narrowed(np.array([value]))  # Triton 3.7 has none
     for operations in ReduceOps, ScanOps:
         wrap(operations, "apply_impl", _reducing_in_fp32)
+    wrap(interpreter, "_implicit_cvt", _floats_as_tensors)
     for names, function in _LIBDEVICE.items():
         for module in libdevice, cuda_libdevice:
             vars(module).update(dict.fromkeys(names.split(), _elementwise(function)))
@@ -55,6 +57,17 @@ def patch() -> None:
             get_benchmarker=lambda: None,
         )
     )
+
+
+def _floats_as_tensors(real: Function) -> Function:
+    """A compiled kernel gets a float argument as an fp32 tensor, where the interpreter leaves it a Python float."""
+
+    def convert(argument: Any) -> Any:
+        if isinstance(argument, float):
+            return tl.tensor(TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+        return real(argument)
+
+    return convert
 
 
 def _properties(index: int) -> dict[str, int]:

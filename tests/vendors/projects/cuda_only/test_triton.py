@@ -76,6 +76,19 @@ def test_flash_linear_attention_gets_its_softplus_without_assembly(tmp_path, mon
         assert import_module("fla.ops.utils.softplus").softplus == "portable"
 
 
+@triton.jit
+def scaled(x_ptr, out_ptr, factor):
+    at = tl.arange(0, 2)
+    if factor > 0:
+        tl.store(out_ptr + at, tl.load(x_ptr + at) * factor + libdevice.sqrt(factor.to(tl.float32)))
+
+
+def test_a_float_argument_is_an_fp32_tensor():
+    x, out = torch.tensor([1, 6e4], dtype=torch.float16, device="cuda"), torch.empty(2, device="cuda")
+    scaled[(1,)](x, out, 4.0)
+    assert out.tolist() == [6, 240002]
+
+
 def test_the_driver_describes_the_same_gpu_as_pytorch():
     driver, gpu = triton.runtime.driver.active.utils.get_device_properties(0), torch.cuda.get_device_properties(0)
     assert driver["multiprocessor_count"] == gpu.multi_processor_count
