@@ -1,5 +1,6 @@
 """What Triton's interpreter lacks for a program's own kernels: bfloat16, libdevice, autotuning and a driver."""
 
+import ast
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,7 @@ def patch() -> None:
     for operations in ReduceOps, ScanOps:
         wrap(operations, "apply_impl", _reducing_in_fp32)
     wrap(interpreter, "_implicit_cvt", _floats_as_tensors)
+    interpreter.ASTTransformer.visit_For = _counter_as_tensor
     for names, function in _LIBDEVICE.items():
         for module in libdevice, cuda_libdevice:
             vars(module).update(dict.fromkeys(names.split(), _elementwise(function)))
@@ -68,6 +70,15 @@ def _floats_as_tensors(real: Function) -> Function:
         return real(argument)
 
     return convert
+
+
+def _counter_as_tensor(transformer: ast.NodeTransformer, loop: ast.For) -> ast.AST:
+    """A compiled loop over `range` counts with a tensor. The interpreter makes a tensor of whatever is assigned."""
+    over = ast.unparse(getattr(loop.iter, "func", loop.iter))
+    if over.rpartition(".")[2] == "range" and isinstance(loop.target, ast.Name):
+        assignment = ast.Assign([ast.Name(loop.target.id, ast.Store())], ast.Name(loop.target.id, ast.Load()))
+        loop.body.insert(0, ast.fix_missing_locations(ast.copy_location(assignment, loop)))
+    return transformer.generic_visit(loop)
 
 
 def _properties(index: int) -> dict[str, int]:

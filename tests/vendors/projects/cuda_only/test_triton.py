@@ -89,6 +89,20 @@ def test_a_float_argument_is_an_fp32_tensor():
     assert out.tolist() == [6, 240002]
 
 
+@triton.jit
+def counted(out_ptr, n):
+    for row in range(n):
+        for column in tl.range(2):
+            for step in tl.static_range(1, 2):
+                tl.store(out_ptr + (2 * row).to(tl.int64) + column.to(tl.int64) + tl.arange(0, step), 10 * row + column)
+
+
+def test_a_loop_counts_with_a_tensor():
+    out = torch.empty(2, 2, dtype=torch.int32, device="cuda")
+    counted[(1,)](out, 2)
+    assert out.tolist() == [[0, 1], [10, 11]]
+
+
 def test_the_driver_describes_the_same_gpu_as_pytorch():
     driver, gpu = triton.runtime.driver.active.utils.get_device_properties(0), torch.cuda.get_device_properties(0)
     assert driver["multiprocessor_count"] == gpu.multi_processor_count
