@@ -79,6 +79,9 @@ if(FAC_X86)
   if(NOT ZIG)  # which takes this for -march, and would use instructions that we do not test the processor for
     set(tuning -mtune=skylake)
   endif()
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)  # which would split each int16 dot product into two instructions
+    list(APPEND tuning "SHELL:-mllvm -x86-machine-combiner=false")
+  endif()
   instruction_set(avx2 BITS 256 FLAGS ${tuning} -mavx2 -mfma -mf16c)
   instruction_set(avx_vnni EXTENDS avx2 FLAGS -mavxvnni)
   instruction_set(avx512 BITS 512 FLAGS ${avx2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

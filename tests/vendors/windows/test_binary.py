@@ -26,6 +26,12 @@ def test_it_needs_only_python_and_windows():
     assert {name for name in needed if not name.startswith("api-ms-win-")} == {"kernel32.dll", "python3.dll"}
 
 
+@pytest.mark.parametrize("build", ["avx_vnni", "avx512_vnni"])
+def test_the_int16_dot_product_stays_one_instruction(build):
+    code = output("llvm-objdump", "--disassemble", *(path for path in objects(build) if "prefill" in path.name))
+    assert "vpdpwssd" in code and "vpmaddwd" not in code
+
+
 def functions(build):
     symbols = output("llvm-nm", "--defined-only", "--extern-only", *objects(build))
     return set(re.findall(r" [TW] (\S+)", symbols))
