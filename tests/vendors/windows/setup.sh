@@ -1,20 +1,21 @@
-# Sourced by the scripts beside it, from the repository's root. It needs Debian on x86-64, and micromamba.
+# Sourced by run.sh, from the repository's root. It needs Debian on x86-64, and micromamba.
 # It installs Windows Python with torch under Wine, and a Linux Python of the same version with the build tools.
 scripts/debian-packages cmake llvm ninja-build wine wine64
 
 env=$PWD/.venvs/windows
 linux=$env/linux
 windows="$env/Pythön 3.12"  # a space and an accent, as in many a user's folder
-for_windows=(-q --platform win_amd64 --python-version 3.12 --only-binary=:all:)
 
 export WINEPREFIX=$env/prefix WINEDEBUG=-all PIP_ROOT_USER_ACTION=ignore
-# Wine 8 lacks functions that Python calls in WMI, that torch calls in the C runtime, and that OpenMP calls to pin threads.
+unset PYTHONDONTWRITEBYTECODE  # or every process would compile torch anew
+# Wine 8 lacks parts of WMI, of the C runtime and of the calls that OpenMP makes to pin threads.
 export WINEDLLOVERRIDES="mscoree=;mshtml=;wbemprox=;ucrtbase=n,b" KMP_AFFINITY=disabled
 
 # Under Wine, Python can start with pipes for its streams, but not with every kind of file.
 windows_python() { wine "$windows/python.exe" "$@" </dev/null 2>&1 | cat; }
 windows_install() {
-  "$linux/bin/python" -m pip install "${for_windows[@]}" --no-compile --upgrade --target "$windows/Lib/site-packages" "$@"
+  "$linux/bin/python" -m pip install -q --platform win_amd64 --python-version 3.12 --only-binary=:all: \
+    --no-compile --upgrade --target "$windows/Lib/site-packages" "$@"
 }
 
 if [ ! -e "$env/ready" ]; then
