@@ -14,11 +14,17 @@ namespace {
 // A weight is 2^((score - base) * to_log2 + offset), where the score is a product if the rules are plain.
 struct Normalizer {
   float base, offset;
+  float delta;  // out . dout, which is the weighted mean of dout . v
+};
+
+// A row's largest score so far, and its sums of the weights, alone and times dout . v and that product's magnitude.
+struct Recount {
+  float max = std::numeric_limits<float>::lowest(), total = 0, weighted = 0, magnitudes = 0;
 };
 
 struct BackwardRow : Row {
   Normalizer normalizer;
-  float lse, delta;  // delta = out . dout
+  float lse;
 };
 
 // A row of sums holds dk and then dv, or dq and then its Normalizer. An odd number of cache lines spreads over all
@@ -132,11 +138,11 @@ class BackwardPass {
       }
       load_row(p.out, address(p.out, *row), channels, out);
       load_row(p.dout, address(p.dout, *row), channels, dout);
-      row->delta = dot(out, dout, channels);
+      const float delta = dot(out, dout, channels);
       row->lse = read<float>(p.lse.at(0, sequence_.q_row, row->head, sequence_.q_start + row->query));
       const float base = row->lse * from_score;
-      row->normalizer = std::isinf(row->lse) ? Normalizer{0, -kInfinity}
-                                             : Normalizer{base, float((base * to_score - row->lse) * kLog2E)};
+      row->normalizer = std::isinf(row->lse) ? Normalizer{0, -kInfinity, delta}
+                                             : Normalizer{base, float((base * to_score - row->lse) * kLog2E), delta};
       if (std::isfinite(row->lse)) largest = std::max(largest, std::abs(row->lse));
     }
     return largest;
@@ -218,7 +224,8 @@ class BackwardPass {
     alignas(64) float derivatives[kBackwardKeys];
     for (Index i = 0; i < block.count; ++i) {
       const BackwardRow& row = rows_[block.rows[i]];
-      const Floats base = splat(row.normalizer.base), offset = splat(row.normalizer.offset), delta = splat(row.delta);
+      const Floats base = splat(row.normalizer.base), offset = splat(row.normalizer.offset),
+                   delta = splat(row.normalizer.delta);
       float *weights = block.weights + i * kBackwardLine, *dscores = block.dscores + i * kBackwardLine;
       if (!Plain) to_scores(rules, row, keys, columns, weights, derivatives);
       const auto step = [&](auto count, Index first) FAC_LAMBDA {
@@ -257,8 +264,8 @@ class BackwardPass {
       for (Index r = 0; r < count_; ++r) rows_[r].normalizer = read<Normalizer>(shared[r] + place);
       return;
     }
-    // dq_ is free until the chunk starts. Each of its rows holds the largest score and the sum of the weights so far.
-    for (Index r = 0; r < count_; ++r) dq_[r][0] = std::numeric_limits<float>::lowest(), dq_[r][1] = 0;
+    // dq_ is free until the chunk starts.
+    for (Index r = 0; r < count_; ++r) store(dq_[r], Recount{});
     float longest_key = 0;
     for_each_part(keys, [&](TileWalk& walk) {
       while (const Tile* tile = walk.next()) {
@@ -272,13 +279,18 @@ class BackwardPass {
     });
     for (Index r = 0; r < count_; ++r) {
       BackwardRow& row = rows_[r];
-      const float max = dq_[r][0], total = dq_[r][1];
+      const auto [max, total, weighted, magnitudes] = read<Recount>(dq_[r]);
       const double lse = max * double(rules.plain ? rules.scale : 1) + std::log(total);
       const double products =
           double(length_of(problem_.q, address(problem_.q, row))) * longest_key * std::abs(rules.scale);
       // An LSE that is larger than rounding can explain also covers a sink, or the keys of another call.
-      if (std::isfinite(row.lse) && total > 0 && row.lse - lse <= 0x1p-21 * products + 0x1p-20 * std::abs(lse)) {
-        row.normalizer = {max, -std::log2(total)};
+      const double rounding = 0x1p-21 * products + 0x1p-20 * std::abs(lse);
+      if (std::isfinite(row.lse) && total > 0 && row.lse - lse <= rounding) {
+        // The gradients of a row's scores add up to 0 only with a delta from these same weights. A caller may also
+        // pass an `out` that is not theirs, to differentiate the LSE.
+        const float given = row.normalizer.delta;
+        const bool theirs = std::abs(weighted - given * total) <= rounding * magnitudes;
+        row.normalizer = {max, -std::log2(total), theirs ? weighted / total : given};
       }
       if (shared.data) store(shared[r] + place, row.normalizer);
     }
@@ -288,15 +300,25 @@ class BackwardPass {
     const Range columns = widened(block.columns, kLanes);
     for (Index i = 0; i < block.count; ++i) {
       const Row& row = rows_[block.rows[i]];
-      float *line = block.weights + i * kBackwardLine, *found = dq_[block.rows[i]];
-      to_scores(rules, row, keys, columns, line, block.dscores);
+      float *line = block.weights + i * kBackwardLine, *products = block.dscores + i * kBackwardLine;
+      alignas(64) float unused[kBackwardKeys];
+      to_scores(rules, row, keys, columns, line, unused);
       mask(line, columns, columns_seen(row, keys), -kInfinity);
-      Floats largest = splat(found[0]), total{};
+      mask(products, columns, columns_seen(row, keys), 0);
+      const Recount before = read<Recount>(dq_[block.rows[i]]);
+      Floats largest = splat(before.max), total{}, weighted{}, magnitudes{};
       for (Index j = columns.first; j < columns.end; j += kLanes) largest = maximum(load(line + j), largest);
-      const float max = fold(largest, kMaximum);
-      for (Index j = columns.first; j < columns.end; j += kLanes) total += exp2((load(line + j) - max) * rules.to_log2);
-      found[1] = found[1] * std::exp2((found[0] - max) * rules.to_log2) + sum_of(total);
-      found[0] = max;
+      const float max = fold(largest, kMaximum), shrink = std::exp2((before.max - max) * rules.to_log2);
+      for (Index j = columns.first; j < columns.end; j += kLanes) {
+        const Floats weights = exp2((load(line + j) - max) * rules.to_log2);
+        Floats terms = weights * load(products + j);
+        if (rules.dropout)
+          terms = rules.dropout.kept(row.dropout_hash, keys.first + j) ? terms * rules.dropout.survivor_scale : 0;
+        total += weights, weighted += terms, magnitudes += maximum(terms, -terms);
+      }
+      store(dq_[block.rows[i]],
+            Recount{max, before.total * shrink + sum_of(total), before.weighted * shrink + sum_of(weighted),
+                    before.magnitudes * shrink + sum_of(magnitudes)});
     }
   }
 

@@ -43,6 +43,15 @@ def test_the_weights_of_large_scores_add_up_to_one(options, size, tokens, dtype,
     assert (dv.double().sum(1) / tokens - 1).abs().max() < max(torch.finfo(dtype).eps / 4, 1e-5)
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+@pytest.mark.parametrize("queries, keys", [(1, 300), (3, 20), (4, 2000), (200, 200)])
+def test_a_channel_that_all_keys_share_has_no_gradient(queries, keys, dropout_p, instruction_set):
+    """It adds 5,000 to every score. Rounding those differently in the two passes would leave about 5e-2 here."""
+    (q, dout), (k, v) = torch.randn(2, 1, queries, 2, 64), torch.randn(2, 1, keys, 1, 64)
+    q[..., 5], k[..., 5] = 100, 400
+    assert gradients(q, k, v, dout, dropout_p=dropout_p)[0][..., 5].abs().max() < 2e-3
+
+
 @pytest.mark.parametrize("size", [1, 12, 1e4])
 def test_an_lse_over_more_keys_gives_those_keys_their_share(size, instruction_set):
     """As in ring attention."""
