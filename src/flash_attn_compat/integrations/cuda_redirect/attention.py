@@ -65,7 +65,7 @@ def _forward_heads_first(
 
 
 def _backward_heads_first(*args: Any, **options: Any) -> tuple[Tensor, ...]:
-    gradients = _backward(*(x.transpose(1, 2) for x in args[:5]), *args[5:], **options)  # type: ignore[call-arg]
+    gradients = _backward(*(x.transpose(1, 2) for x in args[:5]), *args[5:], **options)
     return tuple(x.transpose(1, 2) for x in gradients)
 
 
