@@ -26,9 +26,10 @@ if [ ! -e "$env/ready" ]; then
   rm -rf "$env/python/lib"  # it holds packages for Linux, and Wine would confuse it with Lib
   mv "$env/python" "$windows"
   # pip evaluates the markers of dependencies for Linux, so torch's are named here.
+  # Later releases of safetensors need bcryptprimitives.dll, which Wine 8 lacks.
   windows_install --no-deps torch==2.13.0
   windows_install colorama einops filelock fsspec jinja2 matplotlib networkx numpy packaging pip psutil pytest \
-    safetensors setuptools sympy tqdm typing-extensions
+    safetensors==0.4.2 setuptools sympy tqdm typing-extensions
   # shutil calls this function if Python has it, and Wine 8 does not.
   echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >"$windows/Lib/site-packages/wine.pth"
   winecfg -v win10 2>/dev/null
