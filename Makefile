@@ -11,8 +11,9 @@ VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# In two processes, whose threads must not spin, or they would hold each other's cores.
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -37,5 +38,5 @@ test-gpu:
 $(READY): pyproject.toml $(KERNEL_SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)'
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q -e '.[dev]' --config-settings=build-dir=build/extension
 	touch $@

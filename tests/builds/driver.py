@@ -58,8 +58,9 @@ class Driver:
     def close(self):
         """Leaks are reported at exit."""
         self.process.communicate()
-        self.log.seek(0)
-        report = self.log.read()
+        with self.log:
+            self.log.seek(0)
+            report = self.log.read()
         assert self.process.returncode == 0 and not report, f"exit status {self.process.returncode}\n{report}"
 
     def _call(self, entry, instruction_set, inputs, outputs):

@@ -117,7 +117,7 @@ def test_the_plain_forms(interleaved):
         ({"seqlen_offsets": torch.tensor([-1, 0])}, "positions -1 to 4"),
         ({"seqlen_offsets": torch.tensor([0, 0, 0])}, r"seqlen_offsets has shape \(3,\)"),
         ({"sin_k": SIN[:, :2]}, r"sin has shape \(20, 2\)"),
-        ({"cos_k": COS.repeat(1, 2), "sin_k": SIN.repeat(1, 2)}, "turns 12 channels"),
+        ({"cos_k": COS.repeat(1, 2), "sin_k": SIN.repeat(1, 2)}, "rotates 12 channels"),
         ({"num_heads_q": 3}, "num_heads_q is 3"),
         ({"num_heads_q": None}, "num_heads_q is None"),
     ],

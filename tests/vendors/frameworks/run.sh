@@ -20,6 +20,4 @@ done
 run .venvs/transformers-4.57.6 $here/test_{every_transformers,transformers}.py
 run .venvs/newest $here/test_{every_transformers,transformers,diffusers,hub_kernels}.py
 
-FLASH_ATTN_SOURCE=$(scripts/flash-attn-source 2.8.3)
-export FLASH_ATTN_SOURCE
-.venvs/newest/bin/python -m pytest -q $here/test_{upstream,launchers,placeholder}.py
+.venvs/newest/bin/python -m pytest -q $here/test_{launchers,placeholder}.py

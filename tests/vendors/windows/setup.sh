@@ -33,5 +33,7 @@ if [ ! -e "$env/ready" ]; then
   # shutil calls this function if Python has it, and Wine 8 does not.
   echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >"$windows/Lib/site-packages/wine.pth"
   winecfg -v win10 2>/dev/null
+  # A crash must end the process, and not wait for a debugger.
+  wine reg delete 'HKLM\Software\Microsoft\Windows NT\CurrentVersion\AeDebug' /v Debugger /f </dev/null 2>&1 | cat >/dev/null
   touch "$env/ready"
 fi

@@ -42,6 +42,6 @@ def boot(monkeypatch):
         ATTENTION.forget_plans()
         DELTA_RULE.forget_plans()
 
-    monkeypatch.setattr(tensors, "Parameter", device.NpuTensor)  # real NPU tensors are plain, and so run eagerly
+    monkeypatch.setattr(tensors, "_PLAIN", (*tensors._PLAIN, device.NpuTensor))  # as real NPU tensors are
     start()
     return start
