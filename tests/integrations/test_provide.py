@@ -80,7 +80,7 @@ def test_it_refuses_to_replace_a_real_flash_attn(env, monkeypatch, capsys, name,
     assert env.files() == before
 
 
-@pytest.mark.parametrize("step", ["os.mkdir", "pathlib.Path.write_bytes"])
+@pytest.mark.parametrize("step", ["pathlib.Path.mkdir", "pathlib.Path.write_bytes"])
 def test_it_changes_nothing_where_it_cannot_write(env, monkeypatch, capsys, step):
     def refuse(*args, **kwargs):  # file modes would not stop root
         raise PermissionError(errno.EACCES, "Permission denied")

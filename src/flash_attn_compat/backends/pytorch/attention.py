@@ -61,7 +61,9 @@ def _method(facts: Facts) -> Method:
         return mps.method(facts)
     # A bias has the dtype of q, and 16 bits would round ALiBi's too much. Only Ampere brought bf16.
     lacks_dtype = machine.family == "nvidia" and machine.capability < (8, 0) and facts.q.dtype == torch.bfloat16
-    dtype = facts.compute_dtype if lacks_dtype or facts.alibi_slopes is not None else facts.q.dtype
+    # Without MKL, the CPU operator of older releases rounds its scores to 16 bits.
+    rounds_scores = machine.family == "cpu" and torch.__version__ < "2.8" and not torch.backends.mkl.is_available()
+    dtype = facts.compute_dtype if lacks_dtype or rounds_scores or facts.alibi_slopes is not None else facts.q.dtype
     as_given, for_gpu = Operands(dtype, width, 1), Operands(dtype, round_up(width, 8), VECTOR_BYTES)
     plain = sdpa.is_plain(facts) and facts.batch <= MAX_BATCH
 

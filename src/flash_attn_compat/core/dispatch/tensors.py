@@ -106,7 +106,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors have a byte in common. Interleaved views of one buffer do not."""
     if b.layout is not torch.strided or a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
         return False
-    return a.data_ptr() != 0 and np.shares_memory(_addresses(a), _addresses(b))
+    return 0 not in (a.data_ptr(), b.data_ptr()) and np.shares_memory(_addresses(a), _addresses(b))
 
 
 def _addresses(x: Tensor) -> np.ndarray:
