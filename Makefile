@@ -6,6 +6,9 @@ KERNEL_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch \
   test-onnx test-projects test-triton test-windows test-macos
 
+# The tests start many Pythons, and each would compile every module anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-builds test-gpu lint bench $(VENDOR_TESTS)
 
 demo: $(READY)
