@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Compiles and links the extension for Arm Macs, and inspects the result. Nothing here can run it.
-# It compiles without optimisation, to save time, unless BUILD_TYPE=Release.
 # Needs Debian or Ubuntu, and micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
@@ -12,7 +11,7 @@ version=$("$env/bin/python" -c 'import sysconfig; print(sysconfig.get_python_ver
 [ -d "$env/mac" ] || micromamba create -qy -p "$env/mac" -c conda-forge --platform osx-arm64 --no-deps "python=$version"
 
 cmake -S . -B build/macos -G Ninja --log-level=WARNING --toolchain cmake/zig.cmake -DZIG_TARGET=aarch64-macos \
-  -DCMAKE_BUILD_TYPE="${BUILD_TYPE-Debug}" -DCMAKE_PROJECT_INCLUDE="$PWD/tests/vendors/macos/link.cmake" \
+  -DCMAKE_BUILD_TYPE=Release -DCMAKE_PROJECT_INCLUDE="$PWD/tests/vendors/macos/link.cmake" \
   -DCMAKE_PREFIX_PATH="$env/lib/python$version/site-packages" \
   -DPython_EXECUTABLE="$env/bin/python" -DPython_INCLUDE_DIR="$env/mac/include/python$version" \
   -DSKBUILD_SOABI="cpython-${version/./}-darwin"
