@@ -5,7 +5,7 @@ from einops import einsum, rearrange, reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .backends.tilelang.lists import prepared
+from .backends.tilelang.schedule import prepared
 from .core.attention.sequences import read_offsets
 from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, check_tensor, integer
 from .core.dispatch.tensors import without_autocast

@@ -8,17 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.tilelang import attention as tilelang
 from flash_attn_compat.backends.tilelang import toolchain
-from flash_attn_compat.backends.tilelang.schedule import Schedule
 from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, choose, kernels_for
 from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Request
 from flash_attn_compat.core.dispatch import op, router
-from flash_attn_compat.sparse import local_global_mask, prepare_blocks
 from tests.support.attention import CASES, prepare
 
 Q, K = torch.zeros(2, 40, 4, 64), torch.zeros(2, 70, 2, 64)
@@ -107,56 +103,6 @@ def test_every_choice_fits_in_shared_memory(gpu):
     for head_dim, rows, block_k in product(HEAD_DIMS, (1, 20, 64, 1000), (32, 64, 128)):
         for kernel in kernels_for(head_dim):
             assert choose(kernel, head_dim, rows, block_k, budget).shared_bytes <= budget
-
-
-@pytest.mark.parametrize("name", ["indices-plain", "mask-plain", "indices-varlen", "mask-varlen"])
-def test_the_schedule_reads_nothing_on_the_host(name):
-    _, kwargs = prepare(CASES[name], torch.float16)
-    tensors = {name: x.to("meta") for name, x in kwargs.items() if torch.is_tensor(x)}  # these cannot be read
-    schedule = Schedule(Request(**tensors, window_right=0, block_q=32 * ("mask" in name), block_k=32))
-    assert all(x.dtype == torch.int32 and x.is_contiguous() for x in (*schedule.for_queries(), *schedule.for_keys()))
-
-
-def items_in(ranges, items):
-    """For each block, the items of all its choosers."""
-    return [torch.cat([items[start:stop] for start, stop in choosers]) for choosers in ranges.tolist()]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_bad_offsets_lead_no_kernel_out_of_bounds(seed):
-    torch.manual_seed(seed)
-    cu_q, cu_k = torch.randint(-20, 120, (2, 5))
-    sparsity = (
-        {"block_indices": INDICES[0].long().random_(-9, 9)} if seed % 2 else {"block_mask": MASK[:1], "block_q": 8}
-    )
-    schedule = Schedule(Request(Q[0], K[0], K[0], cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, block_k=16, **sparsity))
-    blocks, ranges, chosen, pages = schedule.for_queries()
-    assert blocks[:, :2].min() >= 0 and blocks[:, :2].sum(1).max() <= 40 and ranges.max() <= len(chosen)
-    for (*_, end, sequence), visited in zip(blocks.tolist(), items_in(ranges, chosen), strict=True):
-        assert ((visited >= 0) & (visited * 16 < end)).all() and 0 <= pages[sequence] <= 70 - max(end, 0)
-    blocks, ranges, readers = schedule.for_keys()
-    assert blocks.min() >= 0 and blocks[:, :2].sum(1).max() <= 70 and ranges.max() <= len(readers)
-    for (*_, end, origin), own in zip(blocks.tolist(), items_in(ranges, readers), strict=True):
-        assert ((own >= 0) & (origin + own * schedule.grain.span < end)).all() and end <= 40
-
-
-class Operators(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += 1
-        return func(*args, **(kwargs or {}))
-
-
-def test_a_prepared_mask_has_its_tables_built_once_and_in_proportion_to_what_it_keeps():
-    x = torch.zeros(1, 1, 4, 64).expand(-1, 2**15, -1, -1)
-    mask = local_global_mask(2**15, 2**15, 64, local_blocks=4, causal=True).expand(-1, 4, -1, -1)
-    request = Request(x, x, x, block_mask=prepare_blocks(mask), block_q=64, block_k=64, window_right=0)
-    tables = (*Schedule(request).for_queries(), *Schedule(request).for_keys())
-    assert sum(table.numel() for table in tables) < 4 * mask.sum() < mask.numel() / 20
-    with Operators() as operators:
-        Schedule(request).for_queries(), Schedule(request).for_keys()
-    assert operators.count == 0
 
 
 def test_an_old_tilelang_is_declined(monkeypatch):

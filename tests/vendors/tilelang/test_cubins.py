@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from flash_attn_compat.backends.tilelang import toolchain
+from flash_attn_compat.backends.tilelang.table_kernels import Table
 from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, SHAPES, Tile, kernels_for
 from tests.vendors.tilelang import generated
 
@@ -44,6 +45,15 @@ def test_compiles(tile, dtype, gpu):
     assert not generated.races(source)
     for statement, weaker in ("__syncthreads();", ""), ("cp_async_wait<0>", "cp_async_wait<1>"):
         assert generated.races(source.replace(statement, weaker)), "the check must be able to fail"
+
+
+TABLES = [Table("sequences"), *(Table(side, masked) for side in ("queries", "keys") for masked in (False, True))]
+
+
+@pytest.mark.parametrize("table", TABLES, ids=str)
+def test_a_table_has_one_thread_for_each_list(table):
+    source = toolchain.build(table, torch.bfloat16, AMPERE).get_kernel_source()
+    assert "threadIdx.x" in source and "__shared__" not in source
 
 
 def test_the_sample_can_be_chosen():

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.tilelang.lists import prepared
+from flash_attn_compat.backends.tilelang import schedule
+from flash_attn_compat.backends.tilelang.tiles import Tile
 from flash_attn_compat.sparse import prepare_blocks
 from tests.support.attention import CASES, prepare, random_case, run
 from tests.support.attention.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense
@@ -128,12 +129,17 @@ def test_prepared_blocks_serve_calls_with_other_lengths_and_masks(form):
         outs = [call.fn(**kwargs | {"causal": causal} | blocks, backend="tilelang") for blocks in (ready, {})]
         ours, expected = ((out, *torch.autograd.grad(out.sum(), leaves)) for out in outs)
         torch.testing.assert_close(ours, expected, atol=0, rtol=0)
-    assert {"readers", ("chosen", 1)} <= prepared[ready[f"block_{form}"]].keys(), "both passes must find the lists"
+
+
+@pytest.mark.parametrize("name", ["everything", "uneven-blocks", "small-pages", "decode-sinks"])
+def test_a_mask_that_is_served_in_batches(name, monkeypatch):
+    monkeypatch.setattr(schedule, "MOST_ENTRIES", 20)
+    run(replace(MORE[name], sparse="mask"), "tilelang", torch.float16, may_decline=False)
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The grid of each launch, which must happen where the current device is put back afterwards."""
+    """The grid of each launch, or None for a table's. Each must put the current device back afterwards."""
     grids, guarded = [], []
 
     @contextmanager
@@ -145,7 +151,7 @@ def launches(monkeypatch):
     def watched(self, tile, dtype, gpu):
         def launch(*arguments):
             assert guarded
-            grids.append(next(x for x in arguments if isinstance(x, int)))
+            grids.append(next(x for x in arguments if isinstance(x, int)) if isinstance(tile, Tile) else None)
             build(tile, dtype)(*arguments)
 
         return launch
@@ -157,7 +163,17 @@ def launches(monkeypatch):
 
 def test_every_launch_restores_the_current_device(launches):
     run(CASES["indices-plain"], "tilelang", torch.float16, may_decline=False)
-    assert len(launches) == 3
+    assert [grid is None for grid in launches] == [True, True, False] * 2 + [True, False]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_later_dense_calls_with_prepared_blocks_build_no_table(form, launches):
+    call, kwargs = prepare(dense(70, 90, sparse=form), torch.float16, backward=True, lse=False)
+    kwargs[f"block_{form}"] = prepare_blocks(kwargs[f"block_{form}"])
+    for _ in range(2):
+        launches.clear()
+        call.fn(**kwargs, backend="tilelang").sum().backward()
+    assert len(launches) == 3 and None not in launches
 
 
 def test_decoding_one_sequence_gives_each_block_a_thread_block(launches):
@@ -165,4 +181,4 @@ def test_decoding_one_sequence_gives_each_block_a_thread_block(launches):
     sparsity = {"block_indices": torch.randperm(32).view(1, 1, 2, 16), "block_size": 32}
     ours, expected = (fa.flash_attn_with_kvcache(q, k, v, **sparsity, backend=name) for name in ("tilelang", "vanilla"))
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
-    assert launches == [2 * 16]
+    assert launches == [None, None, 2 * 16]

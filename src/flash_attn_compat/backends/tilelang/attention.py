@@ -9,11 +9,11 @@ from ...core.attention.backend import Backend, Kernel
 from ...core.attention.request import Facts
 from . import toolchain
 from .launch import Launcher, block_rows
-from .schedule import grain_of
+from .schedule import MOST_TOKENS, grain_of
+from .table_kernels import Table
 from .tiles import HEAD_DIMS, Tile, choose, kernels_for
 
 _FINEST = 16  # below this grain, most of every tile would be padding
-_MOST_TOKENS = 2**23  # in a sequence: the key kernel holds positions, and their sums with a window, in fp32
 _MOST_ROWS = 2**30  # the tables and the grid are 32-bit
 
 
@@ -53,7 +53,7 @@ class TileLang(Backend):
     def gpu(self, device: torch.device) -> toolchain.Gpu:
         return toolchain.Gpu(*torch.cuda.get_device_capability(device))
 
-    def build(self, tile: Tile, dtype: torch.dtype, gpu: toolchain.Gpu) -> Callable[..., None]:
+    def build(self, tile: Tile | Table, dtype: torch.dtype, gpu: toolchain.Gpu) -> Callable[..., None]:
         return toolchain.build(tile, dtype, gpu)
 
 
@@ -72,8 +72,8 @@ def _shape_limits(facts: Facts) -> list[str]:
         reasons.append("cache_leftpad is not supported together with block_table")
     if 0 in choice.shape[-2:] and facts.seqlen_q and facts.seqlen_k:
         reasons.append("there are no blocks to choose from")
-    if max(facts.seqlen_q, facts.seqlen_k, facts.block_q, facts.block_k) > _MOST_TOKENS:
-        reasons.append(f"sequences and blocks of more than {_MOST_TOKENS} tokens are not supported")
+    if max(facts.seqlen_q, facts.seqlen_k, facts.block_q, facts.block_k) > MOST_TOKENS:
+        reasons.append(f"sequences and blocks of more than {MOST_TOKENS} tokens are not supported")
     if math.prod(choice.shape) * (facts.block_k // grain_of(facts).block_k) >= _MOST_ROWS:
         reasons.append(f"there must be fewer than {_MOST_ROWS} blocks to choose from")
     if max(math.prod(facts.q.shape[:-1]), math.prod(facts.k.shape[:-1]), facts.capacity) >= _MOST_ROWS:

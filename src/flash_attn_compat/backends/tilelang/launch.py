@@ -1,6 +1,6 @@
 """From a request to kernel launches, and back to its result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor
 from ...core.attention.backend import Kernel
 from ...core.attention.combine import combine
 from ...core.attention.request import AnyCall, Gradients, Request, Result
-from ...core.checks import MAX_SEQLEN
 from ..common.layouts import has_padding
 from ..common.results import finished, finished_gradients
 from ..common.tensors import aligned, widened
-from .schedule import ONE_PAGE, QueryTables, Schedule, grain_of
+from .schedule import Schedule, Tables, grain_of, window_of
+from .table_kernels import Table
 from .tiles import Tile
 
 _ALIGNMENT = 32  # bytes in the widest load
@@ -32,27 +32,27 @@ def block_rows(facts: AnyCall) -> int:
 @dataclass(frozen=True)
 class Launcher(Kernel):
     tiles: dict[str, Tile]  # by kernel
-    build: Callable[[Tile], Callable[..., None]]
+    build: Callable[[Tile | Table], Callable[..., None]]
 
     def forward(self, request: Request) -> Result:
-        tile, tables = self.tiles["forward"], Schedule(request).for_queries()
+        tile, schedule = self.tiles["forward"], Schedule(request, self._launch)
         q, k, v = _rows(request.q, tile), _tokens(request.k, tile), _tokens(request.v, tile)
         sinks = q.new_full((request.heads,), -torch.inf, dtype=torch.float32)
-        splits = _key_splits(request, _grid(request, tile, tables))
+        splits = _key_splits(request, _grid(request, tile, schedule.query_blocks))
         if splits > 1:
-            q, tables = q.repeat(splits, 1), _split(tables, splits, tokens=len(q) // request.heads)
+            q = q.repeat(splits, 1)
         elif request.s_aux is not None:
             sinks.copy_(request.s_aux)
             request = request._replace(s_aux=None)
         out, lse = _new_rows(request, q), sinks.new_full((len(q),), -torch.inf)
-        self._walk_keys(tile, request, tables, q, k, v, sinks, out, lse)
+        self._walk_keys(tile, request, schedule.for_queries(splits), q, k, v, sinks, out, lse)
         if splits > 1:
             out, lse = combine(out.unflatten(0, (splits, -1)), lse.view(splits, -1))
         rows = request.q.shape[:-1]
         return finished(request, out.unflatten(0, rows), lse.view(rows).transpose(-1, -2))
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        tile, schedule = self.tiles["dq"], Schedule(request)
+        tile, schedule = self.tiles["dq"], Schedule(request, self._launch)
         q, out, dout = (_rows(x, tile) for x in (request.q, out, dout))
         k, v = _tokens(request.k, tile), _tokens(request.v, tile)
         lse = rearrange(lse.where(lse.isfinite(), torch.inf), "... head q -> (... q head)").contiguous()
@@ -64,31 +64,31 @@ class Launcher(Kernel):
         span, block_k, pack = schedule.grain
         splits = max(1, min(_MOST_SPLITS, pack // 2))
         dk, dv = (notes.new_zeros(request.heads // request.heads_k // pack * splits, *k.shape) for _ in "kv")
-        tables = schedule.for_keys()
-        for tile in self.tiles.values():
-            if not tile.walks_keys:
+        for tables in schedule.for_keys():
+            for tile in (tile for tile in self.tiles.values() if not tile.walks_keys):
                 tiles = -(-block_k // tile.keys)
                 grid = tiles * splits * len(tables.blocks) * (request.heads // pack)
                 counts = grid, tiles, splits, request.heads, span, pack
                 self._launch(tile, q, k, v, dout, notes, dk, dv, *tables, *counts, *_options(request))
         return finished_gradients(request, dq, *(x[0] if len(x) == 1 else x.sum(0) for x in (dk, dv)))
 
-    def _walk_keys(self, tile: Tile, request: Request, tables: QueryTables, *tensors: Tensor) -> None:
+    def _walk_keys(self, tile: Tile, request: Request, batches: Iterable[Tables], *tensors: Tensor) -> None:
         _, block_k, pack = grain_of(request)
         slopes = request.q.new_zeros(request.batch, request.heads, dtype=torch.float32)
         if request.alibi_slopes is not None:
             slopes.copy_(request.alibi_slopes)
-        counts = _grid(request, tile, tables), -(-block_rows(request) // tile.rows), pack
-        walk = request.page_size or ONE_PAGE, block_k, -(-block_k // tile.keys)
-        self._launch(tile, *tensors, slopes, *tables, *counts, *walk, *_options(request))
+        counts = -(-block_rows(request) // tile.rows), pack, block_k, -(-block_k // tile.keys)
+        for tables in batches:
+            grid = _grid(request, tile, len(tables.blocks))
+            self._launch(tile, *tensors, slopes, *tables, grid, *counts, *_options(request))
 
-    def _launch(self, tile: Tile, q: Tensor, *arguments: Tensor | float) -> None:
-        with torch.cuda.device_of(q):  # TileLang's launcher makes q's device current, and may leave it so
-            self.build(tile)(q, *arguments)
+    def _launch(self, kernel: Tile | Table, first: Tensor, *arguments: Tensor | float) -> None:
+        with torch.cuda.device_of(first):  # TileLang's launcher makes its device current, and may leave it so
+            self.build(kernel)(first, *arguments)
 
 
-def _grid(request: Request, tile: Tile, tables: QueryTables) -> int:
-    return -(-block_rows(request) // tile.rows) * len(tables.blocks) * (request.heads // grain_of(request).pack)
+def _grid(request: Request, tile: Tile, blocks: int) -> int:
+    return -(-block_rows(request) // tile.rows) * blocks * (request.heads // grain_of(request).pack)
 
 
 def _key_splits(request: Request, grid: int) -> int:
@@ -100,20 +100,8 @@ def _key_splits(request: Request, grid: int) -> int:
     return max(1, min(request.num_splits or _FILLS_A_GPU // grid, choice.shape[-1], _FILLS_A_GPU))
 
 
-def _split(tables: QueryTables, splits: int, tokens: int) -> QueryTables:
-    """For a q that is repeated `splits` times, where each copy visits its share of the chosen blocks."""
-    split = torch.arange(splits + 1, dtype=torch.int32, device=tables.blocks.device)
-    blocks = tables.blocks.repeat(splits, 1, 1)
-    blocks[..., 0] += split[:-1, None] * tokens
-    start, stop = tables.ranges.unbind(-1)
-    bounds = start + (stop - start) * split[:, None, None] // splits
-    ranges = torch.stack([bounds[:-1], bounds[1:]], -1)
-    return tables._replace(blocks=blocks.flatten(0, 1), ranges=ranges.flatten(0, 1))
-
-
 def _options(request: Request) -> tuple[int, int, int, float, float]:
-    left, right = (MAX_SEQLEN if side < 0 else side for side in (request.window_left, request.window_right))
-    return left, right, int(request.alibi_slopes is not None), request.softmax_scale, request.softcap
+    return *window_of(request), int(request.alibi_slopes is not None), request.softmax_scale, request.softcap
 
 
 def _tokens(x: Tensor, tile: Tile) -> Tensor:

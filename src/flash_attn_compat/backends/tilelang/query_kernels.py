@@ -25,7 +25,6 @@ _FLOOR = -1e30  # the running maximum of a row that has seen no key: finite, so 
 class _Place:
     """Where a thread block works. The fields are run-time values."""
 
-    sequence: Any
     first: Any  # of its entries in Chosen
     kv_head: Any
     rows: Any  # in use
@@ -40,7 +39,7 @@ class _Place:
 def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
     rows, keys, dim = tile.rows, tile.keys, tile.head_dim
     all_rows, total_k, heads, heads_k = map(T.dynamic, ("all_rows", "total_k", "heads", "heads_k"))
-    batch, pages, blocks, choosers, entries = map(T.dynamic, ("batch", "pages", "blocks", "choosers", "entries"))
+    batch, blocks, choosers, entries = map(T.dynamic, ("batch", "blocks", "choosers", "entries"))
     by_rows = T.GemmWarpPolicy.FullRow
     div, mod = T.truncdiv, T.truncmod  # nothing negative is divided
 
@@ -67,7 +66,7 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         for i in T.Parallel(rows):
             diagonal[i] = Blocks[block, 2] + div(first_row + i, pack)
             slope[i] = Slopes[sequence, places[i, 1]] * LOG2_E
-        return _Place(sequence, first, kv_head, used, places, lowest, highest, end, steps)
+        return _Place(first, kv_head, used, places, lowest, highest, end, steps)
 
     @T.macro
     def fetch_rows(at, X, x):
@@ -86,13 +85,12 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
     @T.macro
     def fetch_keys(at, walk, step, K, V, k, v, position, count):
         """Start a step's copies. Sets the position of its first key in the sequence, and how many keys it has."""
-        Chosen, Pages, page_size, block_k, per_block = walk
+        Chosen, block_k, per_block = walk
         if step < at.steps:
             entry = T.alloc_var("int32", init=at.first + div(step, per_block))
             offset = T.alloc_var("int32", init=mod(step, per_block) * keys)
-            position[0] = Chosen[entry] * block_k + offset
-            page = T.alloc_var("int32", init=div(position[0], page_size))
-            slot = T.alloc_var("int32", init=Pages[at.sequence, page] + position[0] - page * page_size)
+            position[0] = Chosen[entry, 0] + offset
+            slot = T.alloc_var("int32", init=Chosen[entry, 1] + offset)
             count[0] = T.min(block_k - offset, at.end - position[0])
             # Zeros, because the slots beyond may hold NaN.
             for j, d in fetching(T, keys, dim):
@@ -123,12 +121,10 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         Slopes: T.Tensor((batch, heads), "float32"),
         Blocks: T.Tensor((blocks, 5), "int32"),
         Ranges: T.Tensor((blocks, choosers, 2), "int32"),
-        Chosen: T.Tensor((entries,), "int32"),
-        Pages: T.Tensor((batch, pages), "int32"),
+        Chosen: T.Tensor((entries, 2), "int32"),
         grid: T.int32,
         tiles: T.int32,
         pack: T.int32,
-        page_size: T.int32,
         block_k: T.int32,
         per_block: T.int32,
         left: T.int32,
@@ -161,7 +157,7 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
                 top[i] = T.max(sink, _FLOOR)
                 total[i] = T.exp2(sink - top[i])
 
-            walk = (Chosen, Pages, page_size, block_k, per_block)
+            walk = (Chosen, block_k, per_block)
             fetch_keys(at, walk, 0, K, V, k, v, next_position, next_count)
             for step in T.serial(at.steps):
                 position = T.alloc_var("int32", init=next_position[0])
@@ -210,12 +206,10 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
         Slopes: T.Tensor((batch, heads), "float32"),
         Blocks: T.Tensor((blocks, 5), "int32"),
         Ranges: T.Tensor((blocks, choosers, 2), "int32"),
-        Chosen: T.Tensor((entries,), "int32"),
-        Pages: T.Tensor((batch, pages), "int32"),
+        Chosen: T.Tensor((entries, 2), "int32"),
         grid: T.int32,
         tiles: T.int32,
         pack: T.int32,
-        page_size: T.int32,
         block_k: T.int32,
         per_block: T.int32,
         left: T.int32,
@@ -259,7 +253,7 @@ def query_kernel(T: Any, tile: Tile, dtype: str) -> Any:
                     Notes[at.places[i, 0], 2] = T.cast(diagonal[i], "float32")
                     Notes[at.places[i, 0], 3] = slope[i]
 
-            walk = (Chosen, Pages, page_size, block_k, per_block)
+            walk = (Chosen, block_k, per_block)
             fetch_keys(at, walk, 0, K, V, k, v, next_position, next_count)
             for step in T.serial(at.steps):
                 position = T.alloc_var("int32", init=next_position[0])

@@ -1,27 +1,33 @@
-"""Tables that tell the kernels what to visit. They are built on the device, with no read on the host.
+"""Tables that tell the kernels what to visit. They are built on the device, by the kernels of table_kernels.py.
 
 Both sparse forms become one: every block of queries has a list of key blocks for each *chooser*, the heads that
 share a choice. `block_indices` is the case of one query a block. Dense, varlen and cached calls become one too:
 tokens and key slots are numbered along the flattened leading axes of q and k.
 
-Index values cannot be checked without a host read, so they are clamped, and no kernel reads or writes out of bounds.
+The host does not know how many blocks a mask keeps, so each of its lists has room for a whole row or column. A large
+mask is therefore served in batches of blocks, whose tables have a bounded size.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ...core.attention.masking import visible_keys
 from ...core.attention.request import AnyCall, Request
-from ...core.attention.sequences import locate_tokens
+from ...core.checks import MAX_SEQLEN
 from ..common.layouts import is_dense
-from .lists import index_lists, mask_lists, prepared, reader_lists
+from .table_kernels import Table
 
-ONE_PAGE = 2**30  # the page size of keys that are not paged
+MOST_TOKENS = 2**23  # in a sequence: the key kernel holds positions, and their sums with a window, in fp32
+MOST_ENTRIES = 2**23  # in one batch of a mask's lists
+_UNUSED = -1
+
+prepared: Any = WeakTensorKeyDictionary()  # for each tensor that `prepare_blocks` returned, what was made from it
 
 
 class Grain(NamedTuple):
@@ -32,183 +38,137 @@ class Grain(NamedTuple):
     pack: int  # heads that share their keys and their choice of blocks
 
 
-class Extents(NamedTuple):
-    """(batch,) each."""
+class Tables(NamedTuple):
+    """For some blocks of queries, the key blocks that they chose. Or, for some blocks of keys, who chose them.
 
-    starts: Tensor
-    lengths: Tensor
+    A row of `blocks` for queries: the first token, the queries, the diagonal, the end of the keys, the sequence.
+    Their entries are pairs: a key block's first position in its sequence, and its first slot.
 
+    A row of `blocks` for keys: the first slot, the keys, the position, the end of the queries, the readers' origin.
+    Their entries are query blocks, counted from that origin. Those of one range ascend.
+    """
 
-class Blocks(NamedTuple):
-    """(blocks,) each. Their number is an upper bound, so the last may be empty."""
-
-    sequence: Tensor
-    position: Tensor  # of the first token, in its sequence
-    start: Tensor  # of the first token, in the flattened tensor
-    size: Tensor
+    blocks: Tensor  # (blocks, 5)
+    ranges: Tensor  # (blocks, choosers, 2) in `entries`
+    entries: Tensor
 
 
 def grain_of(facts: AnyCall) -> Grain:
-    if facts.block_mask is not None:
-        choosers = facts.block_mask.shape[1]
-    else:
-        assert facts.block_indices is not None
-        choosers = facts.block_indices.shape[-2]
-    pack = facts.heads // max(facts.heads_k, choosers)
+    pack = facts.heads // max(facts.heads_k, _choosers(facts))
     return Grain(max(facts.block_q, 1), math.gcd(facts.block_k, facts.page_size), pack)
 
 
-class QueryTables(NamedTuple):
-    blocks: Tensor  # (blocks, 5): the first token, the queries, the diagonal, the end of the keys, the sequence
-    ranges: Tensor  # (blocks, choosers, 2) in `chosen`
-    chosen: Tensor  # key blocks, counted from the sequence's first key
-    pages: Tensor  # (batch, pages): the first slot of each
-
-
-class KeyTables(NamedTuple):
-    blocks: Tensor  # (blocks, 5): the first slot, the keys, the position, the end of the queries, the readers' origin
-    ranges: Tensor  # (blocks, choosers, 2) in `readers`
-    readers: Tensor  # query blocks that chose the key block, counted from that origin. Those of one range ascend
+def window_of(request: Request) -> tuple[int, int]:
+    left, right = (MAX_SEQLEN if side < 0 else side for side in (request.window_left, request.window_right))
+    return left, right
 
 
 class Schedule:
-    def __init__(self, request: Request) -> None:
-        self.request, self.grain = request, grain_of(request)
-        self.choice: Any = request.block_indices if request.block_mask is None else request.block_mask
-        self.exact = self.choice in prepared
-        self.store = prepared.get(self.choice, {})
+    def __init__(self, request: Request, launch: Callable[..., None]) -> None:
+        self.request, self.launch, self.grain = request, launch, grain_of(request)
+        self.masked, self.choosers = request.block_mask is not None, _choosers(request)
+        self.given: Any = request.block_mask if self.masked else request.block_indices
+        self.kept = prepared.get(self.given, {})
+        self.query_blocks = _count_blocks(request, request.q, request.cu_seqlens_q, self.grain.span)
+        # Offsets and lengths may be refilled between calls, so only a dense call's tables can serve another.
+        self.reusable = self.given in prepared and is_dense(request)
+        self.tables = self.kept if self.reusable else {}
 
-    def for_queries(self) -> QueryTables:
-        tables: QueryTables = self._tables(self._for_queries)
-        return tables
+    def for_queries(self, splits: int = 1) -> Iterable[Tables]:
+        """With `splits`, q is repeated that many times, and each copy visits its share of the chosen blocks."""
+        return self._tables(("queries", splits), self._for_queries(splits))
 
-    def for_keys(self) -> KeyTables:
-        tables: KeyTables = self._tables(self._for_keys)
-        return tables
+    def for_keys(self) -> Iterable[Tables]:
+        return self._tables("keys", self._for_keys())
 
-    def _tables(self, make: Callable[[], Any]) -> Any:
-        """Offsets and lengths may be refilled between calls, so only a dense call's tables are kept whole."""
+    def _tables(self, name: Any, batches: Iterator[Tables]) -> Iterable[Tables]:
+        if self.masked and not self.reusable:
+            return batches
         call = self.request
-        if not is_dense(call):
-            return make()
-        shape = call.q.shape[:2], call.k.shape[1], call.window_left, call.window_right, self.grain
-        return self._stored((make.__name__, shape), make)
+        key = name, call.q.shape[:2], call.k.shape[1], window_of(call), self.grain
+        if key not in self.tables:
+            self.tables[key] = list(map(_compacted, batches) if self.masked else batches)
+        tables: list[Tables] = self.tables[key]
+        return tables
 
-    def _stored(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self.store:
-            self.store[key] = make()
-        return self.store[key]
+    def _for_queries(self, splits: int) -> Iterator[Tables]:
+        request, pieces = self.request, self.request.block_k // self.grain.block_k
+        width, tokens = self.given.shape[-1] * pieces, request.q.shape[:-2].numel()
+        pages = self._new(1, 1) if request.block_table is None else request.block_table.int().contiguous()
+        for first, count in self._batches(self.query_blocks, width):
+            blocks, ranges = self._new(splits, count, 5), self._new(splits, count, self.choosers, 2)
+            chosen = blocks.new_full((self.choosers * count * width, 2), _UNUSED)
+            inputs = self._sequences, self._choice, pages, first, *self.grain[:2], *window_of(request)
+            paging = pieces, request.page_size, len(request.k) - 1
+            self.launch(Table("queries", self.masked), blocks, ranges, chosen, *inputs, *paging, tokens)
+            yield Tables(blocks.flatten(0, 1), ranges.flatten(0, 1), chosen)
+
+    def _for_keys(self) -> Iterator[Tables]:
+        request, width = self.request, self.given.shape[-2]
+        total = _count_blocks(request, request.k, request.cu_seqlens_k, self.grain.block_k)
+        for first, count in self._batches(total, width):
+            blocks, ranges = self._new(count, 5), self._new(count, self.choosers, 2)
+            if self.masked:
+                readers = searched = blocks.new_full((self.choosers * count * width,), _UNUSED)
+            else:
+                searched, readers = self._tokens_by_slot()
+            inputs = self._sequences, self._choice, first, *self.grain[:2], *window_of(request)
+            self.launch(Table("keys", self.masked), blocks, ranges, searched, *inputs)
+            yield Tables(blocks, ranges, readers)
+
+    def _tokens_by_slot(self) -> tuple[Tensor, Tensor]:
+        """For each chooser in turn, the slots that `block_indices` chose in ascending order, and who chose each."""
+        (tables,) = self.for_queries()
+        slots, order = tables.entries[:, 1].view(self.choosers, -1).sort(stable=True)
+        return slots.flatten(), (order // self.given.shape[-1]).int().flatten()
+
+    def _batches(self, blocks: int, width: int) -> list[tuple[int, int]]:
+        step = max(1, MOST_ENTRIES // (self.choosers * width)) if self.masked else blocks
+        return [(first, min(step, blocks - first)) for first in range(0, blocks, step)]
 
     @cached_property
-    def _queries_and_keys(self) -> tuple[Extents, Extents]:
-        request = self.request
-        return _extents(request, request.q.shape[-3], request.cu_seqlens_q, request.seqused_q), _key_extents(request)
+    def _choice(self) -> Tensor:
+        choice: Tensor = self.given
+        if self.masked:
+            return choice.view(torch.uint8).contiguous()
+        if "sorted" not in self.kept:
+            self.kept["sorted"] = choice.flatten(0, -3).clamp(-1, MOST_TOKENS).int().sort().values.contiguous()
+        choice = self.kept["sorted"]
+        return choice
 
-    def _for_queries(self) -> QueryTables:
-        request, (span, block_k, _), mask = self.request, self.grain, self.request.block_mask
-        queries, keys = self._queries_and_keys
-        sequence, position, start, size = _cut(queries, span, request.q, request.cu_seqlens_q is not None)
-        seqlen_k = keys.lengths[sequence]
-        diagonal = position + seqlen_k - queries.lengths[sequence]
-        first, _ = visible_keys(request, diagonal, seqlen_k)
-        _, end = visible_keys(request, diagonal + size - 1, seqlen_k)
-        visits = (size > 0) & (first < end)
+    @cached_property
+    def _sequences(self) -> Tensor:
+        call, sequences, absent = self.request, self._new(self.request.batch, 2, 3), self._new(1)
+        optional = [call.cu_seqlens_q, call.seqused_q, call.cu_seqlens_k, call.seqused_k]
+        optional += [call.cache_batch_idx, call.cache_leftpad]
+        tensors = [absent if x is None else x.int().contiguous() for x in optional]
+        given = [int(x is not None) for x in (*optional, call.block_table)]
+        sizes = len(call.k if call.block_table is None else call.block_table), call.q.shape[-3], call.capacity
+        self.launch(Table("sequences"), sequences, *tensors, *given, *sizes, *self.grain[:2])
+        return sequences
 
-        pieces = request.block_k // block_k
-        if mask is None:
-            lists = self._stored(("chosen", pieces), lambda: index_lists(self.choice).subdivided(pieces))
-            own = self._for_each_chooser(start)
-        else:
-            lists = self._stored(("chosen", pieces), lambda: mask_lists(mask, self.exact).subdivided(pieces))
-            row = position // span
-            visits &= row < mask.shape[2]  # an overestimated length may exceed the mask
-            own = self._for_each_chooser(sequence % len(mask)) * mask.shape[2] + row[:, None]
-        ranges = lists.ranges(own, first // block_k, (end + block_k - 1) // block_k * visits)
-        return QueryTables(_table(start, size, diagonal, end, sequence), ranges, lists.items, _pages(request, keys))
-
-    def _for_keys(self) -> KeyTables:
-        request, (span, block_k, _), mask = self.request, self.grain, self.request.block_mask
-        queries, keys = self._queries_and_keys
-        sequence, position, start, size = _cut(keys, block_k, request.k, request.cu_seqlens_k is not None)
-        origin, seqlen_q = queries.starts[sequence], queries.lengths[sequence]
-        # The queries that can see the block.
-        own_query = position + seqlen_q - keys.lengths[sequence]
-        low, high = torch.zeros_like(seqlen_q), seqlen_q
-        if request.window_right >= 0:
-            low = (own_query - request.window_right).clamp(min=0)
-        if request.window_left >= 0:
-            high = high.minimum(own_query + size + request.window_left)
-
-        column, end = position // block_k, origin + seqlen_q
-        if mask is None:
-            lists = self._stored("readers", lambda: reader_lists(self.choice))
-            ranges = lists.ranges(self._for_each_chooser(column), origin + low, origin + high)
-            origin = torch.zeros_like(origin)
-        else:
-            lists = self._stored("readers", lambda: mask_lists(mask.mT, self.exact))
-            own = self._for_each_chooser(sequence % len(mask)) * mask.shape[3] + column[:, None]
-            ranges = lists.ranges(own, low // span, (high + span - 1) // span * (column < mask.shape[3]))
-        return KeyTables(_table(start, size, position, end, origin), ranges, lists.items)
-
-    def _for_each_chooser(self, numbers: Tensor) -> Tensor:
-        choosers = self.choice.shape[-2 if self.request.block_mask is None else 1]
-        return numbers.long()[:, None] * choosers + _arange(self.request, choosers)
+    def _new(self, *shape: int) -> Tensor:
+        return self.request.q.new_empty(shape, dtype=torch.int32)
 
 
-def _pages(request: Request, keys: Extents) -> Tensor:
-    if request.block_table is None:
-        return keys.starts[:, None].contiguous()
-    table = request.block_table.index_select(0, _cache_rows(request))
-    return table.clamp(0, len(request.k) - 1).int() * request.page_size
+def _choosers(facts: AnyCall) -> int:
+    if facts.block_mask is not None:
+        return facts.block_mask.shape[1]
+    assert facts.block_indices is not None
+    return facts.block_indices.shape[-2]
 
 
-def _extents(request: Request, room: int, cu_seqlens: Tensor | None, seqused: Tensor | None) -> Extents:
+def _count_blocks(request: Request, tokens: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
+    """An upper bound, which matches the numbering of the sequences' first blocks."""
+    room = tokens.shape[-3]
     if cu_seqlens is None:
-        starts = _arange(request, request.batch) * room
-        lengths = torch.full_like(starts, room)
-    else:
-        offsets = cu_seqlens.clamp(0, room).int().cummax(0).values
-        starts, lengths = offsets[:-1], offsets.diff()
-    return Extents(starts, lengths if seqused is None else lengths.minimum(seqused.clamp(0, room).int()))
+        return request.batch * -(-room // size)
+    return room // size + request.batch * (size > 1)
 
 
-def _key_extents(request: Request) -> Extents:
-    """With pages, only the lengths have a meaning."""
-    room, offsets, seqused = request.capacity, request.cu_seqlens_k, request.seqused_k
-    if request.block_table is not None:
-        if offsets is not None:
-            seqused = offsets.diff() if seqused is None else seqused.minimum(offsets.diff())
-        return _extents(request, room, None, seqused)
-    starts, lengths = _extents(request, room, offsets, seqused)
-    if request.cache_batch_idx is not None:
-        starts = _cache_rows(request) * room
-    if request.cache_leftpad is not None:
-        pads = lengths.minimum(request.cache_leftpad.clamp(0, room).int())
-        starts, lengths = starts + pads, lengths - pads
-    return Extents(starts, lengths)
-
-
-def _cache_rows(request: Request) -> Tensor:
-    if request.cache_batch_idx is None:
-        return _arange(request, request.batch)
-    rows = len(request.k if request.block_table is None else request.block_table)
-    return request.cache_batch_idx.clamp(0, rows - 1).int()
-
-
-def _cut(extents: Extents, size: int, tokens: Tensor, packed: bool) -> Blocks:
-    """Cut every sequence into blocks."""
-    batch, room = len(extents.starts), tokens.shape[-3]
-    bound = min(room, room // size + batch) if packed else batch * -(-room // size)
-    offsets = torch.nn.functional.pad(((extents.lengths + size - 1) // size).cumsum(0, dtype=torch.int32), (1, 0))
-    sequence, block = locate_tokens(offsets, bound)
-    lengths = extents.lengths[sequence]
-    position = lengths.minimum(block.long() * size).int()
-    return Blocks(sequence, position, extents.starts[sequence] + position, (lengths - position).clamp(max=size))
-
-
-def _arange(request: Request, count: int) -> Tensor:
-    return torch.arange(count, dtype=torch.int32, device=request.q.device)
-
-
-def _table(*columns: Tensor) -> Tensor:
-    return torch.stack([column.int() for column in columns], dim=-1)
+def _compacted(tables: Tables) -> Tables:
+    """Without the unused entries, which takes a host read."""
+    used = tables.entries.view(len(tables.entries), -1)[:, 0] != _UNUSED
+    used[-1] = True  # a kernel takes no empty tensor
+    before = pad(used.cumsum(0, dtype=torch.int32), (1, 0))
+    return Tables(tables.blocks, before[tables.ranges], tables.entries[used])

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from .key_kernel import key_kernel
 from .query_kernels import query_kernel
+from .table_kernels import Table, table_kernel
 from .tiles import Tile
 
 _OLDEST = Version("0.1.16")
@@ -55,12 +56,14 @@ def missing() -> str | None:
     return None
 
 
-def program(language: Any, tile: Tile, dtype: torch.dtype) -> Any:
+def program(language: Any, tile: Tile | Table, dtype: torch.dtype) -> Any:
+    if isinstance(tile, Table):
+        return table_kernel(language, tile)
     return (query_kernel if tile.walks_keys else key_kernel)(language, tile, str(dtype).removeprefix("torch."))
 
 
 @cache
-def build(tile: Tile, dtype: torch.dtype, gpu: Gpu) -> Callable[..., None]:
+def build(tile: Tile | Table, dtype: torch.dtype, gpu: Gpu) -> Callable[..., None]:
     """TileLang keeps what it builds on disk, so only the first process waits."""
     import tilelang
     import tilelang.language

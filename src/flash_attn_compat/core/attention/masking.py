@@ -1,4 +1,4 @@
-"""Which keys a query sees. The CPU kernel's problem.h and the Triton kernels' scores.py repeat `visible_keys`."""
+"""Which keys a query sees. Our CPU, Triton and TileLang kernels each repeat `visible_keys`."""
 
 import torch
 from einops import rearrange, repeat
