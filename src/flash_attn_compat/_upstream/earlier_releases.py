@@ -38,7 +38,7 @@ def earlier_order(recognise: Callable[..., Sequence[str] | None]) -> Callable[[T
                 return function(*args, **kwargs)
             if len(args) > 3 + len(names):
                 raise TypeError(f"the arguments after {names[-1]} must be given by keyword, as their order has changed")
-            return function(*args[:3], **dict(zip(names, args[3:], strict=False)), **kwargs)
+            return function(*args[:3], **dict(zip(names[: len(args) - 3], args[3:], strict=True)), **kwargs)
 
         return disguised(translate, function)
 

@@ -27,9 +27,10 @@ def later_arguments(last_required: str, returns: Callable[[Any], Any] = lambda r
             if not (split_by_position or omitted or any(name in _LATER_NAMES for name in kwargs)):
                 return function(*args, **kwargs)
             later_names = [*names[:window], "window_size_left", "window_size_right", *names[window + 1 :]]
-            if len(args) > len(later_names):
-                raise TypeError(f"{function.__name__}() takes at most {len(later_names)} positional arguments")
-            by_position = dict(zip(later_names if split_by_position else names, args, strict=False))
+            order = later_names if split_by_position else names
+            if len(args) > len(order):
+                raise TypeError(f"{function.__name__}() takes at most {len(order)} positional arguments")
+            by_position = dict(zip(order[: len(args)], args, strict=True))
             given = dict(**by_position, **{_RENAMED.get(name, name): value for name, value in kwargs.items()})
             if "window_size" not in given:
                 given["window_size"] = given.pop("window_size_left", -1), given.pop("window_size_right", -1)
