@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import flash_attn_compat as fa
-from flash_attn_compat import vllm
+from flash_attn_compat import fa3, vllm
 from flash_attn_compat.core.attention.op import ATTENTION
 
 WRITTEN = ("k_cache", "v_cache", "k_scale", "v_scale")
@@ -137,6 +137,7 @@ def test_per_token_scales_need_memory_of_their_own():
     ("make_out", "message"),
     [
         (lambda call: call["q"], "out overlaps q;"),
+        (lambda call: torch._efficientzerotensor(call["q"].shape), "out stands for zeros"),
         (lambda call: call["k_cache"].view(2, 6, 4, 16)[:, 2:3], "out overlaps k_cache"),
         (lambda call: call["q"][:1].clone().expand(2, -1, -1, -1), "out is an expanded view"),
         (lambda call: torch.zeros_like(call["q"], requires_grad=True), "out is a leaf that requires a gradient"),
@@ -151,6 +152,17 @@ def test_an_out_that_cannot_be_filled_is_refused_first(make_out, message):
     with pytest.raises(ValueError, match=message):
         vllm.flash_attn_with_kvcache(**call, cache_seqlens=3, out=make_out(call))
     assert_close(contents(call), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+def test_an_empty_rotary_table_serves_a_call_without_tokens(backend):
+    options = {"rotary_cos": torch.ones(0, 4), "rotary_sin": torch.ones(0, 4), "cache_seqlens": 0, "backend": backend}
+    q, caches = torch.randn(2, 0, 2, 16), torch.randn(2, 2, 12, 2, 16)
+    assert fa.flash_attn_with_kvcache(q, *caches, q, q, **options).shape == q.shape
+    padding, offsets = torch.randn(3, 2, 16), torch.zeros(3, dtype=torch.int32)
+    options |= {"cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets, "max_seqlen_q": 0}
+    with pytest.raises(ValueError, match="rotary_cos has 0 positions"):
+        fa3.flash_attn_with_kvcache(padding, *caches, padding, padding, **options)
 
 
 def test_a_freed_page_may_not_hold_a_visible_or_a_new_token():

@@ -87,6 +87,10 @@ def _prepare(request: Request, new: NewTokens) -> tuple[Tensor | None, Tensor, T
 
 def _rotated(x: Tensor, new: NewTokens, position: Tensor) -> Tensor:
     assert new.rotary_cos is not None and new.rotary_sin is not None
+    if not x.numel():
+        return x
+    if not len(new.rotary_cos):
+        raise ValueError("rotary_cos has 0 positions; rotating q and k needs at least 1")
     return rotate(x, take(new.rotary_cos, (position,)), take(new.rotary_sin, (position,)), new.rotary_interleaved)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_device, check_dtype, check_tensor
+from ..dispatch import torch_private
 from ..dispatch.tensors import check_writable, overlap, runs_eagerly
 from .new_tokens import NewTokens
 from .op import ATTENTION
@@ -27,6 +28,8 @@ def check_buffer(name: str, buffer: Tensor, shape: Sequence[int], dtype: torch.d
         raise ValueError(f"{name} has shape {tuple(buffer.shape)}; it must be {tuple(shape)}")
     if runs_eagerly((buffer,)):
         check_writable(name, buffer)
+    elif not torch.compiler.is_compiling() and torch_private.is_zero_tensor(buffer):
+        raise ValueError(f"{name} stands for zeros and has no memory to write to; pass a clone of it")
 
 
 def check_output(out: Tensor, request: Request, new: NewTokens | None) -> None:
