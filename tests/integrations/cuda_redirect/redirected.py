@@ -183,6 +183,33 @@ def test_pytorchs_flash_operator():
         torch.ops.aten._scaled_dot_product_flash_attention(*inputs, 0.1)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("kernel", "lse_shape"), [("efficient", (2, 3, 32)), ("cudnn", None)])
+@pytest.mark.parametrize(("head_dim_v", "biased"), [(8, False), (4, True), (16, True)])
+def test_pytorchs_operators_that_take_a_bias(kernel, lse_shape, causal, head_dim_v, biased):
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+    sizes = (5, 8), (7, 8), (7, head_dim_v)
+    inputs = q, k, v = [torch.randn(2, 3, *size, device="cuda", requires_grad=True) for size in sizes]
+    bias = torch.randn(2, 1, 5, 7, device="cuda").expand(2, 3, 5, 7) if biased else None
+    out, lse, *_ = operator(*inputs, bias, True, is_causal=causal)
+    scores = q @ k.mT / 8**0.5 + (bias if biased else 0)
+    scores = scores.masked_fill(torch.ones(5, 7).triu(1).bool() & causal, -torch.inf)
+    expected, dout = scores.softmax(-1) @ v, torch.randn_like(out)
+    assert lse.shape == (lse_shape or operator(*(x.to("meta") for x in inputs), None, True)[1].shape)
+    torch.testing.assert_close((out, lse.flatten(2)[..., :5]), (expected, scores.logsumexp(-1)))
+    torch.testing.assert_close(torch.autograd.grad(out, inputs, dout), torch.autograd.grad(expected, inputs, dout))
+    with pytest.raises(NotImplementedError, match=r"^dropout_p "):
+        operator(*inputs, bias, True, 0.1)
+
+
+def test_the_gradients_that_the_memory_efficient_operator_refuses():
+    q, bias = torch.randn(2, 1, 1, 8, 8, device="cuda", requires_grad=True)
+    with pytest.raises(ValueError, match="compute_log_sumexp=True"):
+        torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, False)[0].sum().backward()
+    with pytest.raises(NotImplementedError, match="gradient of attn_bias"):
+        torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, bias, True)[0].sum().backward()
+
+
 def test_pytorchs_varlen_attention():
     varlen = pytest.importorskip("torch.nn.attention.varlen")
     if not hasattr(varlen, "varlen_attn_out"):

@@ -13,10 +13,10 @@ def _window(left: int | None, right: int | None) -> tuple[int, int]:
     return -1 if left is None else left, -1 if right is None else right
 
 
-def _refuse(**is_given: Any) -> None:
+def refuse(**is_given: Any) -> None:
     for name, given in is_given.items():
         if given:
-            raise NotImplementedError(f"{name} of PyTorch's flash attention operators cannot be redirected")
+            raise NotImplementedError(f"{name} of PyTorch's attention operators cannot be redirected")
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def _forward(
     window_size_left: int | None = None, window_size_right: int | None = None, seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None, block_table: Tensor | None = None, num_splits: int | None = None,
 ) -> tuple[Any, ...]:  # fmt: skip
-    _refuse(dropout_p=dropout_p, return_debug_mask=return_debug_mask, alibi_slopes=alibi_slopes is not None)
+    refuse(dropout_p=dropout_p, return_debug_mask=return_debug_mask, alibi_slopes=alibi_slopes is not None)
     out, lse, *_ = fa3._flash_attn_forward(  # type: ignore[call-arg]
         q, k, v, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k if block_table is None else None, max_seqlen_q=max_q,
         max_seqlen_k=max_k, seqused_k=seqused_k, page_table=block_table, softmax_scale=scale, causal=is_causal,
@@ -46,7 +46,7 @@ def _backward(
     max_q: int, max_k: int, dropout_p: float, is_causal: bool, *rng_state: Tensor, scale: float | None = None,
     window_size_left: int | None = None, window_size_right: int | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    _refuse(dropout_p=dropout_p)
+    refuse(dropout_p=dropout_p)
     cu_q, cu_k = (x if x is not None and x.numel() else None for x in (cu_q, cu_k))
     return fa3._flash_attn_backward(
         dout, q, k, v, out, lse, cu_q, cu_k, None, None, max_q, max_k, None, None, None, scale, is_causal,

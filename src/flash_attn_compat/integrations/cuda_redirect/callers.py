@@ -15,6 +15,7 @@ _TOLD_THE_TRUTH = (
     "safetensors.", "tilelang.", "torch_npu.", "torchao.", "torchaudio.", "torchvision.", "triton.", "xformers.",
     "transformers.generation.continuous_batching.", "transformers.integrations.moe.",
 )  # fmt: skip
+_PROGRAMS_TOO = ("torch.distributed.run", "triton.testing")  # one counts the GPUs, the other times with CUDA events
 _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 
 
@@ -28,7 +29,7 @@ def always(value: Any) -> Function:
 
 def is_program(module_globals: dict[str, Any]) -> bool:
     name = module_globals.get("__name__")
-    return name == "torch.distributed.run" or not f"{name}.".startswith(_TOLD_THE_TRUTH)  # torchrun counts the GPUs
+    return name in _PROGRAMS_TOO or not f"{name}.".startswith(_TOLD_THE_TRUTH)
 
 
 def program_asks(depth: int = 1) -> bool:

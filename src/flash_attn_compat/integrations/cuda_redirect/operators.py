@@ -15,10 +15,17 @@ _WITHOUT_HALVES = """
     avg_pool3d avg_pool3d_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
     _upsample_bilinear2d_aa_backward
 """
-_FLASH = """
-    _flash_attention_forward _flash_attention_forward_no_dropout_inplace _flash_attention_backward
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-"""
+# By the module that has their kernels.
+_ATTENTION = {
+    "attention": """
+        _flash_attention_forward _flash_attention_forward_no_dropout_inplace _flash_attention_backward
+        _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    """,
+    "biased_attention": """
+        _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+        _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    """,
+}
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
 
 
@@ -34,15 +41,15 @@ def patch() -> None:
     for operator in aten_operators("mm.dtype bmm.dtype addmm.dtype baddbmm.dtype"):
         if not has_kernel(operator, "CPU"):
             library.impl(operator, _with_out_dtype(operator.overloadpacket.default), "CPU")
-    for name in _FLASH.split():
+    for module, name in ((module, name) for module, names in _ATTENTION.items() for name in names.split()):
         for operator in aten_operators(name):
             if not has_kernel(operator, "CPU"):
-                library.impl(operator, _from_our_attention(name), "CPU")
+                library.impl(operator, _kernel_in(module, name), "CPU")
 
 
-def _from_our_attention(name: str) -> Function:
+def _kernel_in(module: str, name: str) -> Function:
     """Imported on first use, because this file may be loading as part of the package's own import of torch."""
-    return lambda *args, **kwargs: import_module(".attention", __package__).KERNELS[name](*args, **kwargs)
+    return lambda *args, **kwargs: import_module(f".{module}", __package__).KERNELS[name](*args, **kwargs)
 
 
 def _through(wide: torch.dtype, is_lacking: Function) -> Function:

@@ -14,7 +14,7 @@ from triton.runtime import Autotuner, driver, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 from ..after_import import after_import
-from .callers import Function, wrap
+from .callers import Function, nothing, wrap
 from .gpu import GPU
 from .graphs import captured
 from .private import uncompiled
@@ -57,6 +57,9 @@ def patch() -> None:
             get_device_interface=lambda: torch.cuda,
             utils=SimpleNamespace(get_device_properties=_properties),
             get_benchmarker=lambda: None,
+            # `triton.testing.do_bench` flushes the GPU's L2 cache with these.
+            get_empty_cache_for_benchmark=nothing,
+            clear_cache=nothing,
         )
     )
 

@@ -1,6 +1,7 @@
 """A program's own Triton kernels, in the interpreter."""
 
 import sys
+import time
 from importlib import import_module
 from unittest import mock
 
@@ -107,6 +108,12 @@ def test_the_driver_describes_the_same_gpu_as_pytorch():
     driver, gpu = triton.runtime.driver.active.utils.get_device_properties(0), torch.cuda.get_device_properties(0)
     assert driver["multiprocessor_count"] == gpu.multi_processor_count
     assert driver["max_shared_mem"] == gpu.shared_memory_per_block_optin
+
+
+def test_do_bench_measures_wall_time():
+    assert triton.testing.do_bench(lambda: time.sleep(0.002), warmup=1, rep=5, return_mode="min") >= 2
+    x = torch.randn(50, device="cuda")
+    assert triton.testing.do_bench_cudagraph(lambda: gated(x, x), rep=1) > 0
 
 
 def test_a_kernel_inside_a_cuda_graph():
