@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import flash_attn_compat
-from flash_attn_compat import bert_padding, fa3, install
+from flash_attn_compat import bert_padding, fa3, install, vllm
 from flash_attn_compat.backends.real_flash_attn import import_real, real_version
 from flash_attn_compat.integrations import installation
 from flash_attn_compat.integrations.hints import hint_on_crash
@@ -68,7 +68,7 @@ def test_every_module_at_an_upstream_path_is_served(sandbox):
             assert not callable(value) or key.startswith("__") or getattr(served, key) is value
 
 
-@pytest.mark.parametrize("name", ["flash_attn.models.gpt", "flash_attn.ops.triton.linear", "flash_attn.core"])
+@pytest.mark.parametrize("name", ["flash_attn.models.t5", "flash_attn.ops.triton.linear", "flash_attn.core"])
 def test_a_missing_module_says_that_the_alias_lacks_it(sandbox, name):
     install()
     assert find_spec(name) is None
@@ -83,6 +83,58 @@ def test_a_converter_of_checkpoints_can_be_imported_and_says_why_it_cannot_be_ca
 
     with pytest.raises(NotImplementedError, match=r"remap_state_dict_hf_opt: flash_attn.models is out of scope"):
         remap_state_dict_hf_opt({}, None)
+
+
+@pytest.mark.parametrize(("module", "name"), [("gpt", "GPTModel"), ("bert", "BertModel"), ("vit", "VisionTransformer")])
+def test_a_model_can_be_imported_and_subclassed_and_says_why_it_cannot_be_built(sandbox, module, name):
+    install()
+    model = getattr(import_module(f"flash_attn.models.{module}"), name)
+    assert not isinstance(torch.nn.Identity(), model)
+    for build in model, model.from_pretrained, type("Subclass", (model,), {}):
+        with pytest.raises(NotImplementedError, match=rf"{name}: flash_attn.models is out of scope"):
+            build("config")
+
+
+def test_vllms_package_takes_the_argument_order_of_either_generation(sandbox):
+    install()
+    from vllm_flash_attn import flash_attn_func, flash_attn_with_kvcache
+    from vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
+
+    q, k = torch.randn(5, 2, 8), torch.randn(7, 2, 8)
+    cu_q, cu_k, out = torch.tensor([0, 2, 5]), torch.tensor([0, 4, 7]), torch.empty_like(q)
+    expected = flash_attn_compat.flash_attn_varlen_func(q, k, k, cu_q, cu_k, 3, 4, 0.0, 0.5, True)
+    assert flash_attn_varlen_func(q, k, k, cu_q, cu_k, 3, 4, 0.0, 0.5, True, out=out) is out
+    assert torch.equal(out, expected)
+    assert torch.equal(flash_attn_varlen_func(q, k, k, 3, cu_q, 4, cu_k, softmax_scale=0.5, causal=True), expected)
+    assert (flash_attn_func, flash_attn_with_kvcache) == (
+        flash_attn_compat.flash_attn_func,
+        vllm.flash_attn_with_kvcache,
+    )
+
+
+@pytest.mark.parametrize("module", ["flash_attn_3._C", "flash_attn_interface"])
+def test_fa3s_extension_and_operators_are_served(sandbox, module):
+    install(fa3=True)
+    import_module(module)
+    assert "flash_attn_3._C" in sys.modules
+    inputs = [torch.randn(2, 5, 2, 8, requires_grad=True) for _ in "qkv"]
+    expected, dout = fa3.flash_attn_func(*inputs, causal=True, window_size=(2, 0)), torch.randn(2, 5, 2, 8)
+    gradients, mask = [torch.empty_like(x) for x in inputs], {"is_causal": True, "window_size_left": 2}
+    with torch.no_grad():
+        out, lse, *_ = torch.ops.flash_attn_3.fwd(*inputs, **mask)
+        torch.ops.flash_attn_3.bwd(dout, *inputs, out, lse, *gradients, **mask)
+        torch.testing.assert_close(torch.ops.flash_attn_3.fwd(*inputs)[0], fa3.flash_attn_func(*inputs))
+    torch.testing.assert_close((out, *gradients), (expected, *torch.autograd.grad(expected, inputs, dout)))
+    assert import_module("flash_attn_3_cuda").fwd is import_module("flash_attn_interface").flash_attn_3_cuda.fwd
+
+
+@pytest.mark.parametrize("build", ["flash_attn_3/_C.py", "xformers/flash_attn_3/_C.py"])
+def test_fa3s_operators_are_left_to_a_compiled_build(sandbox, tmp_path, monkeypatch, build):
+    write(tmp_path, build, "")
+    monkeypatch.syspath_prepend(tmp_path)
+    install(fa3=True)
+    import_module("flash_attn_interface")
+    assert "flash_attn_3._C" not in sys.modules
 
 
 @pytest.mark.parametrize("version", ["2.6.3", None])
@@ -124,7 +176,7 @@ def test_the_extension_and_the_operators_are_served(sandbox):
 
 def test_fa3_is_missing_until_it_is_asked_for(sandbox):
     install()
-    assert find_spec("flash_attn_interface") is find_spec("flash_attn_3") is None
+    assert find_spec("flash_attn_interface") is find_spec("flash_attn_3") is find_spec("flash_attn_3_cuda") is None
 
 
 def test_a_second_call_does_nothing_but_add_options(sandbox):
@@ -187,15 +239,15 @@ def test_a_transformers_outside_the_tested_range(sandbox, monkeypatch, version, 
     assert import_utils.is_flash_attn_2_available() is available
 
 
-def test_xformers_does_not_see_the_alias(sandbox, tmp_path, monkeypatch):
-    write(
-        tmp_path, "xformers/ops/fmha/flash.py", "import importlib.util; found = importlib.util.find_spec('flash_attn')"
-    )
+@pytest.mark.parametrize(("module", "wanted"), [("flash", "flash_attn"), ("flash3", "flash_attn_3")])
+def test_xformers_does_not_see_the_alias(sandbox, tmp_path, monkeypatch, module, wanted):
+    source = f"import importlib.util; found = importlib.util.find_spec({wanted!r})"
+    write(tmp_path, f"xformers/ops/fmha/{module}.py", source)
     monkeypatch.syspath_prepend(tmp_path)
-    install()
+    install(fa3=True)
     ours = import_module("flash_attn")
     with mock.patch.dict(sys.modules):
-        assert import_module("xformers.ops.fmha.flash").found is None
+        assert import_module(f"xformers.ops.fmha.{module}").found is None
         assert import_module("flash_attn") is ours
 
 

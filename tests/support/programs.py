@@ -13,6 +13,8 @@ TOP_LEVEL = (
     "flash_attn_2_cuda",
     "flash_attn_interface",
     "flash_attn_3",
+    "flash_attn_3_cuda",
+    "vllm_flash_attn",
     "dropout_layer_norm",
     "fused_dense_lib",
     "rotary_emb",

@@ -11,5 +11,6 @@ def left_out(name: str, reason: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"flash_attn_compat does not implement flash-attn's {name}: {reason}")
 
+    entries = dict.fromkeys(("apply", "from_pretrained"), staticmethod(refuse))
     # By `is_unsupported`, the alias knows to serve a real flash-attn's object instead.
-    return type(name, (), {"__new__": refuse, "apply": staticmethod(refuse), "is_unsupported": True})
+    return type(name, (), {"__new__": refuse, **entries, "is_unsupported": True})

@@ -5,7 +5,7 @@ import sys
 from ..after_import import after_import
 from ..hub_kernels import serve_hub_kernels
 from ..huggingface.availability import serve_transformers
-from .extensions import ExtensionFinder
+from .fallbacks import FallbackFinder
 from .finder import Finder
 from .late import warn_if_late
 from .spared import spare_libraries
@@ -27,7 +27,7 @@ def serve(*, fa3: bool = False, legacy_unpad: bool = False) -> Finder:
 
 def _start() -> Finder:
     sys.meta_path.insert(0, finder := Finder())
-    sys.meta_path.append(ExtensionFinder(finder))
+    sys.meta_path.append(FallbackFinder(finder))
     warn_if_late(real_is_imported=bool(finder.real))
     serve_transformers(2, 4)
     spare_libraries(finder)

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -77,6 +78,8 @@ class Finder:
         name = module.__name__
         has_real = (spec := self._real_spec(name)) is not None and not is_placeholder_package(spec)
         fill(module, has_real=has_real, legacy_unpad=self.legacy_unpad)
+        if FA3.get(name) == "fa3.py" and not self._may_load_compiled_fa3():
+            import_module("flash_attn_3._C")  # as upstream's does, which defines its operators
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         from .distributions import announced  # importlib.metadata would double the time that Python takes to start
@@ -93,6 +96,10 @@ class Finder:
     def _real_spec(self, name: str) -> ModuleSpec | None:
         parent, _, child = name.rpartition(".")
         return PathFinder.find_spec(child, self._real_folders(parent)) if parent else find_behind(self, name, None)
+
+    def _may_load_compiled_fa3(self) -> bool:
+        """It would abort the process on finding its operators defined already. xformers may bundle a copy."""
+        return bool(self._real_spec("flash_attn_3") or self._real_folders("xformers.flash_attn_3"))
 
     def _real_folders(self, package: str) -> list[str]:
         top, *parts = package.split(".")

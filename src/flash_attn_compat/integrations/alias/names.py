@@ -11,9 +11,15 @@ _MIRRORED = ("bert_padding", "cute", "layers", "losses", "modules", "ops", "util
 # Modules outside the `flash_attn` package.
 FA3 = {"flash_attn_interface": "fa3.py", "flash_attn_3": "__init__.py", "flash_attn_3.flash_attn_interface": "fa3.py"}
 EXTENSION = {"flash_attn_2_cuda": "_upstream/fa2_extension.py"}
-OPTIONAL_EXTENSIONS = ("dropout_layer_norm", "fused_dense_lib", "rotary_emb", "xentropy_cuda_lib")
-# `models.gpt`, `models.bert` and `models.vit` stay missing, because code that imports them either runs them or has a
-# fallback for the ImportError.
+# Modules that give way to any other of their name, and their sources in `_upstream`.
+_OPTIONAL_EXTENSIONS = ("dropout_layer_norm", "fused_dense_lib", "rotary_emb", "xentropy_cuda_lib")
+FALLBACKS = {
+    **{name: f"extensions.{name}" for name in _OPTIONAL_EXTENSIONS},
+    **{f"flash_attn.models.{name}": "models" for name in ("bert", "gpt", "vit")},
+    "vllm_flash_attn": "vllm_package",
+    "vllm_flash_attn.flash_attn_interface": "vllm_package",
+}
+FA3_FALLBACKS = {"flash_attn_3._C": "fa3_ops", "flash_attn_3_cuda": "fa3_extension"}
 _CONVERTERS = {"flash_attn.models": "__init__.py"} | {
     f"flash_attn.models.{family}": "_upstream/checkpoints.py"
     for family in ("baichuan", "bigcode", "btlm", "falcon", "gpt_neox", "gptj", "llama", "opt")

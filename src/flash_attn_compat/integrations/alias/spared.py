@@ -2,6 +2,7 @@
 
 import sys
 from functools import wraps
+from itertools import product
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +12,8 @@ from .finder import Finder
 
 def spare_libraries(finder: Finder) -> None:
     # On finding flash-attn, xformers drops PyTorch's kernels for it, and refuses to import beside most versions.
-    for name in "xformers.ops.fmha.flash", "mslk.attention.fmha.flash":
-        around_import(name, lambda module: finder.suspended())
+    for package, module in product(("xformers.ops.fmha", "mslk.attention.fmha"), ("flash", "flash3")):
+        around_import(f"{package}.{module}", lambda module: finder.suspended())
     after_import("anemoi.models.layers.attention", _hide_fa4_from_anemoi)
 
 
