@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._upstream.earlier_releases import backward_with_window_size, forward_with_window_size
+from ._upstream.earlier_passes import earlier_forms
 from ._upstream.lazy import served_from
 from .core.attention.arguments import BlockSize, Window, make_request, unpack
 from .core.attention.dropout_mask import dropout_mask
@@ -280,7 +280,7 @@ def flash_attn_with_kvcache(
 # Private upstream, but ring attention and diffusers import them. Like upstream's, they ignore autocast.
 
 
-@forward_with_window_size
+@earlier_forms
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -303,7 +303,7 @@ def _flash_attn_forward(
     return forward_pass(request, return_softmax)
 
 
-@forward_with_window_size
+@earlier_forms
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
@@ -339,7 +339,7 @@ def _flash_attn_varlen_forward(
     return forward_pass(request, return_softmax)
 
 
-@backward_with_window_size
+@earlier_forms
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -369,7 +369,7 @@ def _flash_attn_backward(
     return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
 
 
-@backward_with_window_size
+@earlier_forms
 def _flash_attn_varlen_backward(
     dout: Tensor,
     q: Tensor,

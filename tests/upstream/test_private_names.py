@@ -102,6 +102,35 @@ def test_the_passes_as_they_were_before_2_7(call, ragged):
     assert_close([dq, dk, dv], gradients)
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize(
+    ("options", "forward_rest", "backward_rest"),
+    [
+        pytest.param({}, [False], [], id="2.0"),
+        pytest.param({}, [False], [None], id="2.0 with rng_state"),
+        pytest.param({"window_size": (2, 0)}, [False], [None], id="2.3"),
+        pytest.param({"window_size": (2, 0), "alibi_slopes": SLOPES}, [False], [False], id="2.4"),
+        pytest.param({"window_size": (2, 0), "softcap": 1.5, "alibi_slopes": SLOPES}, [False], [False], id="2.6"),
+    ],
+)
+def test_the_passes_by_position_as_each_release_took_them(options, forward_rest, backward_rest, ragged):
+    inputs, offsets = leaves(*[(7, 2, 8) if ragged else (2, 5, 2, 8)] * 3), torch.tensor([0, 2, 7])
+    layout, lengths = "_varlen" * ragged, (offsets, offsets, 5, 5) * ragged
+    public = getattr(fa2, f"flash_attn{layout}_func")
+    expected, expected_lse, _ = public(*inputs, *lengths, 0.0, 0.3, True, **options, return_attn_probs=True)
+    forward, backward = (getattr(fa2, f"_flash_attn{layout}_{name}") for name in ("forward", "backward"))
+    shared, dout = (*lengths, 0.0, 0.3, True, *options.values()), torch.randn_like(expected)
+    out, _, _, _, _, lse, _, _ = forward(*inputs, *shared, *forward_rest)
+    gradients = backward(dout, *inputs, out, lse, None, None, None, *shared, *backward_rest)[:3]
+    if ragged and "softcap" not in options:
+        assert lse.shape == (2, 2, 5)
+        with pytest.raises(ValueError, match="softmax_lse has 4 entries"):
+            backward(dout, *inputs, out, lse[..., :4], None, None, None, *shared, *backward_rest)
+        lse = torch.cat([lse[0, :, :2], lse[1]], 1)
+    assert_close((out, lse), (expected, expected_lse))
+    assert_close(gradients, torch.autograd.grad(expected, inputs, dout))
+
+
 def test_the_block_size_normalises_the_dropout_mask():
     q, k, v = torch.randn(3, 1, 300, 1, 8)
     weights = fa2.flash_attn_func(q, k, v, 0.5, return_attn_probs=True)[2][0, 0, :300, :300].abs()

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
-import torch
-
 T = TypeVar("T", bound=Callable)
 
 
@@ -43,52 +41,6 @@ def earlier_order(recognise: Callable[..., Sequence[str] | None]) -> Callable[[T
         return disguised(translate, function)
 
     return decorate
-
-
-def forward_with_window_size(function: T) -> T:
-    """A private forward pass that is given `window_size=`, as before 2.7, returns that time's eight values."""
-
-    def translate(*args: Any, **kwargs: Any) -> Any:
-        if "window_size" not in kwargs:
-            return function(*args, **kwargs)
-        out, *others = function(*args, **_split_window(kwargs))
-        q, k, v = (args[place] if place < len(args) else kwargs[name] for place, name in enumerate("qkv"))
-        return out, q, k, v, out, *others
-
-    return disguised(translate, function)
-
-
-def backward_with_window_size(function: T) -> T:
-    """A private backward pass that is given `window_size=`, as before 2.7, returns (dq, dk, dv, softmax_d)."""
-    signature = inspect.signature(function)
-
-    def translate(*args: Any, **kwargs: Any) -> Any:
-        if "window_size" not in kwargs:
-            return function(*args, **kwargs)
-        given = signature.bind(*args, **{"deterministic": False} | _split_window(kwargs)).arguments
-        buffers = {f"d{x}": torch.empty_like(given[x]) if given[f"d{x}"] is None else given[f"d{x}"] for x in "qkv"}
-        return *buffers.values(), function(**given | buffers)
-
-    return disguised(translate, function)
-
-
-def with_window_size(function: T) -> T:
-    """A private pass for callers that are known to expect the results from before 2.7, even if they give no window."""
-    place = list(inspect.signature(function).parameters).index("window_size_left")
-
-    def translate(*args: Any, **kwargs: Any) -> Any:
-        if len(args) <= place and "window_size_left" not in kwargs:
-            kwargs.setdefault("window_size", (-1, -1))
-        return function(*args, **kwargs)
-
-    return disguised(translate, function)
-
-
-def _split_window(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Softcap and ALiBi came in later releases than the window."""
-    others = {"softcap": 0.0, "alibi_slopes": None, **kwargs}
-    left, right = others.pop("window_size")
-    return dict(**others, window_size_left=left, window_size_right=right)
 
 
 def _forwarded(name: str) -> property:

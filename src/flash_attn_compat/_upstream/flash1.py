@@ -8,6 +8,7 @@ from torch import Tensor
 from ..core.attention.sequences import locate_tokens
 from ..core.checks import check_shape, check_tensor
 from ..flash_attn_interface import flash_attn_varlen_func
+from .earlier_passes import padded_lse
 
 __all__ = [
     "flash_attn_unpadded_func",
@@ -48,10 +49,7 @@ def flash_attn_unpadded_func(
     if not return_attn_probs:
         return result
     out, lse, dropout_mask = result
-    positions = torch.arange(int(max_seqlen_q) + -int(max_seqlen_q) % 16, device=lse.device)
-    tokens = cu_seqlens_q[:-1, None] + positions
-    padded = lse[:, tokens.clamp(max=lse.shape[1] - 1)].where(tokens < cu_seqlens_q[1:, None], -torch.inf)
-    return out, padded.transpose(0, 1).contiguous(), dropout_mask
+    return out, padded_lse(lse, cu_seqlens_q, int(max_seqlen_q) + -int(max_seqlen_q) % 16), dropout_mask
 
 
 def flash_attn_unpadded_kvpacked_func(

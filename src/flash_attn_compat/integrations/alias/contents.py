@@ -8,7 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from ..._upstream import torch_ops
-from ..._upstream.earlier_releases import with_window_size
+from ..._upstream.earlier_passes import as_in_release
 from ...backends.real_flash_attn import import_real
 from ..placeholder import placeholder_version
 from .fused import FUSED_MODULES, by_device
@@ -33,7 +33,7 @@ def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
     version = placeholder_version() or FA2_VERSION
     before_2_7 = Version(version) < Version("2.7")
     if name == "flash_attn.flash_attn_interface" and before_2_7:
-        names.update({key: with_window_size(names[key]) for key in _PRIVATE_PASSES})
+        names.update({key: as_in_release(names[key], Version(version).minor) for key in _PRIVATE_PASSES})
     if name == "flash_attn":
         names["__version__"] = version
         interface = import_module("flash_attn.flash_attn_interface")

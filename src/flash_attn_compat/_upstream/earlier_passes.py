@@ -1,0 +1,108 @@
+"""The private passes, such as `_flash_attn_forward`, as they were called before flash-attn 2.7.
+
+The arguments after `causal` tell the releases apart, and a caller gets the results that its release gave.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.attention.sequences import locate_tokens
+from ..core.checks import check_shape, check_tensor, integer
+from .earlier_releases import T, disguised
+
+# The arguments after `causal`, by the minor version that brought them.
+_FORWARD = {
+    0: "return_softmax",
+    3: "window_size return_softmax",
+    4: "window_size alibi_slopes return_softmax block_table",
+    6: "window_size softcap alibi_slopes return_softmax block_table leftpad_k seqused_k",
+}
+_BACKWARD = {
+    0: "rng_state",
+    3: "window_size rng_state",
+    4: "window_size alibi_slopes deterministic rng_state",
+    6: "window_size softcap alibi_slopes deterministic rng_state",
+}
+_PACKED_LSE = 6  # before it, a varlen pass's log-sum-exp was (batch, heads, max_seqlen_q)
+
+
+def earlier_forms(function: T) -> T:
+    """Let a private pass take the earlier calls too."""
+    parameters = inspect.signature(function).parameters
+    names, is_backward = list(parameters), "dout" in parameters
+    shared = names[: names.index("window_size_left")]
+    needs_window = parameters["window_size_left"].default is inspect.Parameter.empty
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        minor = _release(args[len(shared) :], kwargs, needs_window)
+        if minor is None:
+            return function(*args, **kwargs)
+        order = shared + (_BACKWARD if is_backward else _FORWARD)[minor].split()
+        if len(args) > len(order):
+            raise TypeError(f"{function.__name__}() took at most {len(order)} arguments in flash-attn 2.{minor}")
+        given: dict[str, Any] = {"softcap": 0.0, "alibi_slopes": None}
+        given |= dict(**dict(zip(order[: len(args)], args, strict=True)), **kwargs)
+        if missing := [name for name in shared if name not in given]:
+            raise TypeError(f"{function.__name__}() is missing the arguments {', '.join(missing)}")
+        given["window_size_left"], given["window_size_right"] = given.pop("window_size", (-1, -1))
+        return _backward(function, given) if is_backward else _forward(function, given, minor)
+
+    return disguised(translate, function)
+
+
+def as_in_release(function: T, minor: int) -> T:
+    """A private pass for callers that are known to expect flash-attn 2.`minor`, even if they give no window."""
+    place = list(inspect.signature(function).parameters).index("window_size_left")
+    defaults = {"window_size": (-1, -1), "softcap": 0.0} if minor >= _PACKED_LSE else {"window_size": (-1, -1)}
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        is_earlier = len(args) <= place and "window_size_left" not in kwargs
+        return function(*args, **(defaults | kwargs if is_earlier else kwargs))
+
+    return disguised(translate, function)
+
+
+def padded_lse(lse: Tensor, cu_seqlens_q: Tensor, length: int) -> Tensor:
+    """From (heads, total_q) to (batch, heads, length), with -inf past each sequence's end."""
+    tokens = cu_seqlens_q[:-1, None] + torch.arange(length, device=lse.device)
+    lse = torch.nn.functional.pad(lse, (0, 1), value=-torch.inf)
+    return lse[:, tokens.where(tokens < cu_seqlens_q[1:, None], -1)].transpose(0, 1).contiguous()
+
+
+def _release(rest: tuple[Any, ...], kwargs: dict[str, Any], needs_window: bool) -> int | None:
+    """The minor version that a call was written for, or None for today's. `rest` follows `causal` by position."""
+    if "window_size_left" in kwargs or "window_size_right" in kwargs:
+        return None
+    if "window_size" in kwargs or (rest and isinstance(rest[0], (tuple, list))):
+        if "softcap" in kwargs or (len(rest) > 1 and type(rest[1]) in (int, float)):
+            return 6
+        return 3 if len(rest) == 2 and not kwargs else 4
+    return 0 if len(rest) <= 1 and (needs_window or any(isinstance(x, bool) for x in rest)) else None
+
+
+def _forward(function: Any, given: dict[str, Any], minor: int) -> tuple[Tensor, ...]:
+    out, lse, *others = function(**given)
+    if "cu_seqlens_q" in given and minor < _PACKED_LSE:
+        lse = padded_lse(lse, given["cu_seqlens_q"], integer("max_seqlen_q", given["max_seqlen_q"]))
+    return out, given["q"], given["k"], given["v"], out, lse, *others
+
+
+def _backward(function: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
+    for name in "q", "k", "v", "softmax_lse":
+        check_tensor(name, given[name])
+    if "cu_seqlens_q" in given and given["softmax_lse"].dim() == 3:
+        given["softmax_lse"] = _packed_lse(given["softmax_lse"], given["cu_seqlens_q"], len(given["q"]))
+    buffers = {f"d{x}": torch.empty_like(given[x]) if given[f"d{x}"] is None else given[f"d{x}"] for x in "qkv"}
+    return *buffers.values(), function(**{"deterministic": False} | given | buffers)
+
+
+def _packed_lse(lse: Tensor, cu_seqlens_q: Tensor, total: int) -> Tensor:
+    check_tensor("cu_seqlens_q", cu_seqlens_q)
+    check_shape("softmax_lse", lse, batch=len(cu_seqlens_q) - 1, heads=None, max_seqlen_q=None)
+    if cu_seqlens_q.is_cpu and (cu_seqlens_q.diff() > lse.shape[2]).any():
+        raise ValueError(f"softmax_lse has {lse.shape[2]} entries for each sequence, fewer than the longest needs")
+    sequence, place = locate_tokens(cu_seqlens_q, total)
+    return lse[sequence, :, place.clamp(max=lse.shape[2] - 1)].T.contiguous()  # only tail padding is clamped
