@@ -131,6 +131,30 @@ def test_the_passes_by_position_as_each_release_took_them(options, forward_rest,
     assert_close(gradients, torch.autograd.grad(expected, inputs, dout))
 
 
+@pytest.mark.parametrize("release", ["2.0", "2.3.0", "2.3.6", "2.4", "2.5", "2.6.0"])
+def test_the_extension_as_each_release_took_it(release):
+    def since(first, *arguments):
+        return arguments if release >= first else ()
+
+    window, slopes, softcap = since("2.3", 2, 0), since("2.4", SLOPES), since("2.6", 1.5)
+    options = {"window_size": window or (-1, -1), "alibi_slopes": SLOPES if slopes else None, "softcap": sum(softcap)}
+    inputs, dout, gpu = leaves(*[(2, 5, 2, 8)] * 3), torch.randn(2, 5, 2, 8, dtype=torch.float64), fa2.flash_attn_gpu
+    expected = fa2.flash_attn_func(*inputs, 0.0, 0.3, True, **options)
+    gradients = list(torch.autograd.grad(expected, inputs, dout))
+    mask, last = (True, *window, *softcap), (*since("2.4", False), None, None)
+
+    out, *echoed, lse, _, _ = gpu.fwd(*inputs, None, *slopes, 0.0, 0.3, *mask, False, None)
+    assert_close((out, echoed), (expected, [] if softcap else [*inputs, expected]))  # 2.6's arguments are today's
+    assert_close(gpu.bwd(dout, *inputs, out, lse, None, None, None, *slopes, 0.0, 0.3, *mask, *last)[:3], gradients)
+
+    dout, q, k, v, expected, *gradients = (x.flatten(0, 1) for x in (dout, *inputs, expected, *gradients))
+    unused, shared = (*since("2.3.6", None), *since("2.5", None)), (*slopes, 5, 5, 0.0, 0.3, False, *mask)
+    out, _, _, _, _, varlen_lse, _, _ = gpu.varlen_fwd(q, k, v, None, CU, CU, *unused, *shared, False, None)
+    assert_close((out, varlen_lse), (expected, torch.cat(tuple(lse), 1) if softcap else lse))
+    actual = gpu.varlen_bwd(dout, q, k, v, out, varlen_lse, None, None, None, CU, CU, *shared, *last)
+    assert_close(actual[:3], gradients)
+
+
 def test_the_block_size_normalises_the_dropout_mask():
     q, k, v = torch.randn(3, 1, 300, 1, 8)
     weights = fa2.flash_attn_func(q, k, v, 0.5, return_attn_probs=True)[2][0, 0, :300, :300].abs()

@@ -1,9 +1,10 @@
-"""The private passes, such as `_flash_attn_forward`, as they were called before flash-attn 2.7.
+"""The private passes, such as `_flash_attn_forward`, and the extension's, as they were called before flash-attn 2.7.
 
-The arguments after `causal` tell the releases apart, and a caller gets the results that its release gave.
+The arguments tell the releases apart, and a caller gets the results that its release gave.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ def earlier_forms(function: T) -> T:
         if missing := [name for name in shared if name not in given]:
             raise TypeError(f"{function.__name__}() is missing the arguments {', '.join(missing)}")
         given["window_size_left"], given["window_size_right"] = given.pop("window_size", (-1, -1))
-        return _backward(function, given) if is_backward else _forward(function, given, minor)
+        if is_backward:
+            return _backward(function, given)
+        return _eight_results(function(**given), given, padded=minor < _PACKED_LSE)
 
     return disguised(translate, function)
 
@@ -63,6 +66,30 @@ def as_in_release(function: T, minor: int) -> T:
         return function(*args, **(defaults | kwargs if is_earlier else kwargs))
 
     return disguised(translate, function)
+
+
+def added_later(*newest_first: dict[str, Any]) -> Callable[[T], T]:
+    """Let a pass of the extension take fewer arguments. Each dict has what one release added, with neutral values."""
+
+    def decorate(function: Any) -> Any:
+        names = list(inspect.signature(function).parameters)
+
+        def translate(*args: Any) -> Any:
+            absent: dict[str, Any] = {}
+            for added in newest_first:
+                if len(args) + len(absent) < len(names):
+                    absent |= added
+            if not absent or len(args) + len(absent) != len(names):
+                return function(*args)
+            given = absent | dict(zip([name for name in names if name not in absent], args, strict=True))
+            if "dout" in given:
+                _pack_lse(given)
+            results = function(*(given[name] for name in names))
+            return results if "dout" in given else list(_eight_results(results, given, padded="softcap" in absent))
+
+        return disguised(translate, function)
+
+    return decorate
 
 
 def padded_lse(lse: Tensor, cu_seqlens_q: Tensor, length: int) -> Tensor:
@@ -83,26 +110,29 @@ def _release(rest: tuple[Any, ...], kwargs: dict[str, Any], needs_window: bool) 
     return 0 if len(rest) <= 1 and (needs_window or any(isinstance(x, bool) for x in rest)) else None
 
 
-def _forward(function: Any, given: dict[str, Any], minor: int) -> tuple[Tensor, ...]:
-    out, lse, *others = function(**given)
-    if "cu_seqlens_q" in given and minor < _PACKED_LSE:
+def _eight_results(results: Any, given: dict[str, Any], *, padded: bool) -> tuple[Tensor, ...]:
+    out, lse, *others = results
+    if padded and "cu_seqlens_q" in given:
         lse = padded_lse(lse, given["cu_seqlens_q"], integer("max_seqlen_q", given["max_seqlen_q"]))
     return out, given["q"], given["k"], given["v"], out, lse, *others
 
 
 def _backward(function: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
-    for name in "q", "k", "v", "softmax_lse":
+    for name in "qkv":
         check_tensor(name, given[name])
-    if "cu_seqlens_q" in given and given["softmax_lse"].dim() == 3:
-        given["softmax_lse"] = _packed_lse(given["softmax_lse"], given["cu_seqlens_q"], len(given["q"]))
+    _pack_lse(given)
     buffers = {f"d{x}": torch.empty_like(given[x]) if given[f"d{x}"] is None else given[f"d{x}"] for x in "qkv"}
     return *buffers.values(), function(**{"deterministic": False} | given | buffers)
 
 
-def _packed_lse(lse: Tensor, cu_seqlens_q: Tensor, total: int) -> Tensor:
-    check_tensor("cu_seqlens_q", cu_seqlens_q)
+def _pack_lse(given: dict[str, Any]) -> None:
+    """Undo `padded_lse` among a backward pass's arguments."""
+    lse, cu_seqlens_q = given["softmax_lse"], given.get("cu_seqlens_q")
+    if not (isinstance(lse, Tensor) and lse.dim() == 3 and isinstance(cu_seqlens_q, Tensor)):
+        return
     check_shape("softmax_lse", lse, batch=len(cu_seqlens_q) - 1, heads=None, max_seqlen_q=None)
     if cu_seqlens_q.is_cpu and (cu_seqlens_q.diff() > lse.shape[2]).any():
         raise ValueError(f"softmax_lse has {lse.shape[2]} entries for each sequence, fewer than the longest needs")
-    sequence, place = locate_tokens(cu_seqlens_q, total)
-    return lse[sequence, :, place.clamp(max=lse.shape[2] - 1)].T.contiguous()  # only tail padding is clamped
+    sequence, place = locate_tokens(cu_seqlens_q, len(given["q"]))
+    place = place.clamp(max=lse.shape[2] - 1)  # which moves only the padding after the last sequence
+    given["softmax_lse"] = lse[sequence, :, place].T.contiguous()

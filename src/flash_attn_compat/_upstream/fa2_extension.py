@@ -5,8 +5,13 @@ from torch import Tensor
 
 from .. import flash_attn_interface as interface
 from ..core.checks import check_tensor
+from .earlier_passes import added_later
+
+_SOFTCAP, _ALIBI, _WINDOW = {"softcap": 0.0}, {"alibi_slopes": None}, {"left": -1, "right": -1}
+_earlier_backward = added_later(_SOFTCAP, {"deterministic": False}, _ALIBI, _WINDOW, {"rng_state": None})
 
 
+@added_later(_SOFTCAP, _ALIBI, _WINDOW)
 def fwd(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, alibi_slopes: Tensor | None,
     dropout_p: float, softmax_scale: float, causal: bool, left: int, right: int, softcap: float,
@@ -19,6 +24,7 @@ def fwd(
     return [_into(out, result), *others]
 
 
+@added_later({"leftpad_k": None}, _SOFTCAP, {"block_table": None}, _ALIBI, {"seqused_k": None}, _WINDOW)
 def varlen_fwd(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     seqused_k: Tensor | None, leftpad_k: Tensor | None, block_table: Tensor | None, alibi_slopes: Tensor | None,
@@ -33,6 +39,7 @@ def varlen_fwd(
     return [_into(out, result), *others]
 
 
+@_earlier_backward
 def bwd(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
     dq: Tensor | None, dk: Tensor | None, dv: Tensor | None, alibi_slopes: Tensor | None,
@@ -48,6 +55,7 @@ def bwd(
     return [dq, dk, dv, softmax_d]
 
 
+@_earlier_backward
 def varlen_bwd(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
     dq: Tensor | None, dk: Tensor | None, dv: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
