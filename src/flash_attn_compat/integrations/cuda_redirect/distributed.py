@@ -29,6 +29,7 @@ def patch() -> None:
         wrap(torch.nn.parallel.DistributedDataParallel, "__init__", wrapper)
     if GPU.real.type not in _BACKENDS:
         wrap(dist, "all_reduce", _averaging)
+        wrap(dist, "batch_isend_irecv", _with_own_rank)
         for name in "all_gather_into_tensor", "all_gather_single":
             wrap(dist, name, _flattening)
         for name in "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single":
@@ -63,6 +64,26 @@ def _averaging(real: Function) -> Function:
         return finished_work([tensor]) if async_op else None
 
     return all_reduce
+
+
+def _with_own_rank(real: Function) -> Function:
+    """NCCL lets a rank send to itself within a batch, as a ring of one does. Gloo has no connection for that."""
+
+    def batch_isend_irecv(p2p_op_list: list[Any]) -> list[Any]:
+        own = [op for op in p2p_op_list if op.peer == dist.get_rank()]
+        if not own:
+            return real(p2p_op_list)
+        sent = [op.tensor.detach().clone() for op in own if op.op is dist.isend]
+        received = [op.tensor.detach() for op in own if op.op is not dist.isend]
+        if [(x.numel(), x.dtype) for x in sent] != [(x.numel(), x.dtype) for x in received]:
+            raise ValueError("p2p_op_list must receive from this rank the sizes and dtypes that it sends to this rank")
+        for target, source in zip(received, sent, strict=True):
+            target.copy_(source.reshape(target.shape))
+        others = [op for op in p2p_op_list if op not in own]
+        works = iter(real(others) if others else ())
+        return [finished_work([op.tensor]) if op in own else next(works) for op in p2p_op_list]
+
+    return batch_isend_irecv
 
 
 def _flattening(real: Function) -> Function:

@@ -25,6 +25,12 @@ stacked = torch.empty(2, 2, device="cuda")
 dist.all_gather_into_tensor(stacked, part)
 assert stacked.tolist() == [[2, 4], [6, 8]]
 
+received = torch.empty(2, 4, device="cuda")
+sends = [dist.P2POp(dist.isend, mine, peer) for peer in (0, 1)]
+for work in dist.batch_isend_irecv(sends + [dist.P2POp(dist.irecv, received[peer], peer) for peer in (0, 1)]):
+    work.wait()
+assert received.tolist() == [[0, 1, 2, 3], [2, 3, 4, 5]]
+
 torch.manual_seed(rank)
 first = FullyShardedDataParallel(nn.Linear(4, 2), device_id=rank, sync_module_states=True)
 dist.all_gather_into_tensor(stacked, first(mean).detach())
