@@ -96,9 +96,11 @@ def test_no_build_shares_a_function_with_another():
         assert functions and [line for line in functions if f"fac::{build.stem}::" not in line] == []
 
 
-def test_the_full_build_on_a_processor_without_avx(tmp_path):
+def test_the_full_build_on_a_processor_without_avx2(tmp_path):
+    """Nehalem lacks AVX too. Where the environment fixes OpenBLAS's kernels, importing NumPy may need AVX."""
+    processor = "SandyBridge" if os.environ.get("OPENBLAS_CORETYPE") else "Nehalem"
     assert "avx2" in cpu.instruction_sets()
-    report = json.loads(run("qemu-x86_64", "-cpu", "Nehalem", sys.executable, MAIN_JOB, cwd=tmp_path))
+    report = json.loads(run("qemu-x86_64", "-cpu", processor, sys.executable, MAIN_JOB, cwd=tmp_path))
     assert (report["backend"], report["instruction_sets"]) == ("cpu", ["baseline"])
 
 
