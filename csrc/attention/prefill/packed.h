@@ -36,11 +36,14 @@ class PackedKeys {
   // Fills the block's lines with the products of its queries and the keys.
   void multiply_into(RowBlock& block) const {
     float* lines[kRowsPerBlock];
-    for (Index i = 0; i < block.count; ++i) {
-      copy_words(block.rows[i]->q, words_, staged_ + i * stride_);
-      lines[i] = block.line(i);
-    }
-    multiply_staged(block, block.count, lines);
+    for (Index i = 0; i < block.count; ++i) lines[i] = block.line(i);
+    const auto query = [&](Index i) FAC_LAMBDA { return static_cast<const Word*>(block.rows[i]->q); };
+    // Rows that started together usually lie evenly apart, and then need no staging.
+    const Index spacing = query(block.count > 1) - query(0);
+    bool in_place = Engine<Word>::kRowStep == 1;
+    for (Index i = 2; i < block.count; ++i) in_place &= query(i) == query(i - 1) + spacing;
+    for (Index i = 0; !in_place && i < block.count; ++i) copy_words(query(i), words_, staged_ + i * stride_);
+    multiply_queries(block, block.count, in_place ? by_rows(query(0), spacing) : by_rows(staged_, stride_), lines);
   }
 
   // The same for some of the rows, whose queries are read anew.
@@ -54,13 +57,14 @@ class PackedKeys {
       lines[i] = block.line(subset[i]);
     }
     reader_.read_queries(rows, subset.count, queries);
-    multiply_staged(block, subset.count, lines);
+    multiply_queries(block, subset.count, by_rows(staged_, stride_), lines);
   }
 
  private:
-  void multiply_staged(RowBlock& block, Index count, float* const* lines) const {
+  void multiply_queries(RowBlock& block, Index count, Matrix<Word, Index, Fixed<1>> queries,
+                        float* const* lines) const {
     multiply(
-        count, widened(block.columns, kLanes), depth_, by_rows(staged_, stride_), keys_,
+        count, widened(block.columns, kLanes), depth_, queries, keys_,
         [lines](Index i, Index j, Floats sum) FAC_LAMBDA { store(lines[i] + j, sum); }, block.prefetching());
   }
 
