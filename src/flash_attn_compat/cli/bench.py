@@ -22,7 +22,7 @@ from ..core.attention.op import ATTENTION
 
 _OVERHEAD = "overhead"
 _TABLES = {name: row.table for name, row in ROWS.items()} | {_OVERHEAD: "kernels"}
-_SECONDS = {"kernels": 1, "sweep": 0.05, "models": 2}  # for each contender in a row of that table
+_SECONDS = {"kernels": 1, "sweep": 0.3, "models": 2}  # for each contender in a row of that table
 _KERNELS = [name for name, table in _TABLES.items() if table == "kernels"]
 _CHOICES = f"the rows are {', '.join(_KERNELS)}, sweep-* and model-*, and the tables are {', '.join(_SECONDS)}"
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peer", action="append", metavar="NAME", help="only the peers whose names contain this; may be repeated")
     add("--no-peers", action="store_true", help="time only our own calls")
     add("--quick", action="store_true", help="small sizes, which show that the benchmark runs but not how fast")
-    add("--seconds", type=partial(_positive, float), help="the time for each contender in a row (default: 0.05 to 2)")
+    add("--seconds", type=partial(_positive, float), help="the time for each contender in a row (default: 0.3 to 2)")
     add("--threads", type=partial(_positive, int), help="by default, PyTorch's")
     add("--instruction-set", choices=cpu.instruction_sets(), help="by default, the best")
     add("--json", action="store_true", help="print JSON in place of the tables")
