@@ -24,7 +24,7 @@ class Cpu(Backend):
     features = frozenset(FEATURES)
     reads_on_host = checks_appends = built_in = True
     verified = (
-        "Ran natively against a float64 oracle, except for the AMX, AVX-VNNI and Arm builds, "
+        "Ran natively against a float64 oracle, except for the AMX and Arm builds, "
         "which ran under emulation and are untimed."
     )
 
