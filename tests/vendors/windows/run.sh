@@ -17,8 +17,10 @@ windows_install --no-deps build/windows/dist/*-win_amd64.whl
 HOST_INSTRUCTION_SETS=$(.venv/bin/python -c 'from flash_attn_compat.backends import cpu; print(*cpu.instruction_sets())')
 export HOST_INSTRUCTION_SETS
 export OMP_NUM_THREADS=1  # Wine is slow to wake a thread. The tests of threads ask for more
+# Each process takes over 20 seconds to import torch under Wine, so few of these tests start one.
 # Under Wine 8, an error raised in PyTorch's autograd engine corrupts the heap, so the test that causes one is left out.
 windows_python -m pytest -q -p no:cacheprovider \
-  tests/vendors/windows/test_windows.py tests/integrations/test_{paths_and_consoles,provide,run}.py \
+  tests/vendors/windows/test_windows.py tests/integrations/test_paths_and_consoles.py \
+  tests/integrations/test_provide.py::test_a_new_python_has_the_alias_and_knows_that_it_is_not_real \
   tests/backends/test_conformance.py::test_cpu tests/backends/test_delta_rule_conformance.py \
   tests/backends/cpu/test_{append,threads}.py -k "not vanilla and not autograd_learns" "$@"
