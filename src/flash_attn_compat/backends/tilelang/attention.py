@@ -9,7 +9,7 @@ from ...core.attention.backend import Backend, Kernel
 from ...core.attention.request import Facts
 from . import toolchain
 from .launch import Launcher, block_rows
-from .schedule import MOST_TOKENS, grain_of
+from .schedule import MOST_TOKENS, choice_of, grain_of
 from .table_kernels import Table
 from .tiles import HEAD_DIMS, Tile, choose, kernels_for
 
@@ -59,8 +59,7 @@ class TileLang(Backend):
 
 def _shape_limits(facts: Facts) -> list[str]:
     reasons = []
-    choice = facts.block_mask if facts.block_indices is None else facts.block_indices
-    assert choice is not None
+    choice = choice_of(facts)
     if (head_dim := max(facts.head_dim, facts.head_dim_v)) > HEAD_DIMS[-1]:
         reasons.append(f"the head size is {head_dim}, and at most {HEAD_DIMS[-1]} is supported")
     if grain_of(facts).block_k < min(facts.block_k, _FINEST):

@@ -13,7 +13,7 @@ from ...core.attention.request import AnyCall, Gradients, Request, Result
 from ..common.layouts import has_padding
 from ..common.results import finished, finished_gradients
 from ..common.tensors import aligned, widened
-from .schedule import Schedule, Tables, grain_of, window_of
+from .schedule import Schedule, Tables, choice_of, grain_of, window_of
 from .table_kernels import Table
 from .tiles import Tile
 
@@ -93,11 +93,9 @@ def _grid(request: Request, tile: Tile, blocks: int) -> int:
 
 def _key_splits(request: Request, grid: int) -> int:
     """Decoding a few sequences would leave most of the GPU idle, so each share of the blocks gets a thread block."""
-    choice = request.block_mask if request.block_indices is None else request.block_indices
-    assert choice is not None
     if request.seqlen_q > _DECODING:
         return 1
-    return max(1, min(request.num_splits or _FILLS_A_GPU // grid, choice.shape[-1], _FILLS_A_GPU))
+    return max(1, min(request.num_splits or _FILLS_A_GPU // grid, choice_of(request).shape[-1], _FILLS_A_GPU))
 
 
 def _options(request: Request) -> tuple[int, int, int, float, float]:

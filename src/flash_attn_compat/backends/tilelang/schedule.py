@@ -53,6 +53,11 @@ class Tables(NamedTuple):
     entries: Tensor
 
 
+def choice_of(facts: AnyCall) -> Any:
+    """The call's `block_mask` or its `block_indices`."""
+    return facts.block_indices if facts.block_mask is None else facts.block_mask
+
+
 def grain_of(facts: AnyCall) -> Grain:
     pack = facts.heads // max(facts.heads_k, _choosers(facts))
     return Grain(max(facts.block_q, 1), math.gcd(facts.block_k, facts.page_size), pack)
@@ -67,7 +72,7 @@ class Schedule:
     def __init__(self, request: Request, launch: Callable[..., None]) -> None:
         self.request, self.launch, self.grain = request, launch, grain_of(request)
         self.masked, self.choosers = request.block_mask is not None, _choosers(request)
-        self.given: Any = request.block_mask if self.masked else request.block_indices
+        self.given = choice_of(request)
         self.kept = prepared.get(self.given, {})
         self.query_blocks = _count_blocks(request, request.q, request.cu_seqlens_q, self.grain.span)
         # Offsets and lengths may be refilled between calls, so only a dense call's tables can serve another.
@@ -152,10 +157,7 @@ class Schedule:
 
 
 def _choosers(facts: AnyCall) -> int:
-    if facts.block_mask is not None:
-        return facts.block_mask.shape[1]
-    assert facts.block_indices is not None
-    return facts.block_indices.shape[-2]
+    return choice_of(facts).shape[-2 if facts.block_mask is None else 1]
 
 
 def _count_blocks(request: Request, tokens: Tensor, cu_seqlens: Tensor | None, size: int) -> int:

@@ -133,6 +133,14 @@ def _list_kernel(T: Any, table: Table) -> Any:
         used = stored(T.min(length - position, size))
         return _Block(b, position, start, used)
 
+    @T.macro
+    def slot_of(Pages, origin, position, page_size, last_page):
+        slot = stored(origin + position)
+        if page_size != 0:
+            page = stored(div(position, page_size))
+            slot = T.clamp(Pages[origin, page], 0, last_page) * page_size + position - page * page_size
+        return slot
+
     def sparse_query_lists(
         Blocks: T.Tensor((splits, blocks, 5), "int32"),
         Ranges: T.Tensor((splits, blocks, choosers, 2), "int32"),
@@ -180,12 +188,7 @@ def _list_kernel(T: Any, table: Table) -> Any:
                                     position = stored((column * pieces + piece) * block_k)
                                     if first < position + block_k and position < end:
                                         Chosen[stop, 0] = position
-                                        if page_size == 0:
-                                            Chosen[stop, 1] = origin + position
-                                        else:
-                                            page = stored(div(position, page_size))
-                                            slot = stored(T.clamp(Pages[origin, page], 0, last_page) * page_size)
-                                            Chosen[stop, 1] = slot + position - page * page_size
+                                        Chosen[stop, 1] = slot_of(Pages, origin, position, page_size, last_page)
                                         stop += 1
                     share = stored(div(stop - begin + splits - 1, splits))
                     for split in T.serial(splits):
