@@ -51,8 +51,9 @@ TABLES = [Table("sequences"), *(Table(side, masked) for side in ("queries", "key
 
 
 @pytest.mark.parametrize("table", TABLES, ids=str)
-def test_a_table_has_one_thread_for_each_list(table):
-    source = toolchain.build(table, torch.bfloat16, AMPERE).get_kernel_source()
+@pytest.mark.parametrize("gpu", [AMPERE, HOPPER], ids=lambda gpu: gpu.arch)
+def test_a_table_has_one_thread_for_each_list(table, gpu):
+    source = toolchain.build(table, torch.bfloat16, gpu).get_kernel_source()
     assert "threadIdx.x" in source and "__shared__" not in source
 
 
