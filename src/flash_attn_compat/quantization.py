@@ -41,8 +41,12 @@ def quantize_kv(
     pieces = x.detach().tensor_split(count, along)
     if scale is None:
         shared = [axis for axis in range(-x.dim(), 0) if max(axis, -3) in _SHARED_AXES[granularity]]
-        largest = torch.cat([largest_magnitude(piece, shared) for piece in pieces], along)
-        scale = fit_scale(largest.amax(along, keepdim=True) if along in shared else largest, storage)
+        # Allocated first: small results that outlive each piece's temporaries would keep malloc from reusing those.
+        largest = x.new_zeros([1 if axis in shared else x.size(axis) for axis in range(-x.dim(), 0)], dtype=torch.float)
+        targets = [largest] * count if along in shared else largest.tensor_split(count, along)
+        for target, piece in zip(targets, pieces, strict=True):
+            target.copy_(target.maximum(largest_magnitude(piece, shared)))
+        scale = fit_scale(largest, storage)
     check_readable("scale", scale)
     check_scale("scale", scale, x.shape)
     scales = scale.expand(*x.shape[:-1], -1 if scale.dim() else 1).tensor_split(count, along)
