@@ -28,6 +28,12 @@ def test_values_and_gradients(options, precomputed):
     assert not z_losses.requires_grad
 
 
+def test_a_compiled_loss_takes_the_operators_that_accelerators_do():
+    (logits,) = leaves((7, 11))
+    compiled = torch.compile(cross_entropy_loss, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(logits, LABELS, **EVERYTHING)[0], cross_entropy(logits, LABELS, **EVERYTHING)[0], [logits])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision_logits_give_an_fp32_loss(dtype, autocast):

@@ -1,6 +1,7 @@
 """Cross-entropy in fp32, a few rows at a time, so that no fp32 copy of the logits is ever held."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -85,15 +86,7 @@ class _CrossEntropy(torch.autograd.Function):
             width = logits.shape[1]
             columns, held = columns % width, columns // width == dist.get_rank(loss.group)
         chosen = logits.gather(1, columns).to(dtype) * loss.scale
-        if lse is not None:
-            lse = lse.to(dtype)[:, None]
-        elif loss.group is None and not loss.z:
-            # A logit less its log-probability is the LSE. The label's is precise enough for the loss, and at hand.
-            logs = [_in_place(torch.log_softmax, x).gather(1, columns[rows]) for rows, x in _chunks(logits, loss.scale)]
-            lse = chosen.clamp(min=torch.finfo(dtype).min) - torch.cat(logs)
-        else:
-            tops = [x.amax(1) - _in_place(torch.log_softmax, x).amax(1) for _, x in _chunks(logits, loss.scale)]
-            lse = torch.cat(tops)[:, None]
+        lse = torch.cat([_lse(x) for _, x in _chunks(logits, loss.scale)]) if lse is None else lse.to(dtype)[:, None]
         target = loss.on_label * (chosen if held is None else chosen.where(held, 0))
         if loss.on_all:
             target += loss.on_all * torch.cat([x.sum(1, keepdim=True) for _, x in _chunks(logits, loss.scale)])
@@ -121,7 +114,7 @@ class _CrossEntropy(torch.autograd.Function):
         d_chosen = -loss.on_label * (d_losses if held is None else d_losses * held)
         d_logits = torch.empty_like(logits)
         for rows, x in _chunks(logits, loss.scale):
-            gradient = _in_place(torch.softmax, x).mul_(d_lse[rows])
+            gradient = _softmax_times(x, d_lse[rows])
             if loss.on_all:
                 gradient.sub_(d_losses[rows], alpha=loss.on_all)
             d_logits[rows] = gradient.scatter_add_(1, columns[rows], d_chosen[rows])
@@ -143,9 +136,28 @@ def _chunks(logits: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
         yield rows, x if scale == 1 else x.mul_(scale)
 
 
-def _in_place(softmax: Callable[..., Tensor], x: Tensor) -> Tensor:
-    """PyTorch fuses these, and not `logsumexp`. Only on a CPU is a second buffer expensive."""
-    return softmax(x, 1, out=x) if x.is_cpu and not torch.compiler.is_compiling() else softmax(x, 1)
+def _lse(x: Tensor) -> Tensor:
+    if not _is_eager_on_cpu(x):  # PyTorch fuses log_softmax, and not logsumexp
+        top, column = x.max(1, keepdim=True)
+        return top - x.log_softmax(1).gather(1, column)
+    top = x.amax(1, keepdim=True)
+    return top + _exp_(x.sub_(top)).sum(1, keepdim=True).log()
+
+
+def _softmax_times(x: Tensor, factor: Tensor) -> Tensor:
+    if not _is_eager_on_cpu(x):
+        return x.softmax(1).mul_(factor)
+    weights = _exp_(x.sub_(x.amax(1, keepdim=True)))
+    return weights.mul_(factor / weights.sum(1, keepdim=True))
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """On a CPU, `exp2` is so much faster than `exp` and `softmax` that it repays several passes over a cached chunk."""
+    return x.mul_(math.log2(math.e)).exp2_()
+
+
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def _wide(logits: Tensor) -> torch.dtype:
@@ -154,7 +166,7 @@ def _wide(logits: Tensor) -> torch.dtype:
 
 def _check_labels(labels: Tensor, vocab_size: int, ignore_index: int) -> None:
     """Only where reading them stalls no device and breaks no graph."""
-    if labels.is_cpu and not torch.compiler.is_compiling() and len(labels):
+    if _is_eager_on_cpu(labels) and len(labels):
         for label in map(int, labels.aminmax()):
             if not 0 <= label < vocab_size:
                 raise ValueError(
