@@ -127,6 +127,7 @@ def efficient_backward(
 ):  # fmt: skip
     _check_efficient(q, k, v, bias, cu_q, dropout_p)
     assert 0 < max_q <= q.shape[1] and 0 < max_k <= k.shape[1] and not bias_grad
+    assert num_splits_key is None or not torch.version.hip, "AOTriton refuses num_splits_key"
     assert out.is_contiguous() and out.dtype == dout.dtype == q.dtype and out.shape == dout.shape
     assert lse.is_contiguous() and lse.dtype == torch.float32 and lse.shape[-1] == _lse_length(max_q)
     found = _efficient_sequences(q, k, bias, cu_q, cu_k, max_q, mask_type)
@@ -160,7 +161,12 @@ def cudnn_forward(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, debug=Fa
 def cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, p, causal, scale=None):
     _check_aligned(q, k, v, out, dout)
     assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and dout.stride() == out.stride() and not p
+    assert _memory_order(out) == _memory_order(q), "SDPA shares the cached graph, whose key lacks the strides of out"
     return _heads_first_backward(dout, q, k, v, out, lse[..., 0], causal, scale)
+
+
+def _memory_order(x):
+    return sorted((axis for axis, size in enumerate(x.shape) if size > 1), key=x.stride)
 
 
 def _top_left(q, causal):

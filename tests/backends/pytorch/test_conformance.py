@@ -58,7 +58,8 @@ def test_without_the_lse(name, machine):
 
 @pytest.mark.parametrize("machine", ["h100", "rocm", "rocm6", "xpu"], indirect=True)
 @pytest.mark.parametrize(
-    "name", ["gqa", "mqa", "head-dim-40", "one-query", "sinks", "scale-negative", "strides-sliced"]
+    "name",
+    ["gqa", "mqa", "head-dim-40", "one-query", "sinks", "scale-negative", "strides-sliced", "strides-heads_first"],
 )
 def test_plain_calls_on_the_kernels_that_sdpa_chooses(name, machine):
     run(CASES[name], "torch", torch.bfloat16, may_decline=False)

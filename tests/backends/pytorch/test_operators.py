@@ -78,6 +78,14 @@ def test_inputs_are_not_copied(machine, name):
     assert [x.data_ptr() for x in received] == [x.data_ptr() for x in given]
 
 
+@pytest.mark.parametrize("machine", ["rocm"], indirect=True)
+def test_rocm_declines_a_deterministic_backward_pass_before_the_forward_one(machine):
+    with pytest.raises(NotImplementedError, match="deterministic"):
+        call(CASES["deterministic"], BF16, backward=True)
+    assert not stand_ins.calls
+    run(CASES["deterministic"], "torch", BF16, backward=False, may_decline=False)
+
+
 @pytest.mark.parametrize("machine", ["t4"], indirect=True)
 def test_decoding_does_not_repeat_the_cache_for_each_head(machine):
     kwargs = call(CASES["decode"], HALF)

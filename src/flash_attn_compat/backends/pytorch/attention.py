@@ -46,6 +46,10 @@ def hardware(device: torch.device, width: int) -> Hardware:
     return Hardware("rocm" if fused else "other")
 
 
+def _machine(facts: Facts) -> Hardware:
+    return hardware(facts.q.device, round_up(max(facts.head_dim, facts.head_dim_v), 8))
+
+
 def _choose(facts: Facts) -> Method:
     """With GQA, an operator that has none can still decode without repeating the cache."""
     method = _method(facts)
@@ -55,8 +59,7 @@ def _choose(facts: Facts) -> Method:
 
 
 def _method(facts: Facts) -> Method:
-    width = max(facts.head_dim, facts.head_dim_v)
-    machine = hardware(facts.q.device, round_up(width, 8))
+    machine, width = _machine(facts), max(facts.head_dim, facts.head_dim_v)
     if machine.family == "mps":
         return mps.method(facts)
     # A bias has the dtype of q, and 16 bits would round ALiBi's too much. Only Ampere brought bf16.
@@ -142,6 +145,8 @@ class PyTorch(backend.Backend):
                 "dropout needs an NVIDIA GPU, and a call that one of PyTorch's operators takes whole: no ALiBi, "
                 "and for varlen or a window, fp16 or bf16 on Ampere or later"
             )
+        if facts.needs_grad and facts.deterministic and _machine(facts).family == "rocm":
+            reasons.append("PyTorch's kernels on ROCm have no switch for a deterministic backward pass")
         if not method.has_lse:
             reasons += [
                 f"{FEATURES[name].title} needs an LSE, which PyTorch's kernel on {facts.q.device.type} does not give"

@@ -146,8 +146,10 @@ class Cudnn(Operator):
         return out.transpose(1, 2), lse.squeeze(-1) if scores.with_lse else None
 
     def backward(self, inputs: Inputs, scores: Scores, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+        # PyTorch caches its graph by the strides of q, k and v alone, and SDPA lays out `out` and `dout` as q.
+        q, k, v = inputs
         grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *_swapped(dout.contiguous(), *inputs, out.contiguous()), logsumexp=lse.contiguous().unsqueeze(-1),
+            *_swapped(dout.contiguous(), q.contiguous(), k, v, out.contiguous()), logsumexp=lse.contiguous()[..., None],
             attn_bias=None, **_dense(inputs), **_no_dropout(lse), is_causal=scores.causal, scale=scores.scale,
         )  # fmt: skip
         return _swapped(*grads)
