@@ -13,6 +13,7 @@ from .inputs import build, restride
 # The error allowed, as a share of the largest expected value. For the 16-bit types it is two roundings.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 GRADIENT_FACTOR = 2
+PADDING = math.nan  # of the output's gradient
 
 
 def prepare(case, dtype, device="cpu", backward=False, lse=True):
@@ -59,7 +60,7 @@ def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline
             torch.testing.assert_close(kwargs[name].cpu().double(), expected, rtol=0, atol=rounding, equal_nan=True)
     if backward:
         dout = torch.randn(want.shape).to(dtype)
-        grads = torch.autograd.grad(out, [kwargs[name] for name in leaves], dout.where(real_rows, math.nan).to(device))
+        grads = torch.autograd.grad(out, [kwargs[name] for name in leaves], dout.where(real_rows, PADDING).to(device))
         if want.requires_grad:
             want.backward(dout.double())
         for (name, leaf), grad in zip(leaves.items(), grads, strict=True):

@@ -9,7 +9,7 @@ import zlib
 import pytest
 
 from flash_attn_compat.core.attention.op import ATTENTION
-from tests.support.attention import inputs
+from tests.support.attention import inputs, runner
 from tests.vendors.gpu import card
 from tests.vendors.gpu.report import OUT_OF_TIME
 
@@ -38,6 +38,7 @@ def on_the_card(backend, monkeypatch):
     if backend in ("flash_attn", "routed"):  # FA3 and FA4 let a NaN in padding through, as docs/cuda.md says
         filled = inputs._filled
         monkeypatch.setattr(inputs, "_filled", lambda *arguments: filled(*arguments).nan_to_num())
+        monkeypatch.setattr(runner, "PADDING", 0.0)
     if card.REHEARSAL:
         from tests.vendors.triton.interpreter import Interpreter
         from tests.vendors.triton.on_cpu import pretend
