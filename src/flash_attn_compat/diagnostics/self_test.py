@@ -56,8 +56,9 @@ def items(
 
 
 def run(item: Item) -> Outcome:
-    if item.dtype == "bfloat16" and not _holds_bfloat16(item.device):
-        return Outcome("declined", f"{item.device} has no bfloat16")
+    for dtype in DTYPES[item.dtype], *([torch.float8_e4m3fn] if item.feature == "fp8" else []):
+        if not _holds(item.device, dtype):
+            return Outcome("declined", f"{item.device} has no {dtype}")
     try:
         with cpu.use_instruction_set(item.instruction_set) if item.instruction_set else nullcontext():
             found = list(item.family.measure(item.feature, item.backend, DTYPES[item.dtype], item.device))
@@ -72,5 +73,11 @@ def run(item: Item) -> Outcome:
     return Outcome("ok" if share <= 1 else "mismatch", detail, share if share < math.inf else None)
 
 
-def _holds_bfloat16(device: torch.device) -> bool:
-    return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
+def _holds(device: torch.device, dtype: torch.dtype) -> bool:
+    """MPS has bfloat16 only from macOS 14 on, and no fp8 in torch 2.13."""
+    try:
+        if device.type == "mps":
+            torch.zeros(1).to(dtype).to(device).float()
+    except (TypeError, RuntimeError):
+        return False
+    return True

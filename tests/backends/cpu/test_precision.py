@@ -100,9 +100,10 @@ def test_fp32_is_exact_unless_the_matmul_precision_is_lowered(setting, dtype, ma
 
 
 @pytest.mark.parametrize("sink", [12, 20])
-def test_fp32_over_very_many_keys_with_a_sink(sink):
-    q, k, v = torch.randn(1, 260, 1, 16), *torch.randn(2, 1, 200_000, 1, 16)
+@pytest.mark.parametrize(("backend", "queries"), [("cpu", 260), ("vanilla", 8)])
+def test_fp32_over_very_many_keys_with_a_sink(sink, backend, queries):
+    q, k, v = torch.randn(1, queries, 1, 16), *torch.randn(2, 1, 200_000, 1, 16)
     q[..., 0], k[..., 0], v = 4, 0, v + 1
     k[:, 0, :, 0] = sink
-    out = fa.flash_attn_func(q, k, v, backend="cpu")
+    out = fa.flash_attn_func(q, k, v, backend=backend)
     torch.testing.assert_close(out[:, :8].double(), exact_attention(q[:, :8], k, v), rtol=0, atol=8e-6)

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import flash_attn_compat as fa
 from flash_attn_compat.backends.pytorch import pieces
+from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat.core.attention.request import Request
 from flash_attn_compat.flash_attn_interface import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -19,6 +21,7 @@ from flash_attn_compat.flash_attn_interface import (
 from flash_attn_compat.ops.rms_norm import dropout_add_rms_norm
 from tests.support import torch_stand_ins as stand_ins
 from tests.support.attention import CASES, Case, prepare, run
+from tests.support.attention.runner import assert_close
 
 on_mps = pytest.mark.parametrize("machine", ["mps"], indirect=True)
 on_any_release = pytest.mark.parametrize("machine", ["mps", "mps-2.12"], indirect=True)
@@ -56,6 +59,35 @@ def test_decoding_reads_the_cache_where_it_lies(machine):
 def test_earlier_releases_never_reach_sdpa(machine, name):
     run(CASES[name], "torch", torch.float16, lse=False, may_decline=False)
     assert not stand_ins.calls
+
+
+class ShortSums(TorchDispatchMode):
+    """Longer ones are wrong on M1 and M2 GPUs."""
+
+    products = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            self.products += 1
+            assert args[0].shape[-1] < 32767
+        return func(*args, **(kwargs or {}))
+
+
+@on_mps
+@pytest.mark.parametrize("backend", ["torch", "vanilla"])
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(4, 40_000, 2), (20_000, 5, 2), (256, 5, 128)])
+def test_no_product_sums_more_terms_than_an_m1_can(machine, backend, queries, keys, heads):
+    q, k, v = torch.randn(1, queries, heads, 8), torch.randn(1, keys, 1, 8), torch.randn(1, keys, 1, 8)
+    request = Request(q, k, v, softmax_scale=0.25, needs_lse=True, needs_grad=True, backend=backend)
+    kernel, dout = ATTENTION.plan(request).kernel, torch.randn_like(q)
+    with ShortSums() as sums:
+        out, lse, _ = kernel.forward(request)
+        found = out, *kernel.backward(request, out, lse, dout)
+    assert sums.products
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    expected = (exact[0] @ exact[1][0, :, 0].T / 4).softmax(-1) @ exact[2][0, :, 0]
+    for got, want in zip(found, (expected, *torch.autograd.grad(expected, exact, dout.double())), strict=True):
+        assert_close("a result", got, want, 1e-5)
 
 
 @on_mps

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
+from ..common.matmul import long_matmul
 from .operands import Inputs
 from .operators import Operator, Scores
 
@@ -24,7 +25,7 @@ class Products(Operator):
         logits = _logits(q, k, inputs[0].shape[2], scores)
         lse = logits.logsumexp(-1) if scores.with_lse else None
         weights = logits.softmax(-1).view(*q.shape[:-1], -1)
-        return _unstacked(weights @ v, inputs[0].shape[2]), lse
+        return _unstacked(long_matmul(weights, v), inputs[0].shape[2]), lse
 
     def backward(self, inputs: Inputs, scores: Scores, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
         heads, heads_k = inputs[0].shape[2], inputs[1].shape[2]
@@ -34,8 +35,8 @@ class Products(Operator):
         weights = weights.view(*q.shape[:-1], -1)
         delta = reduce(out * dout, "batch kv rows d -> batch kv rows 1", "sum")
         dlogits = (dout @ v.mT).sub_(delta).mul_(weights)
-        dq, dk, dv = dlogits @ k * scores.scale, dlogits.mT @ q * scores.scale, weights.mT @ dout
-        return _unstacked(dq, heads), _unstacked(dk, heads_k), _unstacked(dv, heads_k)
+        dq, dk = long_matmul(dlogits, k) * scores.scale, long_matmul(dlogits.mT, q) * scores.scale
+        return _unstacked(dq, heads), _unstacked(dk, heads_k), _unstacked(long_matmul(weights.mT, dout), heads_k)
 
 
 def causal_bias(q: Tensor, seqlen_q: int, seqlen_k: int) -> Tensor:

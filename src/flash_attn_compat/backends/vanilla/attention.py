@@ -20,6 +20,7 @@ from ...core.attention.request import Gradients, Request, Result
 from ...core.attention.sequences import key_slots, sequences
 from ...core.attention.transfers import on_host
 from ...core.checks import FLOATS
+from ..common.matmul import long_matmul
 from . import traceable
 
 _CHUNK_QUERIES = 256
@@ -46,8 +47,8 @@ def forward(request: Request) -> Result:
             sinks = _per_head(request, request.s_aux).to(scores.dtype)
             scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
         chunk_lse = scores.logsumexp(-1, keepdim=True)
-        weights = scores.softmax(-1).where(chunk_lse != -torch.inf, 0)[..., : len(chunk.keys)]
-        values = einsum(weights * _dropout(request, chunk), v, "kv g q k, kv k d -> kv g q d")
+        weights = _softmax(scores).where(chunk_lse != -torch.inf, 0)[..., : len(chunk.keys)]
+        values = _sum_over_keys(weights * _dropout(request, chunk), v)
         if request.v_descale is not None:
             values = values * rearrange(request.v_descale[chunk.sequence], "kv -> kv 1 1 1")
         _scatter(out, chunk, values)
@@ -65,15 +66,15 @@ def backward(request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradie
         scores, slope = _scores(request, chunk, q, k, v)
         # exp(scores - row_lse), in a form that still adds up to 1 when a large LSE has lost its fraction.
         own_lse = scores.logsumexp(-1, keepdim=True)
-        weights = scores.softmax(-1) * (own_lse - row_lse).clamp(max=0).exp()
+        weights = _softmax(scores) * (own_lse - row_lse).clamp(max=0).exp()
         weights = weights.where(chunk.visible & (own_lse != -torch.inf) & (row_lse != -torch.inf), 0)
         keep = _dropout(request, chunk)
         dweights = einsum(row_dout, v, "kv g q d, kv k d -> kv g q k") * keep
         delta = reduce(row_out * row_dout, "kv g q d -> kv g q 1", "sum")
         dproducts = (weights * (dweights - delta) * slope).where(chunk.visible, 0)
-        _scatter(dq, chunk, einsum(dproducts, k, "kv g q k, kv k d -> kv g q d"))
-        dk[chunk.k_index] += einsum(dproducts, q, "kv g q k, kv g q d -> k kv d")
-        dv[chunk.k_index] += einsum(weights * keep, row_dout, "kv g q k, kv g q d -> k kv d")
+        _scatter(dq, chunk, _sum_over_keys(dproducts, k))
+        dk[chunk.k_index] += _sum_over_queries(dproducts, q)
+        dv[chunk.k_index] += _sum_over_queries(weights * keep, row_dout)
     return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype))
 
 
@@ -104,6 +105,22 @@ def _scores(request: Request, chunk: Chunk, q: Tensor, k: Tensor, v: Tensor) -> 
         slopes = request.alibi_slopes.expand(request.batch, -1)[chunk.sequence].to(scores.dtype)
         scores = scores - _per_head(request, slopes) * (chunk.diagonal[:, None] - chunk.keys).abs()
     return scores.where(chunk.visible, -torch.inf), slope
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """PyTorch's adds up a long row in sequence, and so loses the small weights after a large one. `sum` does not."""
+    weights = scores.softmax(-1)
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def _sum_over_keys(weights: Tensor, x: Tensor) -> Tensor:
+    sums = long_matmul(rearrange(weights, "kv g q k -> kv (g q) k"), x)
+    return rearrange(sums, "kv (g q) d -> kv g q d", g=weights.shape[1])
+
+
+def _sum_over_queries(weights: Tensor, x: Tensor) -> Tensor:
+    sums = long_matmul(rearrange(weights, "kv g q k -> kv k (g q)"), rearrange(x, "kv g q d -> kv (g q) d"))
+    return rearrange(sums, "kv k d -> k kv d")
 
 
 def _dropout(request: Request, chunk: Chunk) -> Tensor:
