@@ -30,6 +30,7 @@ struct TileRegisters {
   TileRegisters(const TileRegisters&) = delete;
 
   // sums = left @ right, for one or two tiles each way. The strides count words, and the depth is a multiple of 16.
+  // The macros of early GCC 11 cast an address without parentheses of their own.
   template <int Down, int Across>
   static FAC_INLINE void multiply(Index depth, const Bf16Pair* left, Index left_stride, const Bf16Pair* right,
                                   Index right_stride, float* sums, Index sums_stride) {
@@ -42,16 +43,16 @@ struct TileRegisters {
       _tile_loadd(4, left, 4 * left_stride);
       _tile_loadd(6, right, 4 * right_stride);
       _tile_dpbf16ps(0, 4, 6);
-      if (Across == 2) _tile_loadd(7, right + 16, 4 * right_stride);
+      if (Across == 2) _tile_loadd(7, (right + 16), 4 * right_stride);
       if (Across == 2) _tile_dpbf16ps(1, 4, 7);
-      if (Down == 2) _tile_loadd(5, left + 16 * left_stride, 4 * left_stride);
+      if (Down == 2) _tile_loadd(5, (left + 16 * left_stride), 4 * left_stride);
       if (Down == 2) _tile_dpbf16ps(2, 5, 6);
       if (Down == 2 && Across == 2) _tile_dpbf16ps(3, 5, 7);
     }
     _tile_stored(0, sums, 4 * sums_stride);
-    if (Across == 2) _tile_stored(1, sums + 16, 4 * sums_stride);
-    if (Down == 2) _tile_stored(2, sums + 16 * sums_stride, 4 * sums_stride);
-    if (Down == 2 && Across == 2) _tile_stored(3, sums + 16 * sums_stride + 16, 4 * sums_stride);
+    if (Across == 2) _tile_stored(1, (sums + 16), 4 * sums_stride);
+    if (Down == 2) _tile_stored(2, (sums + 16 * sums_stride), 4 * sums_stride);
+    if (Down == 2 && Across == 2) _tile_stored(3, (sums + 16 * sums_stride + 16), 4 * sums_stride);
     publish(sums);
   }
 
