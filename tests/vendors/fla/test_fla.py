@@ -147,3 +147,7 @@ def test_the_backward_pass_is_declined_where_the_package_would_raise(monkeypatch
     assert explain(linear.chunk_gated_delta_rule, **call).backend == "fla"
     call["v"].requires_grad_()
     assert "wrong on Hopper" in explain(linear.chunk_gated_delta_rule, **call).declined["fla"][0]
+    monkeypatch.setattr("flash_attn_compat.backends.fla.delta_rule.find_spec", lambda name: name == "tilelang")
+    for has_nvcc in False, True:
+        monkeypatch.setattr("fla.utils.has_usable_nvcc", lambda found=has_nvcc: found)
+        assert (explain(linear.chunk_gated_delta_rule, **call).backend == "fla") == has_nvcc

@@ -164,6 +164,8 @@ def fwd_kvcache(
             if cos is not None:
                 keys = rotate(keys, cos, sin, torch.arange(old, end), interleaved)
                 queries = rotate(queries, cos, sin, old + torch.arange(seqlen_q) * options.masked, interleaved)
+                if torch.version.hip:
+                    q[b] = queries
             seen = max(old, end - seqlen_q - options.left) if options.masked else old  # the others are not stored
             at = slots(row, seen, end, table, page_size)
             k_cache[at], v_cache[at] = keys[seen - old :], v[b, seen - old :]

@@ -81,6 +81,16 @@ def test_rocm_sees_a_cache_that_has_no_lengths(monkeypatch):
     shared.agrees_with_vanilla(fa.flash_attn_with_kvcache, q=q, k_cache=k, v_cache=v)
 
 
+@pytest.mark.skipif(fa2_extension.OLD, reason="ROCm needs 2.7.3")
+def test_rocm_leaves_q_unrotated(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    q, k, v, k_cache, v_cache = (randn(2, n, 2, 32) for n in (1, 1, 1, 16, 16))
+    before = q.clone()
+    fa.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, randn(16, 8), randn(16, 8), 5, backend="flash_attn")
+    ((_, args, _),) = arithmetic.calls
+    assert args[6] is not None and torch.equal(q, before)  # the kernel was given rotary_cos
+
+
 @pytest.mark.parametrize("name", ["decode-pages-256", "speculative", "decode-freed-large-pages"])
 def test_pages_avoid_the_host_read_of_later_releases(name, monkeypatch):
     monkeypatch.setattr("flash_attn.__version__", "2.8.4")

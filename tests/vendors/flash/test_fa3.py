@@ -31,7 +31,8 @@ def declines(case, lse):
     size, size_v = case.head_dim, case.head_dim_v or case.head_dim
     exact = size % 8 == size_v % 8 == 0 and (size == size_v or (size <= 64 < size_v and not EARLY))
     too_new = EARLY and (case.chunk or case.qv)
-    return case.alibi or too_new or (case.page_size and not exact) or (case.chunk and lse and case.differentiable)
+    no_backward = case.chunk or case.deterministic
+    return case.alibi or too_new or (case.page_size and not exact) or (no_backward and lse and case.differentiable)
 
 
 def test_append_is_one_call():
@@ -58,6 +59,12 @@ def test_varlen_append(same_offsets):
     )  # fmt: skip
     ((_, args, _),) = arithmetic.calls
     assert (args[3] is not None) == (same_offsets and not EARLY)
+
+
+def test_determinism_is_declined_by_builds_that_would_ignore_it():
+    q = randn(1, 4, 2, 32).requires_grad_()
+    (reason,) = explain(fa3.flash_attn_func, q, q, q, deterministic=True).declined["flash_attn"]
+    assert reason.startswith("FA3 ignores deterministic=True")
 
 
 def test_chunks_and_qv():

@@ -74,10 +74,13 @@ def test_full_card(name, backend):
     check(full_cases()[name], backend, torch.bfloat16)
 
 
-@pytest.mark.parametrize("backend", {"triton"}.intersection(BACKENDS))
-@pytest.mark.parametrize("name", sample(["ragged", "long"]))
+@each_backend
+@pytest.mark.parametrize("name", sample(["ragged", "long", "long-sparse"]))
 def test_determinism(name, backend):
-    call, kwargs = prepare(full_cases()[name], torch.bfloat16, card.DEVICE, backward=True, lse=False)
+    case = replace(full_cases()[name], deterministic=True)
+    call, kwargs = prepare(case, torch.bfloat16, card.DEVICE, backward=True, lse=False)
+    if fa.explain(call.fn, **kwargs, backend=backend).backend is None:
+        pytest.skip("declined")
 
     def results():
         out = call.fn(**kwargs, backend=backend)

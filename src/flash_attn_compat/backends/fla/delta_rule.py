@@ -50,7 +50,9 @@ class Fla(Backend):
         if facts.needs_grad and facts.q.dtype.itemsize == 2 and (facts.head_dim % 2 or facts.head_dim_v % 2):
             reasons.append("its backward pass needs even head sizes in half precision")
         if facts.needs_grad and _backward_is_broken():
-            reasons.append("its backward pass is wrong on Hopper with this Triton; upgrade both, or install tilelang")
+            reasons.append(
+                "its backward pass is wrong on Hopper with this Triton; upgrade both, or add TileLang and nvcc"
+            )
         return reasons
 
     def forward(self, request: Request) -> Result:
@@ -100,8 +102,9 @@ def _backward_is_broken() -> bool:
     """The package raises there, unless it can use its TileLang kernel."""
     flags = vars(import_module("fla.utils"))
     affected = flags.get("IS_NVIDIA_HOPPER") and flags.get("TRITON_ABOVE_3_4_0") and not flags.get("TRITON_ABOVE_3_7_1")
-    has_tilelang = _version() >= _WITH_TILELANG and os.environ.get("FLA_TILELANG") != "0"
-    return bool(affected) and not (has_tilelang and find_spec("tilelang"))
+    enabled = os.environ.get("FLA_TILELANG") != "0" and os.environ.get("FLA_DISABLE_BACKEND_DISPATCH") != "1"
+    has_nvcc = flags.get("has_usable_nvcc", lambda: True)  # earlier releases do not ask
+    return bool(affected) and not (_version() >= _WITH_TILELANG and enabled and find_spec("tilelang") and has_nvcc())
 
 
 def _is_recurrent(facts: AnyCall) -> bool:

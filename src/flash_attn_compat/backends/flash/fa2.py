@@ -125,8 +125,9 @@ class FA2(Generation):
         return _is_cached(self.facts) and not (reads_on_host and self.facts.block_table is not None)
 
     def _kvcache(self, request: Request, new: NewTokens) -> Any:
+        q = request.q.clone() if self.gpu.rocm and new.rotary_cos is not None else request.q  # ROCm rotates it in place
         return self.package.call(
-            "kvcache", q=request.q, k_cache=request.k, v_cache=request.v, k=new.k_new, v=new.v_new,
+            "kvcache", q=q, k_cache=request.k, v_cache=request.v, k=new.k_new, v=new.v_new,
             cache_seqlens=key_lengths(request),  # ROCm's build takes None for an empty cache
             cache_batch_idx=request.cache_batch_idx, cache_leftpad=request.cache_leftpad,
             block_table=request.block_table, rotary_cos=new.rotary_cos, rotary_sin=new.rotary_sin,

@@ -66,6 +66,8 @@ class FA3(Generation):
             yield "has no backward pass with attention_chunk or above head size 256"
         if facts.needs_grad and facts.deterministic and widest > 192:
             yield "has no deterministic backward pass above head size 192"
+        elif facts.needs_grad and facts.deterministic and not (gpu.arch == 90 and self._is_recent()):
+            yield "ignores deterministic=True, except on sm_90 in builds from December 2025 on"
         if package.disabled:
             ragged = facts.cu_seqlens_q, facts.cu_seqlens_k, facts.seqused_q, facts.seqused_k, facts.cache_leftpad
             used = {
@@ -79,6 +81,10 @@ class FA3(Generation):
                 "SM8x": gpu.arch < 90,
             }
             yield from (f"was built with DISABLE_{flag}" for flag in used if used[flag] and flag in package.disabled)
+
+    def _is_recent(self) -> bool:
+        """Later than flash-attn 2.8.3. FA3's own version number does not tell its builds apart."""
+        return "out_" in self.package.parameters["forward"]
 
     def native_fields(self) -> tuple[str, ...]:
         return ("qk_descale", "v_descale") if self.facts.fp8_q else ()  # its 16-bit kernels ignore them
@@ -101,7 +107,7 @@ class FA3(Generation):
         # Splitting the keys speeds up decoding. 0 lets FA3 choose the number of splits.
         decoding = request.from_cache or request.block_table is not None
         splits = 1 if "SPLIT" in self.package.disabled else min(request.num_splits, _MAX_SPLITS) or int(not decoding)
-        output = {"out_" if "out_" in self.package.parameters["forward"] else "out": self.zeroed_output(request)}
+        output = {"out_" if self._is_recent() else "out": self.zeroed_output(request)}
         chunk = {"attention_chunk": request.attention_chunk} if request.attention_chunk else {}
         out, lse, *_ = self.package.call(
             "forward", q=q, k=request.k, v=request.v, qv=request.qv, k_new=new.k_new, v_new=new.v_new,
