@@ -39,6 +39,8 @@ def forward(batch: Batch) -> Rows | None:
         seqlen_q == 1  # infer.py decodes on every CANN, and with a window
         or request.qv is not None
         or (request.head_dim, request.head_dim_v) not in _HEAD_DIMS
+        # Releases without `sink`, which came in torch_npu 2.9, may give the output the head size of q.
+        or (request.head_dim != request.head_dim_v and not has_operator("npu_fusion_attention", "sink"))
         or request.heads > _MAX_GROUP * request.heads_k
         or not (request.k.is_contiguous() and request.v.is_contiguous())
     ):

@@ -55,10 +55,9 @@ def read_tokens(stored: Tensor, scale: Tensor | None, index: Index, dtype: torch
 
 def decode(stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if stored.dtype == torch.int32:
-        # Move each nibble to the top of its word; shifting it back down extends the sign.
-        to_top = torch.arange(28, -1, -4, dtype=torch.int32, device=stored.device)
-        words = stored[..., None].expand(*stored.shape, 8)  # torch_npu does not broadcast a shift's left operand
-        stored = rearrange(words << to_top >> 28, "... word nibble -> ... (word nibble)")
+        units, masks = _nibble_places(stored.device)
+        nibbles = rearrange((stored[..., None] & masks).float() / units, "... word nibble -> ... (word nibble)")
+        stored = nibbles.where(nibbles < 8, nibbles - 16)
     exact = torch.promote_types(dtype, torch.float32)
     return (stored.to(exact) * scale.to(exact)).to(dtype)
 
@@ -72,9 +71,15 @@ def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     steps = steps.nan_to_num().round().to(dtype)
     if dtype == torch.int8:
         return steps
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=values.device)
-    nibbles = rearrange(steps & 15, "... (word nibble) -> ... word nibble", nibble=8)
-    return (nibbles << shifts).sum(-1, dtype=torch.int32)
+    units, masks = _nibble_places(values.device)
+    nibbles = rearrange(steps, "... (word nibble) -> ... word nibble", nibble=8)
+    return (nibbles * units & masks).sum(-1, dtype=torch.int32)
+
+
+def _nibble_places(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The value of 1 in each nibble of a word, and its mask. An NPU would shift the words on its slow AICPU."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=device)
+    return torch.ones_like(shifts) << shifts, torch.full_like(shifts, 15) << shifts
 
 
 def largest_magnitude(values: Tensor, shared_axes: list[int]) -> Tensor:

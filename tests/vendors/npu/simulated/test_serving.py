@@ -103,6 +103,12 @@ def test_by_release_of_cann(boot, case, cann, expected):
     assert route(case) == expected
 
 
+def test_a_release_that_would_size_the_output_by_q(boot):
+    boot(release="2.7.1")
+    assert route(PREFILL) == "TND"
+    assert route(replace(PREFILL, head_dim=192, head_dim_v=128)) == "gathered"
+
+
 def test_a_window_reads_only_its_pages():
     route(WINDOWED)
     assert MACHINE.calls[0][1].actual_seq_lengths_kv == [300 - 272, 1, 77 - 48]

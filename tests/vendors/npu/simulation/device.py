@@ -71,6 +71,8 @@ def _count(func, args, kwargs):
         _count_copy(*args, **kwargs)
     if packet in _INDEXING:
         _count_indexing(func, args[0], args[1])
+    if packet in _SHIFTS and args[0].numel() > 8:  # they all run there, but a few constants take no time
+        MACHINE.aicpu.append(func)
 
 
 def _count_copy(target, source, non_blocking=False):
