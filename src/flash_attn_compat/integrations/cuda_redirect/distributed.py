@@ -1,5 +1,6 @@
 """The real device's collectives in the place of NCCL."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -7,22 +8,36 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..after_import import after_import
-from .callers import Function, for_program, wrap
+from .callers import Function, for_program, nothing, wrap
 from .gpu import GPU, converting
-from .private import finished_work
+from .private import finished_work, is_coalescing
 
 _BACKENDS = {"npu": "hccl", "xpu": "xccl"}  # and gloo for the rest
+_SENT_AS = {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.uint8, torch.int16: torch.float16}
+
+
+class ProcessGroupNCCL:
+    """No group is an instance of this. Programs name it in annotations, and to make its options."""
+
+    class Options:
+        """They tune NCCL's streams and thread blocks, and change no result."""
+
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
 
 
 def patch() -> None:
     if not dist.is_available():
         return
     backend, bound = converting(_backend, "backend", 0), converting(_bound_device, "device_id")
+    options = converting(lambda given: None if isinstance(given, ProcessGroupNCCL.Options) else given, "pg_options")
     for owner in dist, dist.distributed_c10d:
-        wrap(owner, "init_process_group", lambda real: backend(bound(real)))
-        wrap(owner, "new_group", lambda real: converting(_backend, "backend", 2)(bound(real)))
+        wrap(owner, "init_process_group", lambda real: backend(bound(options(real))))
+        wrap(owner, "new_group", lambda real: converting(_backend, "backend", 2)(bound(options(real))))
         wrap(owner, "barrier", converting(_indices, "device_ids", 2))
         for_program(owner, "is_nccl_available", lambda: True)
+    if not hasattr(dist, "ProcessGroupNCCL"):
+        vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
     for name in "broadcast_object_list", "send_object_list", "recv_object_list":
         wrap(dist, name, converting(GPU.place, "device", 3))
     for wrapper in converting(_indices, "device_ids", 2), converting(_bound_device, "output_device", 3):
@@ -30,9 +45,13 @@ def patch() -> None:
     if GPU.real.type not in _BACKENDS:
         wrap(dist, "all_reduce", _averaging)
         wrap(dist, "batch_isend_irecv", _with_own_rank)
-        for name in "all_gather_into_tensor", "all_gather_single":
-            wrap(dist, name, _flattening)
-        for name in "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single":
+        for name in "all_gather_into_tensor", "all_gather_single", "_all_gather_base":
+            wrap(dist, name, lambda real: _in_any_dtype(_flattening(real)))
+        for name in "broadcast", "all_to_all_single":
+            wrap(dist, name, _in_any_dtype)
+        wrap(dist, "all_gather", lambda real: _in_any_dtype(_in_any_sizes(real)))
+        wrap(dist, "all_to_all", lambda real: _in_any_dtype(_all_to_all))
+        for name in "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "_reduce_scatter_base":
             for_program(dist, name, _reduce_scatter)
     after_import("torch.distributed.device_mesh", _patch_meshes)
     after_import("torch.distributed.fsdp", _patch_fsdp)
@@ -95,14 +114,55 @@ def _flattening(real: Function) -> Function:
     return all_gather
 
 
+def _in_any_dtype(real: Function) -> Function:
+    """A collective that only moves data can send a dtype that gloo lacks, such as fp8, as another of the same size."""
+
+    def known(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [known(item) for item in x]
+        return x.view(_SENT_AS[x.dtype]) if isinstance(x, Tensor) and x.dtype in _SENT_AS else x
+
+    return lambda *args, **kwargs: real(*map(known, args), **{name: known(x) for name, x in kwargs.items()})
+
+
+def _in_any_sizes(real: Function) -> Function:
+    """NCCL gathers tensors of different sizes, as when a sequence does not divide evenly among the ranks."""
+
+    def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if all(x.shape == tensor.shape for x in tensor_list):
+            return real(tensor_list, tensor, group=group, async_op=async_op)
+        return _all_to_all(tensor_list, [tensor] * len(tensor_list), group, async_op)
+
+    return all_gather
+
+
+def _all_to_all(
+    output_tensor_list: list[Tensor], input_tensor_list: list[Tensor], group: Any = None, async_op: bool = False
+) -> Any:
+    """Gloo's own needs tensors of one shape, and older releases have none."""
+    if dist.get_rank(group) < 0:  # not a member
+        return None
+    sizes = [x.numel() for x in output_tensor_list]
+    sent = torch.cat([x.detach().flatten() for x in input_tensor_list])
+    received = output_tensor_list[0].new_empty(sum(sizes))
+    dist.all_to_all_single(received, sent, sizes, [x.numel() for x in input_tensor_list], group)
+    for output, part in zip(output_tensor_list, received.split(sizes), strict=True):
+        output.detach().copy_(part.view(output.shape))
+    return finished_work(output_tensor_list) if async_op else None
+
+
 def _reduce_scatter(
     output: Tensor, input: Any = None, op: Any = None, group: Any = None, async_op: bool = False, input_list: Any = None
 ) -> Any:
     """Gloo's own compares shapes too, and gives no future."""
     parts = [input] if isinstance(input, Tensor) else input or input_list
     whole = torch.cat([part.detach().flatten() for part in parts])
-    dist.all_reduce(whole, dist.ReduceOp.SUM if op is None else op, group)
-    output.detach().copy_(whole.view(dist.get_world_size(group), *output.shape)[dist.get_rank(group)])
+    op, ranks = dist.ReduceOp.SUM if op is None else op, dist.get_world_size(group)
+    if is_coalescing(group):  # an all-reduce would only be queued, and `whole` would be read too early
+        return dist.distributed_c10d.reduce_scatter_tensor(output.view(-1), whole, op, group, async_op)
+    dist.all_reduce(whole, op, group)
+    shares = whole.view(ranks, output.numel()) if len(parts) == 1 else whole.split([part.numel() for part in parts])
+    output.detach().copy_(shares[dist.get_rank(group)].view(output.shape))
     return finished_work([output]) if async_op else None
 
 
@@ -115,4 +175,6 @@ def _patch_fsdp(fsdp: Any) -> None:
     def on_the_real_device(real: Function) -> Function:
         return lambda *args, device_id="cuda", **kwargs: real(*args, device_id=GPU.place(device_id or 0), **kwargs)
 
+    if GPU.real.type == "cpu" and not hasattr(torch.cpu.Stream, "synchronize"):  # FSDP calls it when it offloads
+        torch.cpu.Stream.synchronize = nothing  # type: ignore[attr-defined]
     wrap(fsdp.FullyShardedDataParallel, "__init__", on_the_real_device)

@@ -146,6 +146,11 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
+def is_coalescing(group: Any) -> bool:
+    """Whether the group's collectives are being queued until a `_coalescing_manager` block ends."""
+    return (group or torch.distributed.group.WORLD) in torch.distributed.distributed_c10d._world.pg_coalesce_state
+
+
 def _patch_dynamo(dynamo: Any) -> None:
     """Compiled code reads attributes from dynamo's record of a tensor. The program's source gets the same answers."""
 

@@ -4,10 +4,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, fully_shard
 
 dist.init_process_group("cpu:gloo,cuda:nccl")
-rank, group = dist.get_rank(), dist.new_group([0, 1], backend="nccl")
+options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+options.config.max_ctas = 4
+rank, group = dist.get_rank(), dist.new_group([0, 1], backend="nccl", pg_options=options)
 torch.cuda.set_device(rank)
 mine = torch.arange(4.0, device="cuda") + 2 * rank
 
@@ -20,6 +22,28 @@ dist.reduce_scatter_tensor(part, mine.view(2, 2), op=dist.ReduceOp.AVG, group=gr
 assert part.tolist() == [[1, 2], [3, 4]][rank]
 dist.reduce_scatter(part, list(mine.chunk(2)), async_op=True).wait()
 assert part.tolist() == [[2, 4], [6, 8]][rank]
+
+# As in Megatron's distributed optimizer, which reduces a bucket into its own shard.
+for async_op in False, True:
+    bucket = mine.clone()
+    with dist._coalescing_manager(group, async_ops=async_op) as manager:
+        dist._reduce_scatter_base(bucket.chunk(2)[rank], bucket, group=group, async_op=async_op)
+    manager.wait()
+    assert bucket.chunk(2)[rank].tolist() == [[2, 4], [6, 8]][rank]
+
+uneven = mine.split([1, 3])
+share = torch.empty_like(uneven[rank])
+dist.reduce_scatter(share, list(uneven))
+assert share.tolist() == [[2], [4, 6, 8]][rank]
+for dtype in torch.float32, torch.float8_e4m3fn, torch.int16:
+    sent = [x.to(dtype, copy=True) for x in uneven]
+    gathered, exchanged = [torch.empty_like(x) for x in sent], [torch.empty_like(sent[rank]) for _ in sent]
+    dist.all_gather(gathered, sent[rank])
+    assert [x.tolist() for x in gathered] == [[0], [3, 4, 5]]
+    dist.all_to_all(exchanged, sent, async_op=True).wait()
+    assert [x.tolist() for x in exchanged] == [[[0], [2]], [[1, 2, 3], [3, 4, 5]]][rank]
+    dist.broadcast(sent[1], src=1)
+    assert sent[1].tolist() == [3, 4, 5]
 
 stacked = torch.empty(2, 2, device="cuda")
 dist.all_gather_into_tensor(stacked, part)
@@ -35,6 +59,10 @@ torch.manual_seed(rank)
 first = FullyShardedDataParallel(nn.Linear(4, 2), device_id=rank, sync_module_states=True)
 dist.all_gather_into_tensor(stacked, first(mean).detach())
 assert torch.equal(*stacked)
+
+offloaded = FullyShardedDataParallel(nn.Linear(4, 2, bias=False), device_id=rank, cpu_offload=CPUOffload(True))
+offloaded(mine).sum().backward()
+assert next(offloaded.parameters()).grad.tolist() == [1, 2, 3, 4]
 
 second = fully_shard(nn.Linear(4, 2, device="cuda"), mesh=init_device_mesh("cuda", (2,)))
 second(mine).sum().backward()
