@@ -166,3 +166,16 @@ def test_the_block_size_normalises_the_dropout_mask():
 def test_a_fresh_process():
     """Registering the operators lasts for the process."""
     subprocess.run([sys.executable, "-m", "tests.upstream.fresh_process"], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_an_earlier_backward_pass_takes_a_view_of_the_lse(call):
+    """InternVL's attention with sinks passes it as (batch, seqlen, heads, 1)."""
+    q, k, v, out, dout, expected = call
+    lse = fa2.flash_attn_func(q, k, v, **OPTIONS, return_attn_probs=True)[1].transpose(1, 2)[..., None]
+
+    def backward(lse):
+        return fa2._flash_attn_backward(dout, q, k, v, out, lse, None, None, None, 0.0, **OPTIONS)
+
+    assert_close(list(backward(lse)[:3]), expected)
+    with pytest.raises(ValueError, match="softmax_lse has shape"):  # upstream would misread this copy
+        backward(lse.contiguous())

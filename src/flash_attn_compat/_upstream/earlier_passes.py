@@ -121,6 +121,7 @@ def _backward(function: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
     for name in "qkv":
         check_tensor(name, given[name])
     _pack_lse(given)
+    given["softmax_lse"] = _as_stored(given["softmax_lse"], given["q"])
     buffers = {f"d{x}": torch.empty_like(given[x]) if given[f"d{x}"] is None else given[f"d{x}"] for x in "qkv"}
     return *buffers.values(), function(**{"deterministic": False} | given | buffers)
 
@@ -136,3 +137,13 @@ def _pack_lse(given: dict[str, Any]) -> None:
     sequence, place = locate_tokens(cu_seqlens_q, len(given["q"]))
     place = place.clamp(max=lse.shape[2] - 1)  # which moves only the padding after the last sequence
     given["softmax_lse"] = lse[sequence, :, place].T.contiguous()
+
+
+def _as_stored(lse: Any, q: Tensor) -> Any:
+    """Upstream's kernel reads the memory and not the shape, so it takes a transposed view of its own log-sum-exp."""
+    if not isinstance(lse, Tensor) or lse.dim() != 4 or q.dim() != 4:
+        return lse
+    stored = lse.permute(sorted(range(4), key=lse.stride, reverse=True))
+    shape = [q.shape[0], q.shape[2], q.shape[1]]
+    is_view = stored.is_contiguous() and list(stored.squeeze().shape) == [size for size in shape if size != 1]
+    return stored.view(shape) if is_view else lse
