@@ -236,6 +236,7 @@ def test_the_gpu_and_its_memory(monkeypatch):
     torch.cuda.reset_peak_memory_stats()
     before, block = torch.cuda.memory_allocated(), torch.ones(2**26, dtype=torch.uint8, device="cuda")
     assert torch.cuda.memory_stats()["allocated_bytes.all.current"] > before + block.nbytes // 2
+    assert torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] > before + block.nbytes // 2
     assert torch.cuda.device_memory_used() > before + block.nbytes // 2
     del block
     assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
@@ -258,6 +259,7 @@ def test_streams_and_events():
     torch.cuda.synchronize()
     assert start.elapsed_time(end) >= 2 and isinstance(torch.cuda.current_stream(), torch.cuda.Stream)
     assert torch.accelerator.current_accelerator().type == "cuda"
+    assert (torch.get_device_module(), torch.get_device_module("cpu")) == (torch.cuda, torch.cpu)
     torch.Event(device="cuda", blocking=True).record(torch.Stream("cuda"))
     torch.accelerator.synchronize()
     with pytest.raises(RuntimeError, match="enable_timing"):
@@ -291,6 +293,9 @@ def test_autocast_follows_cudas_rules(autocast, dtype):
         (lambda half, full: half.norm(), torch.float32),
         (lambda half, full: F.interpolate(half[None, None], scale_factor=2, mode="bicubic"), torch.float32),
         (lambda half, full: torch.cat([half.bfloat16()] * 2), torch.bfloat16),
+        (lambda half, full: F.pad(half[None, None], (1,) * 6, mode="replicate"), torch.float16),
+        (lambda half, full: F.pad(half, (1, 1), mode="reflect"), torch.float16),
+        (lambda half, full: F.avg_pool3d(half[None, None], (1, 2, 2)), torch.float16),
     ],
 )
 def test_autocast_takes_the_mixed_dtypes_that_it_takes_on_cuda(compute, dtype):
@@ -468,6 +473,27 @@ def test_compiled_code_is_traced_for_the_real_device(break_graph):
     for _ in range(2):
         torch.testing.assert_close(compiled(q), cuda_only(q))
     assert counter.frame_count == 1
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_flex_attention_has_gradients(compiled):
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    # Each block of two queries has its diagonal block under the causal rule, and the last sees the first in full.
+    counts, indices = torch.tensor([[[1, 1, 1]]]).int(), torch.tensor([[[[0, 1, 2], [1, 0, 2], [2, 0, 1]]]]).int()
+    full = torch.tensor([[[0, 0, 1]]]).int(), torch.arange(3).int().repeat(1, 1, 3, 1)
+    blocks = BlockMask.from_kv_blocks(counts, indices, *full, BLOCK_SIZE=2, mask_mod=lambda b, h, i, j: i >= j)
+    visible = torch.ones(6, 6, dtype=torch.bool).tril()
+    if compiled:  # as on CUDA, only compiled code leaves out the blocks that are not listed
+        visible[2:4, :2] = visible[4:, 2:4] = False
+    q, k, v = (torch.randn(2, heads, 6, 16, device="cuda", requires_grad=True) for heads in (4, 2, 2))
+    bias = torch.randn(6, device="cuda")
+
+    attend = torch.compile(flex_attention, fullgraph=True) if compiled else flex_attention
+    got = attend(q, k, v, lambda score, b, h, i, j: score + bias[j], blocks, enable_gqa=True)
+    expected = F.scaled_dot_product_attention(q, k, v, bias.where(visible, -torch.inf), enable_gqa=True)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), (q, k, v))) for y in (got, expected)))
 
 
 def test_torchscript():

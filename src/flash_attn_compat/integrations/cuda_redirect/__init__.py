@@ -14,7 +14,7 @@ from types import ModuleType
 from ..after_import import after_import
 
 _PREFERENCE = ("npu", "xpu", "mps", "cpu")
-_PARTS = ("placement", "runtime", "precision", "operators", "kernels", "distributed", "private")
+_PARTS = ("placement", "runtime", "precision", "operators", "kernels", "distributed", "batch_norm", "private")
 
 _target: str | None = None
 

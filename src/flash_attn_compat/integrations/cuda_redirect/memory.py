@@ -40,3 +40,10 @@ class Memory:
         values = {"current": self.allocated(device), "peak": self.peak}
         kinds = "active", "allocated", "requested", "reserved"
         return defaultdict(int, {f"{kind}_bytes.all.{key}": values[key] for kind in kinds for key in values})
+
+    def nested_stats(self, device: Any = None) -> dict[str, Any]:
+        nested: dict[str, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(int)))
+        for name, value in self.stats(device).items():
+            kind, pool, key = name.split(".")
+            nested[kind][pool][key] = value
+        return nested

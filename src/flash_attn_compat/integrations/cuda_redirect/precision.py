@@ -24,6 +24,8 @@ _IN_AUTOCAST_DTYPE = "addmv addr einsum gru_cell linalg_multi_dot lstm_cell mv r
 _IN_WIDEST_DTYPE = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add tensordot vdot"
 # Only the CPU's autocast handles these, and it refuses bf16 in an fp16 region, or fp16 in a bf16 one.
 _LEFT_ALONE = "cat stack"
+# The CPU's autocast runs these in fp32, and CUDA's keeps their dtype.
+_LEFT_ALONE += " avg_pool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d"
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
 

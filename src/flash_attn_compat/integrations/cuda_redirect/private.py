@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..after_import import after_import
 from .callers import Function, for_all, for_program, is_program, nothing, wrap
+from .flex import unfused_in_training
 from .gpu import GPU, converting
 from .placement import FACTORIES
 
@@ -48,7 +49,8 @@ def patch() -> None:
     # These only manage the allocator.
     for name in "_record_memory_history", "_set_allocator_settings":
         for_program(torch.cuda.memory, name, nothing)
-    vars(torch._C).setdefault("_cuda_clearCublasWorkspaces", nothing)
+    for name in "_cuda_clearCublasWorkspaces", "_cuda_emptyCache", "_host_emptyCache":
+        vars(torch._C).setdefault(name, nothing)
     # An optimizer that is to be captured in a graph computes its step size on the device, which any device can do.
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.optim."):
@@ -70,6 +72,15 @@ def patch() -> None:
     # FSDP refuses to broadcast a module that is on the CPU, which gloo can do.
     check = "_check_module_states_for_sync_module_states"
     after_import("torch.distributed.fsdp._init_utils", lambda module: for_all(module, check, nothing))
+    if GPU.real.type == "cpu":
+        # These refuse what batch_norm.py and flex.py provide.
+        for_all(torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", nothing)
+        after_import("torch.nn.attention.flex_attention", _allow_flex_gradients)
+        wrap(torch._TorchCompileInductorWrapper, "__call__", unfused_in_training)
+
+
+def _allow_flex_gradients(flex: Any) -> None:
+    wrap(flex, "_validate_device", lambda real: lambda q, k, v: None if q.is_cpu else real(q, k, v))
 
 
 def _with_the_real_device(real: Function) -> Function:

@@ -55,6 +55,7 @@ def patch() -> None:
             L2_cache_size=40 * 2**20, regs_per_multiprocessor=2**16, shared_memory_per_block=48 * 2**10,
             shared_memory_per_block_optin=163 * 2**10, shared_memory_per_multiprocessor=164 * 2**10,
             uuid=UUID(int=GPU.index(device)), gcnArchName=_name(), is_multi_gpu_board=0,
+            max_threads_per_block=1024,
         )  # fmt: skip
 
     def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
@@ -78,6 +79,7 @@ def patch() -> None:
         "memory_allocated memory_reserved memory_cached device_memory_used": memory.allocated,
         "max_memory_allocated max_memory_reserved max_memory_cached": memory.most_allocated,
         "memory_stats": memory.stats,
+        "memory_stats_as_nested_dict": memory.nested_stats,
         "current_stream default_stream": always(stream),
         "empty_cache": getattr(GPU.module, "empty_cache", nothing),
     }
@@ -125,6 +127,8 @@ def patch() -> None:
     show(torch, {"Stream": Stream, "Event": stand_in(Event, lambda device=None, **options: Event(**options))})
     if on_cpu:
         show(torch.cuda, {"default_generators": defaultdict(always(torch.default_generator))})
+    device_module = torch.get_device_module
+    for_program(torch, "get_device_module", lambda device=None: device_module("cuda" if device is None else device))
     show(torch.version, {"cuda": "12.8"})
     for name in "is_built", "is_flash_attention_available":
         for_program(torch.backends.cuda, name, always(True))

@@ -1,4 +1,4 @@
-"""What programs ask of NCCL and gloo alone would refuse, and FSDP."""
+"""What programs ask of NCCL and gloo alone would refuse, FSDP, and SyncBatchNorm."""
 
 import torch
 import torch.distributed as dist
@@ -67,4 +67,15 @@ assert next(offloaded.parameters()).grad.tolist() == [1, 2, 3, 4]
 second = fully_shard(nn.Linear(4, 2, device="cuda"), mesh=init_device_mesh("cuda", (2,)))
 second(mine).sum().backward()
 assert second.weight.is_cuda and second.weight.grad.full_tensor().tolist() == [[1, 2, 3, 4]] * 2
+
+batch, weights = torch.arange(30.0).view(5, 2, 3).sin().requires_grad_(), torch.arange(30.0).view(5, 2, 3).cos()
+whole, rows = nn.BatchNorm1d(2), slice(2) if rank == 0 else slice(2, 5)
+synced = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm(2).cuda(), device_ids=[rank])
+local = batch.detach()[rows].requires_grad_()
+got, expected = synced(local), whole(batch)
+(got * weights[rows]).sum().backward()
+(expected * weights).sum().backward()
+torch.testing.assert_close((got, local.grad), (expected[rows], batch.grad[rows]))
+torch.testing.assert_close(2 * synced.module.weight.grad, whole.weight.grad)
+torch.testing.assert_close(synced.module.state_dict(), whole.state_dict())
 dist.destroy_process_group()
