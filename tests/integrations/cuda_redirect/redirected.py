@@ -63,7 +63,7 @@ def test_pytorch_and_the_router_see_the_truth():
     question = "q.is_cuda, q.device.type, torch.cuda.is_available(), torch.cuda.device_count(), torch.version.cuda"
     for module in "transformers.trainer", "torchtune", "torch.distributed.run":
         assert as_seen_by(module, question, q=q) == (True, "cuda", True, 1, "12.8")
-    for module in "torch.optim.adam", "flash_attn_compat.core":
+    for module in "torch.optim.adam", "flash_attn_compat.core", "deepspeed.ops.op_builder.fp_quantizer":
         assert as_seen_by(module, question, q=q)[:4] == (False, "cpu", False, 0)
     assert explain(flash_attn_func, q, q, q).backend in ("cpu", "torch")
     assert not torch.overrides.has_torch_function((q,))  # which would turn off PyTorch's fast paths
@@ -437,6 +437,20 @@ def test_a_choice_of_cudas_attention_kernels():
     for choice in sdpa_kernel(SDPBackend.CUDNN_ATTENTION), torch.backends.cuda.sdp_kernel(False, False, True):
         with choice:
             torch.testing.assert_close(F.scaled_dot_product_attention(q, q, q), expected)
+
+
+def test_deepspeed_is_given_pytorchs_adam(tmp_path, monkeypatch):
+    folder = tmp_path / "deepspeed" / "runtime"
+    folder.mkdir(parents=True)
+    for package in folder, folder.parent:
+        (package / "__init__.py").touch()
+    (folder / "config.py").write_text("def get_optimizer_params(c): return c.get('optimizer', {}).get('params')")
+    monkeypatch.syspath_prepend(tmp_path)
+    from deepspeed.runtime.config import get_optimizer_params
+
+    assert get_optimizer_params({"optimizer": {"type": "AdamW", "params": {"lr": 1}}}) == {"lr": 1, "torch_adam": True}
+    assert get_optimizer_params({"optimizer": {"type": "SGD", "params": {"lr": 1}}}) == {"lr": 1}
+    assert get_optimizer_params({}) is None
 
 
 def test_what_cannot_be_redirected_says_so():

@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 _TOLD_THE_TRUTH = (
     "torch.", "flash_attn_compat.", "bitsandbytes.", "functorch.", "intel_extension_for_pytorch.", "kernels.",
     "safetensors.", "tilelang.", "torch_npu.", "torchao.", "torchaudio.", "torchvision.", "triton.", "xformers.",
-    "transformers.generation.continuous_batching.", "transformers.integrations.moe.",
+    "deepspeed.ops.op_builder.", "transformers.generation.continuous_batching.", "transformers.integrations.moe.",
 )  # fmt: skip
 _PROGRAMS_TOO = ("torch.distributed.run", "triton.testing")  # one counts the GPUs, the other times with CUDA events
 _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")

@@ -2,18 +2,20 @@
 
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..after_import import after_import
-from .callers import Function, for_program, nothing, wrap
+from .callers import Function, for_program, nothing, program_asks, wrap
 from .gpu import GPU, converting
 from .private import finished_work, is_coalescing
 
 _BACKENDS = {"npu": "hccl", "xpu": "xccl"}  # and gloo for the rest
 _SENT_AS = {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.uint8, torch.int16: torch.float16}
+_asked_for: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # the backend that the program named for each group
 
 
 class ProcessGroupNCCL:
@@ -29,11 +31,13 @@ class ProcessGroupNCCL:
 def patch() -> None:
     if not dist.is_available():
         return
-    backend, bound = converting(_backend, "backend", 0), converting(_bound_device, "device_id")
+    backend, group_backend = (converting(_backend, "backend", position) for position in (0, 2))
+    bound = converting(_bound_device, "device_id")
     options = converting(lambda given: None if isinstance(given, ProcessGroupNCCL.Options) else given, "pg_options")
     for owner in dist, dist.distributed_c10d:
-        wrap(owner, "init_process_group", lambda real: backend(bound(options(real))))
-        wrap(owner, "new_group", lambda real: converting(_backend, "backend", 2)(bound(options(real))))
+        wrap(owner, "init_process_group", lambda real: _noting_backend(backend(bound(options(real))), 0))
+        wrap(owner, "new_group", lambda real: _noting_backend(group_backend(bound(options(real))), 2))
+        wrap(owner, "get_backend", _as_asked)
         wrap(owner, "barrier", converting(_indices, "device_ids", 2))
         for_program(owner, "is_nccl_available", lambda: True)
     if not hasattr(dist, "ProcessGroupNCCL"):
@@ -62,6 +66,29 @@ def _backend(name: Any) -> Any:
     if not isinstance(name, str) or "nccl" not in name.lower():
         return name
     return f"cpu:gloo,{GPU.real.type}:{own}" if (own := _BACKENDS.get(GPU.real.type)) else "gloo"
+
+
+def _noting_backend(real: Function, position: int) -> Function:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        name = args[position] if position < len(args) else kwargs.get("backend")
+        result = real(*args, **kwargs)
+        group = dist.group.WORLD if result is None else result
+        if name and isinstance(group, dist.ProcessGroup):  # a rank outside the group gets a number
+            _asked_for[group] = name.lower()
+        return result
+
+    return create
+
+
+def _as_asked(real: Function) -> Function:
+    """A program that finds gloo beside CUDA tensors refuses to go on, or takes a path that it never takes on a GPU."""
+
+    def get_backend(group: Any = None) -> Any:
+        backend, world = real(group), dist.group.WORLD
+        asked = _asked_for.get(group or world, _asked_for.get(world, "nccl"))
+        return asked if "nccl" in asked and program_asks() else backend
+
+    return get_backend
 
 
 def _bound_device(device: Any) -> Any:

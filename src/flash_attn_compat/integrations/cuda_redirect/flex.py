@@ -19,7 +19,7 @@ def unfused_in_training(real: Function) -> Function:
     def compile_graph(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
         calls = [node for module in modules for node in module.graph.nodes if _is_flex_attention(node)]
-        if not any(node.meta["example_value"][0].requires_grad for node in calls):
+        if not any(map(_needs_gradient, calls)):
             return real(self, graph, *args, **kwargs)
         for node in calls:
             node.target = _within_blocks
@@ -32,6 +32,12 @@ def unfused_in_training(real: Function) -> Function:
 
 def _is_flex_attention(node: Any) -> bool:
     return node.op == "call_function" and node.target is getattr(torch.ops.higher_order, "flex_attention", None)
+
+
+def _needs_gradient(call: Any) -> bool:
+    """The output also knows of the tensors that `score_mod` captures, but older releases never mark it."""
+    inputs = (x.meta["example_value"] for x in call.args[:3])
+    return any(x.requires_grad for x in (*inputs, call.meta["example_value"][0]))
 
 
 def _within_blocks(

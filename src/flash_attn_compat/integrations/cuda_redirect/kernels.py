@@ -27,6 +27,17 @@ def patch() -> None:
     after_import("torch.utils.cpp_extension", _refuse_extensions)
     # transformers fetches the Hub's compiled kernels for the device that it is shown.
     after_import("kernels", lambda kernels: wrap(kernels, "kernelize", converting(GPU.kind, "device")))
+    after_import("deepspeed.runtime.config", lambda config: wrap(config, "get_optimizer_params", _with_pytorchs_adam))
+
+
+def _with_pytorchs_adam(real: Function) -> Function:
+    """DeepSpeed compiles its own Adam for CUDA, unless its configuration asks for PyTorch's."""
+
+    def get_optimizer_params(param_dict: dict[str, Any]) -> Any:
+        params, kind = real(param_dict), str(param_dict.get("optimizer", {}).get("type"))
+        return {**(params or {}), "torch_adam": True} if kind.lower() in ("adam", "adamw") else params
+
+    return get_optimizer_params
 
 
 def _refusing_cuda_sources(real: Function) -> Function:

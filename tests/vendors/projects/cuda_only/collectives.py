@@ -10,6 +10,8 @@ dist.init_process_group("cpu:gloo,cuda:nccl")
 options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
 options.config.max_ctas = 4
 rank, group = dist.get_rank(), dist.new_group([0, 1], backend="nccl", pg_options=options)
+backends = [dist.get_backend(x) for x in (None, group, dist.new_group(), dist.new_group(backend="gloo"))]
+assert backends == ["cpu:gloo,cuda:nccl", dist.Backend.NCCL, "cpu:gloo,cuda:nccl", "gloo"]
 torch.cuda.set_device(rank)
 mine = torch.arange(4.0, device="cuda") + 2 * rank
 
