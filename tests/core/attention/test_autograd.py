@@ -140,6 +140,16 @@ def test_gradcheck_through_the_lse():
     assert torch.autograd.gradcheck(fn, [torch.randn(x, dtype=torch.float64, requires_grad=True) for x in shapes])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+@pytest.mark.parametrize(("dlse", "size"), [(1e5, 0.1), (1.0, 1.0), (2e-8, 1e4)])
+def test_the_gradient_of_the_lse_need_not_fit_fp16(dlse, size, backend):
+    q, k = (torch.randn(1, 9, 2, 4) / size).half().requires_grad_(), (torch.randn(1, 9, 2, 4) * size).half()
+    (dlse * fa3.flash_attn_func(q, k, k, return_attn_probs=True, backend=backend)[1].sum()).backward()
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / 2).softmax(-1)
+    want = dlse * torch.einsum("bhqk,bkhd->bqhd", weights, k.double()) / 2
+    assert (q.grad - want).abs().max() < 2e-3 * want.abs().max()
+
+
 def test_an_empty_row_gets_zero_gradients_even_through_its_lse():
     k, q, _ = (x[:, :, :2].requires_grad_() for x in dense(5))  # the first of six queries sees none of five keys
     out, lse = fa3.flash_attn_func(q, k, k, causal=True, return_attn_probs=True)

@@ -96,10 +96,13 @@ class Attention(Op[Request, Facts, Result]):
 
     def _through_lse(self, request: Request, out: Tensor, lse: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
         """The scores' gradient here is p * dlse. Any backward kernel gives that when v = 0 and out . dout = -dlse."""
+        product = rearrange(-dlse, "... head q -> ... q head 1")
+        # dlse may lie outside the range of fp16, as under loss scaling, so the two factors share its exponent.
+        power = (product.abs().log2() / 2).round().clamp(-14, 15).exp2() if out.dtype == torch.float16 else 1
         unit = torch.zeros_like(out)
         unit[..., 0] = 1
-        opposite = unit * rearrange(-dlse, "... head q -> ... q head 1").to(out.dtype)
-        return self.backward_pass(Saved(opposite, lse, unit), request._replace(v=torch.zeros_like(request.v)))[:2]
+        saved = Saved(out=unit * (product / power).to(out.dtype), lse=lse, dout=(unit * power).to(out.dtype))
+        return self.backward_pass(saved, request._replace(v=torch.zeros_like(request.v)))[:2]
 
     def run_backward(self, kernel: Any, saved: Saved, request: Request) -> tuple[Tensor, ...]:
         if blockers := without_gradient(request):
