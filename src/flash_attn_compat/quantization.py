@@ -36,8 +36,8 @@ def quantize_kv(
     if storage == torch.int32 and x.shape[-1] % 8:
         raise ValueError(f"x has head_dim {x.shape[-1]}; int4 needs a multiple of 8")
     # In pieces along the longest token axis, since the fp32 temporaries of a whole cache are several times its size.
-    along = max(range(-x.dim(), -2), key=x.size)
-    count = _PIECES if x.numel() > _SMALL else 1
+    in_pieces = not torch.compiler.is_compiling() and x.numel() > _SMALL
+    along, count = (max(range(-x.dim(), -2), key=x.size), _PIECES) if in_pieces else (-3, 1)
     pieces = x.detach().tensor_split(count, along)
     if scale is None:
         shared = [axis for axis in range(-x.dim(), 0) if max(axis, -3) in _SHARED_AXES[granularity]]
@@ -47,8 +47,7 @@ def quantize_kv(
         for target, piece in zip(targets, pieces, strict=True):
             target.copy_(target.maximum(largest_magnitude(piece, shared)))
         scale = fit_scale(largest, storage)
-    check_readable("scale", scale)
-    check_scale("scale", scale, x.shape)
+    _check_scale(scale, x, x.shape)
     scales = scale.expand(*x.shape[:-1], -1 if scale.dim() else 1).tensor_split(count, along)
     stored = x.new_empty(*x.shape[:-1], x.shape[-1] // (8 if storage == torch.int32 else 1), dtype=storage)
     for target, piece, piece_scale in zip(stored.tensor_split(count, along), pieces, scales, strict=True):
@@ -60,8 +59,14 @@ def dequantize_kv(stored: Tensor, scale: Tensor, dtype: torch.dtype = torch.floa
     """The values that a quantised cache stands for: stored * scale."""
     check_readable("stored", stored)
     check_dtype("stored", stored, QUANTIZED)
-    check_readable("scale", scale)
-    check_scale("scale", scale, unpacked_shape(stored))
+    _check_scale(scale, stored, unpacked_shape(stored))
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
     return decode(stored, scale, dtype)
+
+
+def _check_scale(scale: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
+    check_readable("scale", scale)
+    check_scale("scale", scale, shape)
+    if scale.device != values.device and not (scale.is_cpu and scale.dim() == 0):
+        raise ValueError(f"scale is on {scale.device}; it must be on the device of the values, {values.device}")

@@ -39,7 +39,9 @@ def check_shape(name: str, tensor: Any, **axes: int | tuple[int, ...] | None) ->
 
 
 def _allows(sizes: int | tuple[int, ...] | None, size: int) -> bool:
-    return sizes is None or (size in sizes if isinstance(sizes, tuple) else size == sizes)
+    if not isinstance(sizes, tuple):
+        return sizes is None or size == sizes
+    return any(size == one for one in sizes)  # torch.compile's `in` never finds a constant among symbolic sizes
 
 
 def _either(sizes: int | tuple[int, ...]) -> str:
@@ -49,7 +51,7 @@ def _either(sizes: int | tuple[int, ...]) -> str:
 def check_scale(name: str, scale: Any, shape: Sequence[int]) -> None:
     check_dtype(name, scale, FLOATS)
     omitted = len(shape) - len(scale.shape)  # leading axes
-    if omitted < 0 or any(n not in (1, full) for n, full in zip(scale.shape, shape[omitted:], strict=True)):
+    if omitted < 0 or any(n != 1 and n != full for n, full in zip(scale.shape, shape[omitted:], strict=True)):
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; it must broadcast to {tuple(shape)}")
 
 
@@ -61,16 +63,30 @@ def check_range(name: str, value: int, low: int, high: int) -> None:
 def number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
+    if type(value) is int:
+        return float(value)
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which it cannot get; it must be a constant")
-    if not hasattr(value, "__float__") or prod(getattr(value, "shape", ())) != 1:
+    _check_single(name, value, "a number")
+    if not hasattr(value, "__float__"):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if type(value) is not bool and isinstance(value, Tensor):
+        _check_single(name, value, "True or False")
+    return bool(value)
+
+
+def _check_single(name: str, value: Any, wanted: str) -> None:
+    if prod(getattr(value, "shape", ())) != 1:
+        raise TypeError(f"{name} has shape {tuple(value.shape)}; it must be {wanted}")
+
+
 def integer(name: str, value: Any) -> int:
     if isinstance(value, (int, torch.SymInt)):
-        return value  # type: ignore[return-value]
+        return int(value) if type(value) is bool else value  # type: ignore[return-value]
     exact = number(name, value)
     if not exact.is_integer():
         raise ValueError(f"{name} is {value!r}; it must be a whole number")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat import fa3
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "vanilla"])
 
@@ -51,6 +52,9 @@ DENSE = {
     "softcap is -1.0": {"softcap": -1.0},
     "softcap is 1e+60": {"softcap": 1e60},
     "dropout_p is 1.0": {"dropout_p": 1.0},
+    "dropout_p has shape (2, 6); it must be a number": {"dropout_p": zeros(2, 6)},
+    "softcap has shape (4,); it must be a number": {"softcap": zeros(4)},
+    "causal has shape (5, 6); it must be True or False": {"causal": zeros(5, 6, dtype=torch.bool)},
     "dropout_p is -0.1": {"dropout_p": -0.1},
     "alibi_slopes has shape (2,); it must be (heads = 4)": {"alibi_slopes": zeros(2)},
     "alibi_slopes has shape (3, 4)": {"alibi_slopes": zeros(3, 4)},
@@ -104,6 +108,8 @@ CACHE = {
     "cache_seqlens is 1099511627776": {"cache_seqlens": 2**40},
     "cache_seqlens has shape (3,)": {"cache_seqlens": ints(1, 2, 3)},
     "cache_seqlens is None": {"cache_seqlens": None},
+    "cache_seqlens is 'one'; it must be a number": {"cache_seqlens": ["one", 2]},
+    "q has shape ()": {"q": zeros(), "cache_seqlens": 1},
     "cache_batch_idx[1] = 3; it must be from 0 to 2": {"cache_batch_idx": ints(0, 3)},
     "cache_batch_idx[0] = -1": {"cache_batch_idx": ints(-1, 0)},
     "cache_leftpad[0] = 2; it must be from 0 to 1": {"cache_leftpad": ints(2, 0)},
@@ -151,6 +157,12 @@ def test_a_refused_append_leaves_the_cache_as_it_was(message, backend):
     assert all(torch.equal(arguments[name], cache) for name, cache in before.items())
 
 
+def test_a_bool_counts_as_a_whole_number(backend):
+    q = torch.randn(1, 5, 2, 8)
+    got, want = (fa.flash_attn_func(q, q, q, window_size=sides, backend=backend) for sides in [(True, False), (1, 0)])
+    assert torch.equal(got, want)
+
+
 def test_packed_forms(backend):
     with raises("qkv has shape (2, 5, 2, 4, 8); it must be (batch, seqlen, 3, heads, head_dim)"):
         fa.flash_attn_qkvpacked_func(zeros(2, 5, 2, 4, 8), backend=backend)
@@ -158,6 +170,14 @@ def test_packed_forms(backend):
         fa.flash_attn_varlen_kvpacked_func(
             zeros(5, 4, 8), zeros(5, 4, 8), ints(0, 5), ints(0, 5), 5, 5, backend=backend
         )
+
+
+@pytest.mark.parametrize("offsets", [[0, 4, 9], torch.tensor(9), ints()], ids=str)
+@pytest.mark.parametrize("option", [{"cache_seqlens": 6}, {"q_descale": zeros()}], ids=str)
+def test_offsets_that_are_needed_for_the_batch_size(offsets, option, backend):
+    cache = zeros(2, 6, 2, 8)
+    with raises("cu_seqlens_q "):
+        fa3.flash_attn_with_kvcache(zeros(9, 4, 8), cache, cache, cu_seqlens_q=offsets, **option, backend=backend)
 
 
 def test_gradients_through_a_paged_cache(backend):

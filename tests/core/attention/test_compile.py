@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_compat as fa
+from flash_attn_compat import cute, fa3, flash_attn_triton
 from tests.support.training_calls import CALLS, dense, observe, packed
 
 
@@ -37,6 +38,28 @@ def test_compile(name):
     # Dynamo would trace each call twice: once more on finding that an operator takes its floats as constants.
     with torch._dynamo.config.patch(specialize_float=True):
         check_one_graph_serves_every_length(CALLS[name], "aot_eager")
+
+
+def test_options_may_be_symbolic_integers():
+    q, options = torch.randn(2, 5, 3, 8), {"dropout_p": 0, "causal": 1, "softcap": 30}
+    compiled = torch.compile(fa.flash_attn_func, fullgraph=True, dynamic=True, backend="eager")
+    assert_close(compiled(q, q, q, **options), fa.flash_attn_func(q, q, q, **options))
+
+
+WITH_A_PARAMETER = {
+    "descale": lambda q, p: fa3.flash_attn_func(q, q, q, k_descale=p),
+    "learnable sink": lambda q, p: cute.flash_attn_func(q, q, q, learnable_sink=p)[0],
+    "bias": lambda q, p: flash_attn_triton.flash_attn_func(q, q, q, p[None, :, None, None] * q[:, None, None, :, 0, 0]),
+    "calibrated scale": lambda q, p: fa.dequantize_kv(*fa.quantize_kv(q, scale=p[:, None])),
+    "fitted scale": lambda q, p: fa.dequantize_kv(*fa.quantize_kv(q * p[:, None])),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_PARAMETER)
+@torch.no_grad()
+def test_the_constant_size_of_a_parameter_matches_a_symbolic_one(name):
+    q, parameter, fn = torch.randn(2, 5, 3, 8), torch.nn.Parameter(torch.rand(3)), WITH_A_PARAMETER[name]
+    assert_close(torch.compile(fn, fullgraph=True, dynamic=True, backend="eager")(q, parameter), fn(q, parameter))
 
 
 @pytest.mark.parametrize("name", ["varlen", "kvcache"])

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..checks import FLOATS, MAX_SEQLEN, check_tensor, integer, number
+from ..checks import FLOATS, MAX_SEQLEN, check_tensor, flag, integer, number
 from ..dispatch.router import current_pin
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .dropout import draw_seed
-from .request import Request
+from .request import Request, batch_size
 
 Window = tuple[int | None, int | None] | list[int] | Tensor | None
 BlockSize = int | tuple[int, int] | list[int] | None
@@ -50,8 +50,8 @@ def make_request(
         elif k.dtype in FLOATS[:3]:  # a cache is never cast: the other inputs take its dtype instead
             dtype = k.dtype
         q, qv = autocast_to(dtype, "q", q), autocast_to(dtype, "qv", qv)
-    if dropout_p:
-        fields["dropout_p"] = number("dropout_p", dropout_p)
+    if dropout_p is not None and (dropout_p := number("dropout_p", dropout_p)):
+        fields["dropout_p"] = dropout_p
         if "seed" not in fields:
             fields["seed"] = draw_seed(q.device)
     if block_size is not None:
@@ -64,9 +64,9 @@ def make_request(
         qv,
         softmax_scale=_default_scale(q, qv) if softmax_scale is None else number("softmax_scale", softmax_scale),
         window_left=left,
-        window_right=0 if causal else right,
+        window_right=0 if flag("causal", causal) else right,
         attention_chunk=integer("attention_chunk", attention_chunk),
-        softcap=number("softcap", softcap) if softcap else 0.0,
+        softcap=0.0 if softcap is None else number("softcap", softcap),
         max_seqlen_q=_max_seqlen("max_seqlen_q", max_seqlen_q),
         max_seqlen_k=_max_seqlen("max_seqlen_k", max_seqlen_k),
         num_splits=integer("num_splits", num_splits),
@@ -87,6 +87,18 @@ def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ..
     if hasattr(packed, "device_mesh"):  # torch 2.6 cannot unbind a DTensor
         return tuple(part.squeeze(-3) for part in packed.split(1, -3))
     return packed.unbind(-3)
+
+
+def checked_batch_size(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    """For a signature that needs the batch size before the request is checked."""
+    check_tensor("q", q)
+    if cu_seqlens_q is not None:
+        check_tensor("cu_seqlens_q", cu_seqlens_q)
+        if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] < 1:
+            raise ValueError(f"cu_seqlens_q has shape {tuple(cu_seqlens_q.shape)}; it must be (batch + 1,)")
+    elif not q.dim():
+        raise ValueError("q has shape (); it must be (batch, seqlen, heads, head_dim)")
+    return batch_size(q, cu_seqlens_q)
 
 
 def _default_scale(q: Tensor, qv: Any) -> float:

@@ -8,11 +8,12 @@ from torch import Tensor
 from ..checks import FLOATS, check_device, check_scale, check_tensor, integer
 from ..dispatch.fields import replaced
 from ..dispatch.tensors import check_readable
+from .arguments import checked_batch_size
 from .kv_cache import attend_with_cache
 from .new_tokens import NewTokens
 from .op import ATTENTION
 from .outputs import check_output
-from .request import Request, batch_size
+from .request import Request
 
 _FP8 = torch.float8_e4m3fn
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
@@ -75,7 +76,7 @@ def _unit_scale(stored: Tensor) -> Tensor | None:
 def _descale(request: Request, descales: Descales) -> Request:
     if request.k.dim() < 3 or request.q.dim() < 3:
         return request  # the core's checks reject these, and say why
-    shape = (batch_size(request.q, request.cu_seqlens_q), request.k.shape[-2])
+    shape = (checked_batch_size(request.q, request.cu_seqlens_q), request.k.shape[-2])
     full = []
     for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
         if descale is not None:

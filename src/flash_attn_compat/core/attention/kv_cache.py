@@ -20,10 +20,11 @@ from ..dispatch.tensors import (
     runs_eagerly,
     without_autocast,
 )
+from .arguments import checked_batch_size
 from .cache_write import appended, check_caches
 from .new_tokens import NewTokens, check_shapes, check_values, lengths_after
 from .op import ATTENTION, sharding_of
-from .request import Request, Result, batch_size
+from .request import Request, Result
 from .transfers import downloaded, has_host_copy, on_host, remember, upload
 
 _WRITTEN = ("k", "v", "k_scale", "v_scale")
@@ -33,17 +34,15 @@ def cache_lengths(cache_seqlens: Any, q: Tensor, cu_seqlens_q: Tensor | None = N
     """`cache_seqlens` as one length for each sequence."""
     if cache_seqlens is None or (isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim):
         return cache_seqlens
-    check_tensor("q", q)
-    batch = batch_size(q, cu_seqlens_q)
+    batch = checked_batch_size(q, cu_seqlens_q)
     if isinstance(cache_seqlens, Tensor):
         check_readable("cache_seqlens", cache_seqlens)
         return cache_seqlens.expand(batch)
     keeps_copy = not q.is_cpu and runs_eagerly((q,))  # so that a backend need not download what the host already has
     if isinstance(cache_seqlens, (list, tuple)):
-        if not keeps_copy:
-            return torch.tensor(cache_seqlens, device=q.device)
-        values = torch.tensor(cache_seqlens, device="cpu")
-        return remember(upload(values, q.device), values)
+        listed = [integer("cache_seqlens", length) for length in cache_seqlens]
+        values = torch.tensor(listed, dtype=torch.int64, device="cpu" if keeps_copy else q.device)
+        return remember(upload(values, q.device), values) if keeps_copy else values
     length = integer("cache_seqlens", cache_seqlens)
     if not 0 <= length <= MAX_SEQLEN:
         raise ValueError(f"cache_seqlens is {length}; it must be from 0 to {MAX_SEQLEN}")
