@@ -61,6 +61,7 @@ FAULTS = {
     "a backend that declines": lambda call: call.update(softcap=2.0, backend="torch"),
     "freed values": lambda call: call["v"].untyped_storage().resize_(0),
     "an expanded cache": expanded_v_cache,
+    "one tensor as both caches": lambda call: call.update(v_cache=call["k_cache"]),
     "a cache from inference mode": frozen("v_cache"),
     "failed verification": not_finite,
 }
@@ -116,6 +117,16 @@ def test_new_tokens_may_be_a_view_of_a_cache(name, source):
     aliased[name], plain[name] = aliased[source][:, 3:6], plain[source][:, 3:6].clone()
     got, want = (fa.flash_attn_with_kvcache(**call, cache_seqlens=4) for call in (aliased, plain))
     assert_close((got, contents(aliased)), (want, contents(plain)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch", "vanilla"])
+def test_the_values_may_be_the_first_channels_of_the_keys(backend):
+    q, k, cache = torch.randn(2, 3, 4, 16), torch.randn(2, 3, 1, 16), torch.zeros(2, 12, 1, 16)
+    v, options = k[..., :8].clone(), {"cache_seqlens": 0, "backend": backend}
+    with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
+        fa.flash_attn_with_kvcache(q, cache, cache[..., :8], k, -v, **options)
+    assert not cache.any()
+    assert_close(fa.flash_attn_with_kvcache(q, cache, cache[..., :8], k, v, **options), fa.flash_attn_func(q, k, v))
 
 
 def test_per_token_scales_need_memory_of_their_own():

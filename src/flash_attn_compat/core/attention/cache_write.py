@@ -30,6 +30,17 @@ def check_caches(request: Request) -> None:
                 raise ValueError("k_scale overlaps v_scale; an append writes per-token scales, so each needs its own")
 
 
+def check_shared_channels(request: Request, new: NewTokens) -> None:
+    """Latent attention keeps v in the first channels of k's cache. Otherwise, v would overwrite the new keys."""
+    if not request.q.is_cpu or request.k.data_ptr() != request.v.data_ptr() or not request.k.numel():
+        return
+    shared = min(request.head_dim, request.head_dim_v)
+    count = None if new.cu_seqlens_k_new is None else int(new.cu_seqlens_k_new[-1])
+    k, v = new.k_new[:count, ..., :shared], new.v_new[:count, ..., :shared]
+    if new.rotary_cos is not None or not torch.allclose(k, v, rtol=0, atol=0, equal_nan=True):
+        raise ValueError("v_cache overlaps k_cache, so v would overwrite the new keys; each needs memory of its own")
+
+
 def written_tensors(request: Request) -> list[Tensor]:
     """The caches, and those scales that new tokens set."""
     scales = _own_scales(request.k, request.k_scale), _own_scales(request.v, request.v_scale)

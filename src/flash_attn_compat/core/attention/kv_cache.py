@@ -21,7 +21,7 @@ from ..dispatch.tensors import (
     without_autocast,
 )
 from .arguments import checked_batch_size
-from .cache_write import appended, check_caches
+from .cache_write import appended, check_caches, check_shared_channels
 from .new_tokens import NewTokens, check_shapes, check_values, lengths_after
 from .op import ATTENTION, sharding_of
 from .request import Request, Result
@@ -103,6 +103,7 @@ def _check(request: Request, new: NewTokens) -> Plan:
         check_memory(request.label(field), x)
     check_shapes(request, new)
     check_caches(request)
+    check_shared_channels(request, new)
     return plan
 
 
