@@ -73,6 +73,26 @@ def test_the_bias(bias_shape, causal):
     assert_same(actual, torch.einsum("bhqk,bkhd->bqhd", weights, kv[:, :, 1]), inputs)
 
 
+@pytest.mark.parametrize("scale", [0.3, 0.0, -0.3])
+@pytest.mark.parametrize("seqlen_k", [2, 4, 6])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_causal_call_takes_any_scale_and_lengths(biased, seqlen_k, scale):
+    inputs = q, k, v = leaves((1, 4, 2, 8), (1, seqlen_k, 2, 8), (1, seqlen_k, 2, 8))
+    scores = (scale * torch.einsum("bqhd,bkhd->bhqk", q, k)).masked_fill(~from_the_start(q[0], k[0], True), -torch.inf)
+    actual = flash_attn_triton.flash_attn_func(q, k, v, q.new_zeros(1, 1, 1, seqlen_k) if biased else None, True, scale)
+    assert_same(actual, torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v), inputs)
+
+
+def test_a_call_with_a_bias_is_cast_and_checked_like_one_without():
+    q, bias = torch.randn(1, 4, 2, 8), torch.zeros(1, 1, 1, 4)
+    with torch.autocast("cpu"):
+        assert flash_attn_triton.flash_attn_func(q, q, q, bias).dtype == torch.bfloat16
+    with pytest.raises(TypeError, match="q has dtype"):
+        flash_attn_triton.flash_attn_func(q.long(), q, q, bias)
+    with pytest.raises(TypeError, match="softmax_scale is 'big'"):
+        flash_attn_triton.flash_attn_func(q, q, q, bias, softmax_scale="big")
+
+
 def test_an_fp32_bias_keeps_its_precision():
     qkv, bias = torch.randn(1, 6, 3, 2, 8).bfloat16(), torch.randn(1, 2, 1, 6)
     function = flash_attn_triton.flash_attn_qkvpacked_func
