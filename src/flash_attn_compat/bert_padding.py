@@ -5,7 +5,8 @@ from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .core.checks import INDICES, check_dtype, check_shape, check_tensor
+from .core.checks import INDICES, check_dtype, check_shape
+from .core.dispatch.tensors import check_readable
 
 __all__ = [
     "IndexFirstAxis",
@@ -25,7 +26,7 @@ __all__ = [
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The rows of `input` at `indices`."""
-    check_tensor("input", input)
+    check_readable("input", input)
     _check_indices(indices, None)
     return input.index_select(0, indices.to(input.device))
 
@@ -37,14 +38,14 @@ def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, T
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
     """`first_axis_dim` rows of zeros, with `values` at `indices`."""
-    check_tensor("values", values)
+    check_readable("values", values)
     _check_indices(indices, values.shape[0])
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undo `unpad_input`: from (total, ...) to (batch, seqlen, ...), with zeros as padding."""
-    check_tensor("hidden_states", hidden_states)
+    check_readable("hidden_states", hidden_states)
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
 
 
@@ -109,14 +110,14 @@ def _unpad(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor
 
 
 def _check_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:
-    check_tensor("hidden_states", hidden_states)
-    check_tensor(name, mask)
+    check_readable("hidden_states", hidden_states)
+    check_readable(name, mask)
     if hidden_states.dim() < 2:
         raise ValueError(f"hidden_states has shape {tuple(hidden_states.shape)}; it must be (batch, seqlen, ...)")
     check_shape(name, mask, batch=hidden_states.shape[0], seqlen=hidden_states.shape[1])
 
 
 def _check_indices(indices: Tensor, total: int | None) -> None:
-    check_tensor("indices", indices)
+    check_readable("indices", indices)
     check_dtype("indices", indices, INDICES)
     check_shape("indices", indices, total=total)

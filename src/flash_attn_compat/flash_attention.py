@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from ._upstream.flash1 import flash_attn_unpadded_qkvpacked_func
 from .bert_padding import pad_input, unpad_input_legacy
-from .core.checks import check_shape, check_tensor
+from .core.checks import check_shape
+from .core.dispatch.tensors import check_readable
 from .flash_attn_interface import flash_attn_qkvpacked_func
 
 __all__ = ["FlashAttention", "FlashMHA"]
@@ -53,9 +54,9 @@ class FlashAttention(nn.Module):
             return flash_attn_unpadded_qkvpacked_func(qkv, cu_seqlens, max_s, *options), None
         if key_padding_mask is None:
             return flash_attn_qkvpacked_func(qkv, *options), None
-        check_tensor("qkv", qkv)
+        check_readable("qkv", qkv)
         check_shape("qkv", qkv, batch=None, seqlen=None, three=3, heads=None, head_dim=None)
-        check_tensor("key_padding_mask", key_padding_mask)
+        check_readable("key_padding_mask", key_padding_mask)
         check_shape("key_padding_mask", key_padding_mask, batch=qkv.shape[0], seqlen=qkv.shape[1])
         tokens, indices, cu_seqlens, max_s = unpad_input(qkv, key_padding_mask)
         out = flash_attn_unpadded_qkvpacked_func(tokens, cu_seqlens, max_s, *options)
@@ -89,7 +90,7 @@ class FlashMHA(nn.Module):
     def forward(
         self, x: Tensor, key_padding_mask: Tensor | None = None, need_weights: bool = False
     ) -> tuple[Tensor, None]:
-        check_tensor("x", x)
+        check_readable("x", x)
         check_shape("x", x, batch=None, seqlen=None, embed_dim=self.embed_dim)
         qkv = self.Wqkv(x).unflatten(-1, (3, self.num_heads, -1))
         out, weights = self.inner_attn(qkv, key_padding_mask, causal=self.causal, need_weights=need_weights)

@@ -7,8 +7,8 @@ from torch.nn.functional import pad
 
 from .backends.tilelang.schedule import prepared
 from .core.attention.sequences import read_offsets
-from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, check_tensor, integer
-from .core.dispatch.tensors import without_autocast
+from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, integer
+from .core.dispatch.tensors import check_readable, without_autocast
 
 __all__ = ["local_global_mask", "prepare_blocks", "topk_block_indices"]
 
@@ -90,7 +90,7 @@ def prepare_blocks(blocks: Tensor) -> Tensor:
 
     The GPU's kernels build their tables once for the copy, and not in every call. It must not be written to.
     """
-    check_tensor("blocks", blocks)
+    check_readable("blocks", blocks)
     copy = blocks.clone()
     if not torch.compiler.is_compiling():
         prepared[copy] = {}
@@ -129,7 +129,7 @@ def _count(name: str, value: int, least: int) -> int:
 
 def _check_inputs(q: Tensor, k: Tensor, packed: bool) -> None:
     for name, tensor in ("q", q), ("k", k):
-        check_tensor(name, tensor)
+        check_readable(name, tensor)
         check_dtype(name, tensor, FLOATS)
     check_device("k", k, q.device)
     tokens: dict[str, int | None] = {"total": None} if packed else {"batch": None, "seqlen": None}
@@ -140,7 +140,7 @@ def _check_inputs(q: Tensor, k: Tensor, packed: bool) -> None:
 
 
 def _spans(name: str, cu_seqlens: Tensor | None, total: int, size: int | None) -> list[slice]:
-    check_tensor(name, cu_seqlens)
+    check_readable(name, cu_seqlens)
     assert cu_seqlens is not None
     check_dtype(name, cu_seqlens, INDICES)
     check_shape(name, cu_seqlens, **{"batch + 1": size or max(cu_seqlens.numel(), 1)})

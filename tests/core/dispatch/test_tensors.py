@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import flash_attn_compat as fa
-from flash_attn_compat import fa3
+from flash_attn_compat import bert_padding, fa3, flash_attention, flash_attn_triton, sparse
 from flash_attn_compat.core.dispatch.tensors import overlap
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
@@ -120,6 +120,27 @@ PREPARED = {
     ),
     "quantise": lambda: (fa.quantize_kv, {"x": torch.randn(9, 2, 8), "scale": torch.rand(8)}),
     "dequantise": lambda: (fa.dequantize_kv, {"stored": torch.ones(9, 2, 8).char(), "scale": torch.rand(8)}),
+    "top blocks": lambda: (
+        partial(sparse.topk_block_indices, topk=2, block_size=4),
+        {name: torch.randn(9, 2, 8) for name in "qk"} | {f"cu_seqlens_{name}": torch.tensor([0, 9]) for name in "qk"},
+    ),
+    "prepare blocks": lambda: (sparse.prepare_blocks, {"blocks": torch.ones(1, 1, 2, 2).bool()}),
+    "unpad": lambda: (
+        bert_padding.unpad_input,
+        {"hidden_states": torch.ones(2, 9), "attention_mask": torch.ones(2, 9)},
+    ),
+    "pad": lambda: (
+        partial(bert_padding.pad_input, batch=2, seqlen=9),
+        {"hidden_states": torch.ones(3, 8), "indices": torch.arange(3)},
+    ),
+    "padding mask": lambda: (
+        flash_attention.FlashAttention(),
+        {"qkv": torch.randn(2, 9, 3, 2, 8), "key_padding_mask": torch.ones(2, 9).bool()},
+    ),
+    "bias": lambda: (
+        flash_attn_triton.flash_attn_kvpacked_func,
+        {"q": torch.randn(2, 9, 2, 8), "kv": torch.randn(2, 9, 2, 2, 8), "bias": torch.randn(1, 1, 9, 9)},
+    ),
 }
 
 
@@ -177,10 +198,11 @@ def test_slopes_that_are_a_parameter_are_a_constant(backend, training):
     assert torch.equal(got, function(**tensors, backend=backend)) and got.requires_grad == training
 
 
-def test_overlap_is_exact():
+@pytest.mark.parametrize("share", [torch.detach, torch.from_dlpack, lambda x: torch.from_numpy(x.numpy())])
+def test_overlap_is_exact(share):
     buffer = torch.arange(6 * 8 * 4).view(6, 8, 4)
     views = [buffer[:3], buffer[3:], buffer[:, ::2], buffer[:, 1::2], buffer[..., :1], buffer[2:4, :, 3:], buffer[:0]]
     for a in views:
         for b in views:
-            assert overlap(a, b) == bool(set(a.flatten().tolist()) & set(b.flatten().tolist()))
+            assert overlap(a, share(b)) == bool(set(a.flatten().tolist()) & set(b.flatten().tolist()))
     assert not overlap(buffer, buffer.clone())

@@ -104,7 +104,12 @@ def check_writable(name: str, x: Tensor) -> None:
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors have a byte in common. Interleaved views of one buffer do not."""
-    if b.layout is not torch.strided or a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+    if b.layout is not torch.strided:
+        return False
+    first, second = a.untyped_storage(), b.untyped_storage()
+    gap = second.data_ptr() - first.data_ptr()
+    # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
+    if gap and not ((a.is_cpu or a.is_cuda) and -second.nbytes() < gap < first.nbytes()):
         return False
     return 0 not in (a.data_ptr(), b.data_ptr()) and np.shares_memory(_addresses(a), _addresses(b))
 
