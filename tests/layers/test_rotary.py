@@ -127,3 +127,19 @@ def test_bad_input_raises_before_anything_is_written(arguments, message):
     with pytest.raises(ValueError, match=message):
         rotary.apply_rotary_emb_qkv_(qkv, COS, SIN, **{"num_heads_q": 2, **arguments})
     assert (qkv == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("form", ["x", "qkv", "kv"])
+def test_traces_and_transforms_see_a_rotation_in_place(form):
+    cos, sin = torch.rand(2, 9, 4)
+    rotate = {
+        "x": lambda x: rotary.apply_rotary_emb(x[:, :, 0] * 1, cos, sin, inplace=True),
+        "qkv": lambda x: rotary.apply_rotary_emb_qkv_(x * 1, cos, sin),
+        "kv": lambda x: rotary.apply_rotary_emb_kv_(x[:, :, 1:] * 1, cos, sin),
+    }[form]
+    example, x = torch.randn(2, 5, 3, 2, 8), torch.randn(3, 7, 3, 2, 8)
+    want = rotate(x)
+    assert_close(torch.jit.trace(rotate, example)(x), want)
+    assert_close(torch.func.jvp(rotate, (-x,), (x,)), (-want, want))  # a rotation is linear
+    assert_close(torch.vmap(rotate)(x[None])[0], want)

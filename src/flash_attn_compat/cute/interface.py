@@ -13,7 +13,7 @@ from .. import fa3
 from .._upstream.earlier_releases import earlier_order
 from .._upstream.lazy import served_from
 from .._upstream.left_out import left_out
-from ..core.checks import check_shape, check_tensor
+from ..core.checks import FLOATS, check_dtype, check_shape, check_tensor
 
 __all__ = ["BlockScales", "TensorwiseScales", "flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 
@@ -146,11 +146,12 @@ def flash_attn_varlen_func(
     if learnable_sink is not None:
         check_tensor("q", q)
         check_tensor("learnable_sink", learnable_sink)
+        check_dtype("learnable_sink", learnable_sink, FLOATS)
         check_shape("learnable_sink", learnable_sink, heads=tuple(q.shape[-2:-1]))
     needs_lse = return_lse or any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v, qv, learnable_sink))
     options: dict[str, Any] = {
         "qv": qv, "cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q, "softmax_scale": softmax_scale,
-        "causal": causal, "window_size": tuple(-1 if side is None else side for side in window_size),
+        "causal": causal, "window_size": window_size,
         "softcap": softcap or 0.0, "num_splits": num_splits, "s_aux": learnable_sink, "backend": backend,
         "q_descale": descales.q, "k_descale": descales.k, "v_descale": descales.v,
     }  # fmt: skip

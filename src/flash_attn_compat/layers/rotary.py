@@ -9,7 +9,7 @@ from torch import Tensor
 from .._upstream.earlier_releases import earlier_order
 from ..core.attention.rotary import rotate
 from ..core.checks import check_shape, check_tensor
-from ..ops.triton.rotary import apply_rotary, overwrite
+from ..ops.triton.rotary import apply_rotary, has_history, overwrite
 from ._derived_buffers import DerivedBuffers
 
 __all__ = [
@@ -106,7 +106,7 @@ def apply_rotary_emb_kv_(
 def _repack(packed: Tensor, parts: list[tuple[Tensor, Tensor]], v: Tensor) -> Tensor:
     """Overwrite each part with its rotated form. Autograd does not see that, so it gets a copy with the history."""
     result = packed
-    if packed.requires_grad and torch.is_grad_enabled():
+    if has_history(packed):
         join = torch.stack if packed.dim() == 5 else torch.cat
         result = join([*(rotated for _, rotated in parts), v], dim=2)
         overwrite(packed, result)
@@ -191,7 +191,7 @@ class RotaryEmbedding(DerivedBuffers):
         rotated = apply_rotary_emb(qkv, cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
         kv = apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
         overwrite(qkv, rotated)  # last, so that a bad kv leaves q as it was
-        return rotated if rotated.requires_grad else qkv, kv
+        return rotated if has_history(rotated) else qkv, kv
 
     def _derive(self, name: str, device: torch.device | str | None) -> Tensor:
         if name == "scale":

@@ -1,5 +1,6 @@
 """Dropout, the residual sum and normalisation: the implementation behind each of upstream's norms."""
 
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -44,7 +45,7 @@ def dropout_add(
     total, mask, mask1 = cast(x, torch.promote_types(x.dtype, stream_dtype)), None, None
     if rowscale is not None:
         _check_beside("rowscale", rowscale, x)
-        if rowscale.numel() != x.shape[:-1].numel():
+        if rowscale.numel() != prod(x.shape[:-1]):
             raise ValueError(f"rowscale has shape {tuple(rowscale.shape)}; it must be {tuple(x.shape[:-1])}")
         total = total * rowscale.reshape(*x.shape[:-1], 1)
     if layerscale is not None:

@@ -184,6 +184,6 @@ def _check(logits: Tensor, labels: Tensor, lse: Tensor | None) -> None:
     for name, tensor, dtypes in given:
         check_tensor(name, tensor)
         check_dtype(name, tensor, dtypes)
-        check_shape(name, tensor, batch=len(logits))
+        check_shape(name, tensor, batch=logits.shape[0])
         if tensor.device != logits.device:
             raise ValueError(f"{name} is on {tensor.device}; it must be on the device of logits, {logits.device}")

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from ...core.attention.request import batch_size
 from ...core.attention.rotary import rotate
 from ...core.attention.sequences import locate_tokens, read_offsets
 from ...core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor, integer
+from ...core.dispatch import torch_private
 
 __all__ = ["apply_rotary"]
 
@@ -28,13 +30,27 @@ def apply_rotary(
     if not inplace:
         return rotated
     overwrite(x, rotated)
-    return rotated if rotated.requires_grad else x
+    return rotated if has_history(rotated) else x
 
 
 def overwrite(x: Tensor, values: Tensor) -> None:
     """Write unseen by autograd, as upstream's kernel does: x may be a leaf, or one of several views of a projection."""
     with torch.no_grad():
-        (x if torch.compiler.is_compiling() else x.data).copy_(values)
+        if torch.compiler.is_compiling():
+            x.copy_(values)
+        elif torch.jit.is_tracing() or torch_private.in_func_transform():  # a trace misses `.data`, and vmap refuses it
+            x.detach().copy_(values.detach())
+        else:
+            x.data.copy_(values)
+
+
+def has_history(x: Tensor) -> bool:
+    """Whether something follows how x was computed. It would miss `overwrite`, so the caller must return a copy."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return torch.jit.is_tracing() or torch_private.in_func_transform() or torch_private.in_forward_mode()
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> None:
@@ -49,7 +65,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
         check_shape("x", x, total=None, heads=None, head_dim=None)
         check_tensor("cu_seqlens", cu_seqlens)
         check_dtype("cu_seqlens", cu_seqlens, INDICES)
-        if cu_seqlens.dim() != 1 or not len(cu_seqlens):
+        if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
             raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; it must be (batch + 1,)")
         if _readable(cu_seqlens):
             read_offsets("cu_seqlens", cu_seqlens, len(x))
@@ -63,7 +79,7 @@ def _angles(
     x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Each token's row of the tables."""
-    batch = len(x) if cu_seqlens is None else len(cu_seqlens) - 1
+    batch = batch_size(x, cu_seqlens)
     if isinstance(offsets, Tensor):
         check_dtype("seqlen_offsets", offsets, INDICES)
         if offsets.dim():
@@ -81,10 +97,10 @@ def _angles(
         positions = offsets[:, None] + torch.arange(x.shape[1], device=x.device)
         return _look_up(cos, sin, positions)
     cu_seqlens = cu_seqlens.to(x.device)
-    sequence, positions = locate_tokens(cu_seqlens, len(x))
+    sequence, positions = locate_tokens(cu_seqlens, x.shape[0])
     positions = positions + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)
     # Tokens past the last sequence stay as they are.
-    used = torch.arange(len(x), device=x.device) < cu_seqlens[-1]
+    used = torch.arange(x.shape[0], device=x.device) < cu_seqlens[-1]
     cos, sin = _look_up(cos, sin, positions.where(used, 0))
     return cos.where(used[:, None], 1), sin.where(used[:, None], 0)
 
