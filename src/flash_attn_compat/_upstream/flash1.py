@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.attention.sequences import locate_tokens
-from ..core.checks import check_shape, check_tensor
+from ..core.checks import check_shape
+from ..core.dispatch.tensors import check_readable
 from ..flash_attn_interface import flash_attn_varlen_func
 from .earlier_passes import padded_lse
 
@@ -33,8 +34,8 @@ def flash_attn_unpadded_func(
     deterministic: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func`. The LSE of `return_attn_probs` is (batch, heads, max_seqlen_q rounded up to 16)."""
-    check_tensor("cu_seqlens_q", cu_seqlens_q)
-    check_tensor("cu_seqlens_k", cu_seqlens_k)
+    check_readable("cu_seqlens_q", cu_seqlens_q)
+    check_readable("cu_seqlens_k", cu_seqlens_k)
     options: dict[str, Any] = {
         "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k,
         "dropout_p": dropout_p, "softmax_scale": softmax_scale, "deterministic": deterministic,
@@ -65,7 +66,7 @@ def flash_attn_unpadded_kvpacked_func(
     return_attn_probs: bool = False,
     deterministic: bool = False,
 ) -> Any:
-    check_tensor("kv", kv)
+    check_readable("kv", kv)
     check_shape("kv", kv, total=None, two=2, heads=None, head_dim=None)
     k, v = kv.unbind(1)
     return flash_attn_unpadded_func(
@@ -84,7 +85,7 @@ def flash_attn_unpadded_qkvpacked_func(
     return_attn_probs: bool = False,
     deterministic: bool = False,
 ) -> Any:
-    check_tensor("qkv", qkv)
+    check_readable("qkv", qkv)
     check_shape("qkv", qkv, total=None, three=3, heads=None, head_dim=None)
     q, k, v = qkv.unbind(1)
     return flash_attn_unpadded_func(
@@ -117,6 +118,8 @@ def _causal_from_the_start(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, options: dict[str, Any]
 ) -> Tensor:
     """The queries and keys that both sides have form a square causal problem, and later queries see every key."""
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        check_readable(name, tensor)
     check_shape("cu_seqlens_k", cu_seqlens_k, offsets=len(cu_seqlens_q))
     shared = torch.minimum(cu_seqlens_q.diff(), cu_seqlens_k.diff())
     cu_shared = torch.nn.functional.pad(shared.cumsum(0, dtype=torch.int32), (1, 0))

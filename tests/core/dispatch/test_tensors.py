@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import flash_attn_compat as fa
 from flash_attn_compat import bert_padding, fa3, flash_attention, flash_attn_triton, sparse
 from flash_attn_compat.core.dispatch.tensors import overlap
+from flash_attn_compat.flash_attn_interface import flash_attn_unpadded_func
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
 BACKENDS = ["cpu", "torch", "vanilla"]
@@ -136,6 +137,11 @@ PREPARED = {
     "padding mask": lambda: (
         flash_attention.FlashAttention(),
         {"qkv": torch.randn(2, 9, 3, 2, 8), "key_padding_mask": torch.ones(2, 9).bool()},
+    ),
+    "causal from the start": lambda: (
+        partial(flash_attn_unpadded_func, max_seqlen_q=9, max_seqlen_k=9, dropout_p=0.0, causal=True),
+        {name: torch.randn(9, 2, 8) for name in "qkv"}
+        | {"cu_seqlens_q": torch.tensor([0, 4, 9]), "cu_seqlens_k": torch.tensor([0, 6, 9])},
     ),
     "bias": lambda: (
         flash_attn_triton.flash_attn_kvpacked_func,
