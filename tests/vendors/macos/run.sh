@@ -15,5 +15,6 @@ cmake -S . -B build/macos -G Ninja --log-level=WARNING --toolchain cmake/zig.cma
   -DCMAKE_PREFIX_PATH="$env/lib/python$version/site-packages" \
   -DPython_EXECUTABLE="$env/bin/python" -DPython_INCLUDE_DIR="$env/mac/include/python$version" \
   -DSKBUILD_SOABI="cpython-${version/./}-darwin"
-cmake --build build/macos -- --quiet
+# Zig prints thousands of warnings as it compiles its own C++ library.
+cmake --build build/macos >build/macos/log 2>&1 || { cat build/macos/log; exit 1; }
 "$env/bin/python" -m pytest -q tests/vendors/macos "$@"

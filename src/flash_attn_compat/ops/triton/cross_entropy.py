@@ -152,7 +152,7 @@ def _softmax_times(x: Tensor, factor: Tensor) -> Tensor:
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """On a CPU, `exp2` is so much faster than `exp` and `softmax` that it repays several passes over a cached chunk."""
+    """On a CPU, this is faster than `exp`. With the passes around it, it is also a little faster than `softmax`."""
     return x.mul_(math.log2(math.e)).exp2_()
 
 
