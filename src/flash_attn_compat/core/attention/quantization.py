@@ -56,8 +56,9 @@ def read_tokens(stored: Tensor, scale: Tensor | None, index: Index, dtype: torch
 def decode(stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if stored.dtype == torch.int32:
         units, masks = _nibble_places(stored.device)
-        nibbles = rearrange((stored[..., None] & masks).float() / units, "... word nibble -> ... (word nibble)")
-        stored = nibbles.where(nibbles < 8, nibbles - 16)
+        nibbles = (stored[..., None] & masks).float().div_(units)
+        signed = nibbles.add_(8).remainder_(16).sub_(8)
+        stored = rearrange(signed, "... word nibble -> ... (word nibble)")
     exact = torch.promote_types(dtype, torch.float32)
     return (stored.to(exact) * scale.to(exact)).to(dtype)
 
