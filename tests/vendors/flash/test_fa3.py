@@ -63,8 +63,8 @@ def test_varlen_append(same_offsets):
 
 def test_determinism_is_declined_by_builds_that_would_ignore_it():
     q = randn(1, 4, 2, 32).requires_grad_()
-    (reason,) = explain(fa3.flash_attn_func, q, q, q, deterministic=True).declined["flash_attn"]
-    assert reason.startswith("FA3 ignores deterministic=True")
+    reasons = explain(fa3.flash_attn_func, q, q, q, deterministic=True).declined["flash_attn"]
+    assert any(reason.startswith("FA3 ignores deterministic=True") for reason in reasons)
 
 
 def test_chunks_and_qv():
