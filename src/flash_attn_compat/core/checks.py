@@ -48,6 +48,12 @@ def _either(sizes: int | tuple[int, ...]) -> str:
     return " or ".join(map(str, dict.fromkeys(sizes))) if isinstance(sizes, tuple) else str(sizes)
 
 
+def check_offsets_shape(name: str, offsets: Any) -> None:
+    """For the `cu_seqlens` that sets the batch size."""
+    if len(offsets.shape) != 1 or offsets.shape[0] < 1:
+        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; it must be (batch + 1,)")
+
+
 def check_scale(name: str, scale: Any, shape: Sequence[int]) -> None:
     check_dtype(name, scale, FLOATS)
     omitted = len(shape) - len(scale.shape)  # leading axes

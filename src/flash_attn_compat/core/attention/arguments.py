@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..checks import FLOATS, MAX_SEQLEN, check_tensor, flag, integer, number
+from ..checks import FLOATS, MAX_SEQLEN, check_offsets_shape, check_tensor, flag, integer, number
 from ..dispatch.router import current_pin
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .dropout import draw_seed
@@ -94,8 +94,7 @@ def checked_batch_size(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
     check_tensor("q", q)
     if cu_seqlens_q is not None:
         check_tensor("cu_seqlens_q", cu_seqlens_q)
-        if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] < 1:
-            raise ValueError(f"cu_seqlens_q has shape {tuple(cu_seqlens_q.shape)}; it must be (batch + 1,)")
+        check_offsets_shape("cu_seqlens_q", cu_seqlens_q)
     elif not q.dim():
         raise ValueError("q has shape (); it must be (batch, seqlen, heads, head_dim)")
     return batch_size(q, cu_seqlens_q)

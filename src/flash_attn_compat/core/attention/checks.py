@@ -12,6 +12,7 @@ from ..checks import (
     MAX_SEQLEN,
     MAX_SEQUENCES,
     check_dtype,
+    check_offsets_shape,
     check_range,
     check_scale,
     check_shape,
@@ -45,8 +46,7 @@ def _check_layout(facts: Facts) -> None:
     else:
         check_shape("q", q, total_q=None, **heads)
         check_dtype("cu_seqlens_q", facts.cu_seqlens_q, INDICES)
-        if len(facts.cu_seqlens_q.shape) != 1 or facts.batch < 0:
-            raise ValueError(f"cu_seqlens_q has shape {tuple(facts.cu_seqlens_q.shape)}; it must be (batch + 1,)")
+        check_offsets_shape("cu_seqlens_q", facts.cu_seqlens_q)
     if facts.cu_seqlens_k is not None:
         check_dtype("cu_seqlens_k", facts.cu_seqlens_k, INDICES)
         check_shape("cu_seqlens_k", facts.cu_seqlens_k, **{"batch + 1": facts.batch + 1})

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...core.attention.request import batch_size
 from ...core.attention.rotary import rotate
 from ...core.attention.sequences import locate_tokens, read_offsets
-from ...core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor, integer
+from ...core.checks import FLOATS, INDICES, check_dtype, check_offsets_shape, check_shape, check_tensor, integer
 from ...core.dispatch import torch_private
 
 __all__ = ["apply_rotary"]
@@ -65,8 +65,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
         check_shape("x", x, total=None, heads=None, head_dim=None)
         check_tensor("cu_seqlens", cu_seqlens)
         check_dtype("cu_seqlens", cu_seqlens, INDICES)
-        if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
-            raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; it must be (batch + 1,)")
+        check_offsets_shape("cu_seqlens", cu_seqlens)
         if _readable(cu_seqlens):
             read_offsets("cu_seqlens", cu_seqlens, len(x))
     check_shape("cos", cos, positions=None, pairs=None)
