@@ -7,4 +7,4 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_kernels STABLE_ABI NOMINSIZE ${CSRC}/binding.cpp)
 add_kernels(_kernels)
-install(TARGETS _kernels LIBRARY DESTINATION flash_attn_compat/backends/cpu)
+install(TARGETS _kernels LIBRARY DESTINATION flash_attn_compat/_backends/cpu)

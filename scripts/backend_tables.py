@@ -4,9 +4,9 @@ import re
 import sys
 from pathlib import Path
 
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.checks import FLOATS
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.checks import FLOATS
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs" / "backends.md", ROOT / "docs" / "tested.md"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 
 
 @pytest.fixture(autouse=True)

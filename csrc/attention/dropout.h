@@ -1,4 +1,4 @@
-// The twin of core/dropout.py.
+// The twin of _core/dropout.py.
 #pragma once
 
 #include "attention/problem.h"

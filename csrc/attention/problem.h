@@ -46,13 +46,13 @@ struct Problem {
   FAC_INLINE Index capacity() const { return k.shape[1] * block_table.shape[3]; }
   FAC_INLINE bool sparse() const { return block_k > 0; }
 
-  // The twin of core/attention/new_tokens.py's queries_advance.
+  // The twin of _core/attention/new_tokens.py's queries_advance.
   FAC_INLINE bool queries_advance() const {
     const auto bounds = [capacity = capacity()](Index side) { return 0 <= side && side < capacity; };
     return attention_chunk > 0 || bounds(window_left) || bounds(window_right);
   }
 
-  // The twin of core/attention/masking.py's visible_keys. Neither end ever decreases from one query to the next.
+  // The twin of _core/attention/masking.py's visible_keys. Neither end ever decreases from one query to the next.
   FAC_INLINE Range visible_keys(const Sequence& sequence, Index query) const {
     const Index diagonal = query + sequence.seqlen_k - sequence.seqlen_q;
     Range keys{0, sequence.seqlen_k};

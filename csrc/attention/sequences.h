@@ -1,4 +1,4 @@
-// Where each sequence's tokens lie. The twin of core/attention/sequences.py, which words the errors.
+// Where each sequence's tokens lie. The twin of _core/attention/sequences.py, which words the errors.
 #pragma once
 
 #include "attention/problem.h"

@@ -1,4 +1,4 @@
-// What the chunked form knows of a chunk before it meets the state. backends/vanilla/delta_rule.py explains that form,
+// What the chunked form knows of a chunk before it meets the state. _backends/vanilla/delta_rule.py explains that form,
 // with the same names.
 //
 // The products with the state are all the work that a token needs, and the rest grows with the chunk, so a chunk is

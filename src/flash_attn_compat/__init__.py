@@ -1,8 +1,10 @@
 """flash-attn's API on every device."""
 
-from . import backends  # noqa: F401  Importing it registers the backends with the core.
-from .core.dispatch.router import explain, use_backend
-from .diagnostics.verification import VerificationError, verify
+from . import _backends  # noqa: F401  Importing it registers the backends with the core.
+from ._core.dispatch.router import explain, use_backend
+from ._integrations.huggingface import register_transformers
+from ._integrations.installation import install
+from ._tools.diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -12,8 +14,6 @@ from .flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from .integrations.huggingface import register_transformers
-from .integrations.installation import install
 from .quantization import dequantize_kv, quantize_kv
 
 __all__ = [

@@ -1,7 +1,7 @@
 import io
 import sys
 
-from .cli import main
+from ._tools.cli import main
 
 # Paths and saved calls may hold letters that the console's encoding lacks.
 if isinstance(sys.stdout, io.TextIOWrapper):

@@ -5,8 +5,8 @@ from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .core.checks import INDICES, check_dtype, check_shape
-from .core.dispatch.tensors import check_readable
+from ._core.checks import INDICES, check_dtype, check_shape
+from ._core.dispatch.tensors import check_readable
 
 __all__ = [
     "IndexFirstAxis",

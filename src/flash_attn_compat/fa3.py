@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._core.attention import dialects
+from ._core.attention.arguments import Window, make_request, unpack
+from ._core.attention.combine import combine
+from ._core.attention.dialects import attend_dialect, splits
+from ._core.attention.kv_cache import cache_lengths
+from ._core.attention.new_tokens import NewTokens
+from ._core.attention.outputs import check_buffer
+from ._core.attention.passes import backward_pass
+from ._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
+from ._core.dispatch.tensors import check_readable
 from ._upstream.later_fa3 import later_arguments
 from ._upstream.lazy import served_from
-from .core.attention import dialects
-from .core.attention.arguments import Window, make_request, unpack
-from .core.attention.combine import combine
-from .core.attention.dialects import attend_dialect, splits
-from .core.attention.kv_cache import cache_lengths
-from .core.attention.new_tokens import NewTokens
-from .core.attention.outputs import check_buffer
-from .core.attention.passes import backward_pass
-from .core.checks import FLOATS, check_device, check_dtype, check_shape, integer
-from .core.dispatch.tensors import check_readable
 
 __all__ = [
     "flash_attn_combine",

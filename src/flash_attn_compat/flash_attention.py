@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from ._core.checks import check_shape
+from ._core.dispatch.tensors import check_readable
 from ._upstream.flash1 import flash_attn_unpadded_qkvpacked_func
 from .bert_padding import pad_input, unpad_input_legacy
-from .core.checks import check_shape
-from .core.dispatch.tensors import check_readable
 from .flash_attn_interface import flash_attn_qkvpacked_func
 
 __all__ = ["FlashAttention", "FlashMHA"]

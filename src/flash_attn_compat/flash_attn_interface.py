@@ -4,18 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
+from ._core.attention.arguments import BlockSize, Window, make_request, unpack
+from ._core.attention.dropout_mask import dropout_mask
+from ._core.attention.kv_cache import attend_with_cache, cache_lengths
+from ._core.attention.new_tokens import NewTokens
+from ._core.attention.op import ATTENTION
+from ._core.attention.outputs import fa2_lse
+from ._core.attention.passes import backward_pass, forward_pass
+from ._core.attention.request import Request
+from ._core.checks import check_tensor
+from ._core.dispatch.fields import replaced
 from ._upstream.earlier_passes import earlier_forms
 from ._upstream.lazy import served_from
-from .core.attention.arguments import BlockSize, Window, make_request, unpack
-from .core.attention.dropout_mask import dropout_mask
-from .core.attention.kv_cache import attend_with_cache, cache_lengths
-from .core.attention.new_tokens import NewTokens
-from .core.attention.op import ATTENTION
-from .core.attention.outputs import fa2_lse
-from .core.attention.passes import backward_pass, forward_pass
-from .core.attention.request import Request
-from .core.checks import check_tensor
-from .core.dispatch.fields import replaced
 
 __all__ = [
     "flash_attn_func",

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .core.attention.quantization import QUANTIZED, decode, encode, fit_scale, largest_magnitude, unpacked_shape
-from .core.checks import FLOATS, check_dtype, check_scale
-from .core.dispatch.tensors import check_readable
+from ._core.attention.quantization import QUANTIZED, decode, encode, fit_scale, largest_magnitude, unpacked_shape
+from ._core.checks import FLOATS, check_dtype, check_scale
+from ._core.dispatch.tensors import check_readable
 
 __all__ = ["dequantize_kv", "quantize_kv"]
 

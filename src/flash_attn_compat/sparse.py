@@ -5,10 +5,10 @@ from einops import einsum, rearrange, reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .backends.tilelang.schedule import prepared
-from .core.attention.sequences import read_offsets
-from .core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, integer
-from .core.dispatch.tensors import check_readable, without_autocast
+from ._backends.tilelang.schedule import prepared
+from ._core.attention.sequences import read_offsets
+from ._core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, integer
+from ._core.dispatch.tensors import check_readable, without_autocast
 
 __all__ = ["local_global_mask", "prepare_blocks", "topk_block_indices"]
 

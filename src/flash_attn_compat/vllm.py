@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .core.attention import dialects
-from .core.attention.arguments import Window, make_request
-from .core.attention.dialects import attend_dialect, splits
-from .core.attention.kv_cache import cache_lengths
-from .core.attention.new_tokens import NewTokens
-from .core.attention.outputs import fa2_lse
-from .core.checks import check_tensor
+from ._core.attention import dialects
+from ._core.attention.arguments import Window, make_request
+from ._core.attention.dialects import attend_dialect, splits
+from ._core.attention.kv_cache import cache_lengths
+from ._core.attention.new_tokens import NewTokens
+from ._core.attention.outputs import fa2_lse
+from ._core.checks import check_tensor
 
 __all__ = [
     "fa_version_unsupported_reason",

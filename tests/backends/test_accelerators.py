@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.diagnostics.machine import devices
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._tools.diagnostics.machine import devices
 from tests.support.attention import CASES, random_case, run
 from tests.support.attention.limits import within_limits
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 from tests.support.attention import CASES, random_case, run
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from flash_attn_compat import explain
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from flash_attn_compat.linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.support.delta_rule import CASES, Case, prepare, random_case, recurrence, run
 from tests.support.delta_rule.cases import assert_close

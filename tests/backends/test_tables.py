@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from tests.support.attention import CASES, prepare
 from tests.support.machines import COMMON_CALLS, machine
 

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flash_attn_compat import cli, flash_attn_func
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.bench import measure, peers, routed, timing, workloads
-from flash_attn_compat.bench.rows import CPU_ROWS, MODEL_ROWS, ROWS, SWEEP_ROWS
-from flash_attn_compat.bench.shapes import Shape
-from flash_attn_compat.core.dispatch.router import Route
+from flash_attn_compat import flash_attn_func
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._core.dispatch.router import Route
+from flash_attn_compat._tools import cli
+from flash_attn_compat._tools.bench import measure, peers, routed, timing, workloads
+from flash_attn_compat._tools.bench.rows import CPU_ROWS, MODEL_ROWS, ROWS, SWEEP_ROWS
+from flash_attn_compat._tools.bench.shapes import Shape
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:`past_key_values`")
 SMALL = Shape(50, 4, 2, 16, batch=2, quick=True)
@@ -23,7 +24,7 @@ LIMITS = {"fp32_gflops": 1.0, "bf16_gflops": 2.0, "fp16_gflops": 2.0, "read_gb_p
 
 @pytest.fixture
 def bench(capsys, monkeypatch):
-    monkeypatch.setattr("flash_attn_compat.bench.machine.measure_limits", lambda: LIMITS)
+    monkeypatch.setattr("flash_attn_compat._tools.bench.machine.measure_limits", lambda: LIMITS)
     return lambda *words: (cli.main(["bench", "--quick", *words]), capsys.readouterr().out)
 
 

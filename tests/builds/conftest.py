@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 
 from .driver import Driver
 

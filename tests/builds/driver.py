@@ -7,7 +7,7 @@ import tempfile
 
 import torch
 
-from flash_attn_compat.core.attention.new_tokens import NewTokens
+from flash_attn_compat._core.attention.new_tokens import NewTokens
 
 NOTHING_NEW = NewTokens(None, None)
 # In the order of tensor.h's Dtype.

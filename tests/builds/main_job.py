@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
 torch.manual_seed(0)

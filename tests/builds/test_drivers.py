@@ -6,8 +6,8 @@ from itertools import cycle
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._core.attention.request import Request
 from tests.backends.cpu import test_append
 from tests.support import attention as conformance
 from tests.support import delta_rule as linear

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 
 ROOT = Path(__file__).parents[2]
 MAIN_JOB = Path(__file__).with_name("main_job.py")

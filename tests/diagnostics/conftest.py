@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 
 import flash_attn_compat
-from flash_attn_compat import cli
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._tools import cli
 
 
 class Run(NamedTuple):

@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.backends.vanilla import attention as vanilla
-from flash_attn_compat.core.attention.features import FEATURES
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Request
-from flash_attn_compat.core.delta_rule import backend as linear
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
-from flash_attn_compat.diagnostics import attention_trials, delta_rule_trials
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._backends.vanilla import attention as vanilla
+from flash_attn_compat._core.attention.features import FEATURES
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Request
+from flash_attn_compat._core.delta_rule import backend as linear
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._tools.diagnostics import attention_trials, delta_rule_trials
 
 VANILLA = ("check", "--device", "cpu", "--backend", "vanilla", "--dtype", "float32")
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from flash_attn_compat import flash_attn_func
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.cli import run as run_command
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.dispatch import router
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.dispatch import router
+from flash_attn_compat._tools.cli import run as run_command
 
 
 def test_info_is_the_default(command):
@@ -24,7 +24,7 @@ def test_info_reports_a_missing_extension_and_a_broken_vendor(python, tmp_path):
     program = f"""
 import os, runpy, sys
 sys.path.insert(0, {str(tmp_path)!r})
-sys.modules["flash_attn_compat.backends.cpu._kernels"] = None
+sys.modules["flash_attn_compat._backends.cpu._kernels"] = None
 import flash_attn_compat  # a mistyped value must not raise here, where the command line could not catch it
 del os.environ["FLASH_ATTN_COMPAT_VERIFY"]
 runpy.run_module("flash_attn_compat", run_name="__main__")

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.attention.request import Request
-from flash_attn_compat.diagnostics import saved_call
+from flash_attn_compat._core.attention.request import Request
+from flash_attn_compat._tools.diagnostics import saved_call
 from tests.support.attention import CASES, prepare
 
 # Files that earlier releases wrote. Never regenerate one: add files for a new version beside them.

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
-from flash_attn_compat.core.dispatch.op import interceptors
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.dispatch.op import interceptors
 from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.support.attention import CASES, prepare, random_case
 

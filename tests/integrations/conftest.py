@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from flash_attn_compat.integrations import alias, installation
-from flash_attn_compat.integrations.after_import import _Watcher
+from flash_attn_compat._integrations import alias, installation
+from flash_attn_compat._integrations.after_import import _Watcher
 from tests.support.programs import TOP_LEVEL
 
 

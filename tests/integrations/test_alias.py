@@ -15,10 +15,10 @@ import torch
 
 import flash_attn_compat
 from flash_attn_compat import bert_padding, fa3, install, vllm
-from flash_attn_compat.backends.real_flash_attn import import_real, real_version
-from flash_attn_compat.integrations import installation
-from flash_attn_compat.integrations.hints import hint_on_crash
-from flash_attn_compat.integrations.huggingface.availability import serve_transformers
+from flash_attn_compat._backends.real_flash_attn import import_real, real_version
+from flash_attn_compat._integrations import installation
+from flash_attn_compat._integrations.hints import hint_on_crash
+from flash_attn_compat._integrations.huggingface.availability import serve_transformers
 from tests.support.programs import TOP_LEVEL, python, write
 
 
@@ -139,7 +139,7 @@ def test_fa3s_operators_are_left_to_a_compiled_build(sandbox, tmp_path, monkeypa
 
 @pytest.mark.parametrize("version", ["2.6.3", None])
 def test_a_private_pass_without_a_window_follows_the_placeholders_version(sandbox, monkeypatch, capsys, version):
-    monkeypatch.setattr("flash_attn_compat.integrations.alias.contents.placeholder_version", lambda: version)
+    monkeypatch.setattr("flash_attn_compat._integrations.alias.contents.placeholder_version", lambda: version)
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     install()
     hint_on_crash(options=[])

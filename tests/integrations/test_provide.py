@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from flash_attn_compat import cli
+from flash_attn_compat._tools import cli
 from tests.support.programs import Environment, write
 
 
@@ -34,9 +34,9 @@ def test_a_new_python_has_the_alias_and_knows_that_it_is_not_real(env):
         import sys
         from importlib import metadata
         assert "torch" not in sys.modules
-        import flash_attn, flash_attn_compat.cli
+        import flash_attn, flash_attn_compat._tools.cli
         from flash_attn.bert_padding import unpad_input
-        from flash_attn_compat.backends.real_flash_attn import import_real, real_version
+        from flash_attn_compat._backends.real_flash_attn import import_real, real_version
         assert flash_attn.flash_attn_func is flash_attn_compat.flash_attn_func
         assert (flash_attn.__version__, metadata.version("flash_attn")) == ("2.6.3", "2.6.3+compat")
         assert "not the real flash-attn" in metadata.metadata("flash-attn")["Summary"]
@@ -45,7 +45,7 @@ def test_a_new_python_has_the_alias_and_knows_that_it_is_not_real(env):
         try:
             import_real("flash_attn")
         except ModuleNotFoundError:
-            flash_attn_compat.cli.main(["info"])
+            flash_attn_compat._tools.cli.main(["info"])
     """
     shown = env.run("-c", program)
     assert "flash-attn 2.6.3+compat" in shown and "flash-attn is the placeholder" in shown

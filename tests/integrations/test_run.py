@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from flash_attn_compat import install
-from flash_attn_compat.cli import run
+from flash_attn_compat._tools.cli import run
 from tests.support.programs import python, write
 
 

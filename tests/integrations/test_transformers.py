@@ -11,7 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import flash_attn_compat
-from flash_attn_compat.core.dispatch import op
+from flash_attn_compat._core.dispatch import op
 from tests.support.tiny_transformers import (
     DECODERS,
     MASKS,

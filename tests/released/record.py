@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import save_file
 
 import flash_attn_compat as fa
-from flash_attn_compat import cli
+from flash_attn_compat._tools import cli
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
 MODULES = ["", "flash_attn_interface", "fa3", "vllm", "linear", "sparse", "quantization", "bert_padding"]
-MODULES += ["layers.rotary", "ops.triton.rotary", "backends.cpu"]
+MODULES += ["layers.rotary", "ops.triton.rotary", "_backends.cpu"]
 COMMANDS = ["info", "check", "replay", "bench", "run"]
 OPERATORS = ["forward", "backward", "append", "dropout_mask", "delta_rule", "delta_rule_backward"]
 

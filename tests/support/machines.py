@@ -7,14 +7,14 @@ from unittest.mock import patch
 import torch
 from torch.nn.attention import SDPBackend
 
-from flash_attn_compat.backends import real_flash_attn
-from flash_attn_compat.backends.common import sdpa
-from flash_attn_compat.backends.flash import attention as flash
-from flash_attn_compat.backends.tilelang import toolchain as tilelang
-from flash_attn_compat.backends.triton import toolchain as triton_toolchain
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Facts
-from flash_attn_compat.core.dispatch.fields import Spec
+from flash_attn_compat._backends import real_flash_attn
+from flash_attn_compat._backends.common import sdpa
+from flash_attn_compat._backends.flash import attention as flash
+from flash_attn_compat._backends.tilelang import toolchain as tilelang
+from flash_attn_compat._backends.triton import toolchain as triton_toolchain
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Facts
+from flash_attn_compat._core.dispatch.fields import Spec
 
 GPUS = {
     "V100": "sm_70", "T4": "sm_75", "A100": "sm_80", "L40": "sm_89", "H100": "sm_90", "B200": "sm_100",

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Request
 
 from .attention import CASES, prepare, run
 

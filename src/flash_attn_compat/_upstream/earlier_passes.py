@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.attention.sequences import locate_tokens
-from ..core.checks import check_shape, check_tensor, integer
+from .._core.attention.sequences import locate_tokens
+from .._core.checks import check_shape, check_tensor, integer
 from .earlier_releases import T, disguised
 
 # The arguments after `causal`, by the minor version that brought them.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import flash_attn_interface as interface
-from ..core.checks import check_tensor
+from .._core.checks import check_tensor
 from .earlier_passes import added_later
 
 _SOFTCAP, _ALIBI, _WINDOW = {"softcap": 0.0}, {"alibi_slopes": None}, {"left": -1, "right": -1}

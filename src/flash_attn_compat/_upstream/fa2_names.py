@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import flash_attn_interface as interface
-from ..core.checks import MAX_SEQLEN
+from .._core.checks import MAX_SEQLEN
 from . import fa2_extension as flash_attn_gpu
 from .autograd_function import AttentionFunction
 from .flash1 import (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import fa3
-from ..core.attention.outputs import check_buffer
+from .._core.attention.outputs import check_buffer
 from ..cute.interface import flash_attn_varlen_func
 
 __all__ = ["_flash_attn_bwd", "_flash_attn_fwd"]

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.attention.sequences import locate_tokens
-from ..core.checks import check_shape
-from ..core.dispatch.tensors import check_readable
+from .._core.attention.sequences import locate_tokens
+from .._core.checks import check_shape
+from .._core.dispatch.tensors import check_readable
 from ..flash_attn_interface import flash_attn_varlen_func
 from .earlier_passes import padded_lse
 

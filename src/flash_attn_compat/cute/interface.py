@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import fa3
+from .._core.checks import FLOATS, check_dtype, check_shape, check_tensor
 from .._upstream.earlier_releases import earlier_order
 from .._upstream.lazy import served_from
 from .._upstream.left_out import left_out
-from ..core.checks import FLOATS, check_dtype, check_shape, check_tensor
 
 __all__ = ["BlockScales", "TensorwiseScales", "flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 

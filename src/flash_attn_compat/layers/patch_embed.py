@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..core.checks import check_shape, check_tensor
+from .._core.checks import check_shape, check_tensor
 from ..ops.fused_dense import FusedDense
 
 __all__ = ["PatchEmbed"]

@@ -6,9 +6,9 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
+from .._core.attention.rotary import rotate
+from .._core.checks import check_shape, check_tensor
 from .._upstream.earlier_releases import earlier_order
-from ..core.attention.rotary import rotate
-from ..core.checks import check_shape, check_tensor
 from ..ops.triton.rotary import apply_rotary, has_history, overwrite
 from ._derived_buffers import DerivedBuffers
 

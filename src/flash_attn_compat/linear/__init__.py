@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.delta_rule.arguments import delta_rule, refuse
+from .._core.delta_rule.arguments import delta_rule, refuse
 
 __all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .._core.checks import check_shape, check_tensor
 from .._upstream.left_out import TENSOR_PARALLEL, left_out
-from ..core.checks import check_shape, check_tensor
 
 __all__ = [
     "BertEmbeddings",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..core.checks import FLOATS, check_dtype, check_shape, check_tensor
+from .._core.checks import FLOATS, check_dtype, check_shape, check_tensor
 
 
 class Summed(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.checks import INDICES, check_dtype, check_tensor
+from .._core.checks import INDICES, check_dtype, check_tensor
 from ._norm import check_input, dropout_add, normalize
 
 __all__ = [

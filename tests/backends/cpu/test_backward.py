@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.cpu import extension
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.cpu import extension
+from flash_attn_compat._core.attention.request import Request
 from flash_attn_compat.flash_attn_interface import _flash_attn_backward
 from tests.support.attention import oracle
 

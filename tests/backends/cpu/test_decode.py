@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 from tests.support.attention import Case, oracle, run
 
 

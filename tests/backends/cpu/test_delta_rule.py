@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
+from flash_attn_compat._backends import cpu
 from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.support.delta_rule import CASES, Case, prepare, random_case, run
 from tests.support.delta_rule.cases import INPUTS

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from flash_attn_compat import flash_attn_func, flash_attn_with_kvcache
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._core.attention.request import Request
 from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.support import delta_rule as linear
 

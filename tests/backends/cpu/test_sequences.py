@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.cpu import attention
-from flash_attn_compat.backends.vanilla import attention as vanilla
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.cpu import attention
+from flash_attn_compat._backends.vanilla import attention as vanilla
+from flash_attn_compat._core.attention.request import Request
 
 
 def random_request(rng):

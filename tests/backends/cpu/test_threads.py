@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.backends.cpu import thread_pool
-from flash_attn_compat.diagnostics.machine import describe
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._backends.cpu import thread_pool
+from flash_attn_compat._tools.diagnostics.machine import describe
 from tests.support import attention as conformance
 from tests.support.attention import CASES
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.npu import vendor
-from flash_attn_compat.backends.npu.attention import BACKEND
-from flash_attn_compat.backends.npu.delta_rule import BACKEND as LINEAR_BACKEND
+from flash_attn_compat._backends.npu import vendor
+from flash_attn_compat._backends.npu.attention import BACKEND
+from flash_attn_compat._backends.npu.delta_rule import BACKEND as LINEAR_BACKEND
 
 
 @pytest.fixture(autouse=True)

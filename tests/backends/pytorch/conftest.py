@@ -3,11 +3,11 @@ import torch
 from torch.nn.attention import SDPBackend
 from torch.torch_version import TorchVersion
 
-from flash_attn_compat.backends.common import sdpa
-from flash_attn_compat.backends.pytorch import attention as pytorch
-from flash_attn_compat.backends.pytorch import mps, operators
-from flash_attn_compat.backends.pytorch.attention import Hardware
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._backends.common import sdpa
+from flash_attn_compat._backends.pytorch import attention as pytorch
+from flash_attn_compat._backends.pytorch import mps, operators
+from flash_attn_compat._backends.pytorch.attention import Hardware
+from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support import torch_stand_ins as stand_ins
 
 MACHINES = {

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash_attn_compat.backends.pytorch import attention, pieces
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.pytorch import attention, pieces
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Request
 from tests.support.attention import CASES, random_case, run
 
 SERVED = {name: c for name, c in CASES.items() if not (c.softcap or c.dropout or c.quantized or c.sparse or c.qv)}

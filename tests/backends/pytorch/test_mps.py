@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.pytorch import pieces
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.pytorch import pieces
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Request
 from flash_attn_compat.flash_attn_interface import (
     _flash_attn_backward,
     _flash_attn_forward,

@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.common import sdpa
-from flash_attn_compat.backends.pytorch import attention as pytorch
-from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.diagnostics import self_test
+from flash_attn_compat._backends.common import sdpa
+from flash_attn_compat._backends.pytorch import attention as pytorch
+from flash_attn_compat._core.attention.arguments import make_request
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._tools.diagnostics import self_test
 from tests.support import torch_stand_ins as stand_ins
 from tests.support.attention import CASES, Case, prepare, run
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.tilelang import attention as tilelang
-from flash_attn_compat.backends.tilelang import toolchain
-from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, choose, kernels_for
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.dispatch import op, router
+from flash_attn_compat._backends.tilelang import attention as tilelang
+from flash_attn_compat._backends.tilelang import toolchain
+from flash_attn_compat._backends.tilelang.tiles import HEAD_DIMS, choose, kernels_for
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.dispatch import op, router
 from tests.support.attention import CASES, prepare
 
 Q, K = torch.zeros(2, 40, 4, 64), torch.zeros(2, 70, 2, 64)

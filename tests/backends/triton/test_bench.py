@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from flash_attn_compat.bench import fused, measure
-from flash_attn_compat.bench.rows import ROWS
+from flash_attn_compat._tools.bench import fused, measure
+from flash_attn_compat._tools.bench.rows import ROWS
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.triton import attention, toolchain
-from flash_attn_compat.backends.triton.toolchain import Gpu
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.triton import attention, toolchain
+from flash_attn_compat._backends.triton.toolchain import Gpu
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Request
 
 
 def declines(monkeypatch, arch="sm_80", shape=(2, 8, 4, 64), dtype=torch.bfloat16, **fields):

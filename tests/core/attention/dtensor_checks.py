@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3, vllm
-from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.op import sharding_of
+from flash_attn_compat._core.attention.arguments import make_request
+from flash_attn_compat._core.attention.op import sharding_of
 from flash_attn_compat.flash_attn_interface import _flash_attn_backward
 from tests.support.training_calls import cached, dense, packed
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3, vllm
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.op import ATTENTION
 
 WRITTEN = ("k_cache", "v_cache", "k_scale", "v_scale")
 

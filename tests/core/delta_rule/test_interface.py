@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from flash_attn_compat import explain, use_backend
-from flash_attn_compat.core.delta_rule.request import Request
+from flash_attn_compat._core.delta_rule.request import Request
 from flash_attn_compat.linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.support.delta_rule import Case, prepare
 from tests.support.delta_rule.cases import INPUTS

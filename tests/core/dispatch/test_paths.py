@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3, vllm
-from flash_attn_compat.core.dispatch.op import Op
+from flash_attn_compat._core.dispatch.op import Op
 from flash_attn_compat.linear import chunk_gated_delta_rule
 from tests.support.training_calls import CALLS, cached, dense, observe, packed
 

@@ -7,9 +7,9 @@ from itertools import product
 import pytest
 import torch
 
-from flash_attn_compat.backends.flash import attention as flash
-from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._backends.flash import attention as flash
+from flash_attn_compat._core.attention.arguments import make_request
+from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support import machines
 from tests.support.machines import COMMON_CALLS, DECODE, DROPOUT
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_compat
-from flash_attn_compat.core.dispatch import torch_private
+from flash_attn_compat._core.dispatch import torch_private
 
 
 def test_every_name_is_there():
@@ -62,7 +62,7 @@ import operator, torch
 attrgetter = operator.attrgetter
 operator.attrgetter = lambda *paths: attrgetter(*("gone" if "._" in f".{p}" else p for p in paths))
 import flash_attn_compat as fa
-from flash_attn_compat.core.dispatch import torch_private
+from flash_attn_compat._core.dispatch import torch_private
 operator.attrgetter = attrgetter
 assert len(torch_private.missing) >= 7, torch_private.missing
 q = torch.randn(1, 9, 2, 8, requires_grad=True)

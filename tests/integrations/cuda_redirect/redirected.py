@@ -63,7 +63,7 @@ def test_pytorch_and_the_router_see_the_truth():
     question = "q.is_cuda, q.device.type, torch.cuda.is_available(), torch.cuda.device_count(), torch.version.cuda"
     for module in "transformers.trainer", "torchtune", "torch.distributed.run":
         assert as_seen_by(module, question, q=q) == (True, "cuda", True, 1, "12.8")
-    for module in "torch.optim.adam", "flash_attn_compat.core", "deepspeed.ops.op_builder.fp_quantizer":
+    for module in "torch.optim.adam", "flash_attn_compat._core", "deepspeed.ops.op_builder.fp_quantizer":
         assert as_seen_by(module, question, q=q)[:4] == (False, "cpu", False, 0)
     assert explain(flash_attn_func, q, q, q).backend in ("cpu", "torch")
     assert not torch.overrides.has_torch_function((q,))  # which would turn off PyTorch's fast paths

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from flash_attn_compat import install
-from flash_attn_compat.cli import run
-from flash_attn_compat.diagnostics import machine
-from flash_attn_compat.integrations import cuda_redirect, hints, installation
+from flash_attn_compat._integrations import cuda_redirect, hints, installation
+from flash_attn_compat._tools.cli import run
+from flash_attn_compat._tools.diagnostics import machine
 from tests.support.programs import python, write
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is redirected where CUDA is real")

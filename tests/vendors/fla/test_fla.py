@@ -8,8 +8,8 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from flash_attn_compat import explain, linear
-from flash_attn_compat.backends.fla.delta_rule import Fla
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._backends.fla.delta_rule import Fla
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from tests.support.delta_rule import Case, prepare, run
 from tests.support.delta_rule.cases import INPUTS, assert_close
 
@@ -147,7 +147,7 @@ def test_the_backward_pass_is_declined_where_the_package_would_raise(monkeypatch
     assert explain(linear.chunk_gated_delta_rule, **call).backend == "fla"
     call["v"].requires_grad_()
     assert "wrong on Hopper" in explain(linear.chunk_gated_delta_rule, **call).declined["fla"][0]
-    monkeypatch.setattr("flash_attn_compat.backends.fla.delta_rule.find_spec", lambda name: name == "tilelang")
+    monkeypatch.setattr("flash_attn_compat._backends.fla.delta_rule.find_spec", lambda name: name == "tilelang")
     for has_nvcc in False, True:
         monkeypatch.setattr("fla.utils.has_usable_nvcc", lambda found=has_nvcc: found)
         assert (explain(linear.chunk_gated_delta_rule, **call).backend == "fla") == has_nvcc

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from flash_attn_compat.backends.flash import attention as flash
-from flash_attn_compat.backends.flash.generation import Generation
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._backends.flash import attention as flash
+from flash_attn_compat._backends.flash.generation import Generation
+from flash_attn_compat._core.attention.op import ATTENTION
 
 from . import arithmetic
 

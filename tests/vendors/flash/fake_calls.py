@@ -15,8 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from flash_attn_compat import install
-from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.arguments import make_request
+from flash_attn_compat._core.attention.op import ATTENTION
 
 
 class WithoutDeviceGuards(TorchFunctionMode):

@@ -137,7 +137,7 @@ def test_compiled():
 
 def test_without_its_extension_the_package_is_skipped():
     """A new process has no stand-in, so this is a real wheel that fails to import."""
-    script = "from flash_attn_compat.backends.flash import attention as flash; print(flash.BACKEND.unavailable())"
+    script = "from flash_attn_compat._backends.flash import attention as flash; print(flash.BACKEND.unavailable())"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "FA2 is installed but fails to import (ModuleNotFoundError: No module named 'flash_attn_2_cuda')" in printed
 
@@ -145,7 +145,7 @@ def test_without_its_extension_the_package_is_skipped():
 def test_behind_the_import_alias():
     script = (
         "import sys, torch, flash_attn_compat as fa\n"
-        "from flash_attn_compat.backends.flash import attention as flash\n"
+        "from flash_attn_compat._backends.flash import attention as flash\n"
         "from tests.vendors.flash import arithmetic, fa2_extension\n"
         "sys.modules['flash_attn_2_cuda'], flash.BACKEND.devices = fa2_extension, ('cpu',)\n"
         "torch.cuda.get_device_capability = lambda device: (8, 0)\n"

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from flash_attn_compat.backends.triton import toolchain
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.diagnostics.machine import devices
+from flash_attn_compat._backends.triton import toolchain
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._tools.diagnostics.machine import devices
 
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 REHEARSED = toolchain.Gpu("sm_90", 1)

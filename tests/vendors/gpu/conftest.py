@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support.attention import inputs, runner
 from tests.vendors.gpu import card
 from tests.vendors.gpu.report import OUT_OF_TIME

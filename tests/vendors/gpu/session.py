@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from flash_attn_compat.cli.info import render
-from flash_attn_compat.diagnostics.machine import describe
+from flash_attn_compat._tools.cli.info import render
+from flash_attn_compat._tools.diagnostics.machine import describe
 from tests.vendors.gpu import card, report
 
 # Shares of the whole time: when the last test may start, and when a process that still runs is stopped.

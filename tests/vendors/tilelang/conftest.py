@@ -1,6 +1,6 @@
 import pytest
 
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.op import ATTENTION
 from tests.vendors.tilelang.on_cpu import OnCpu
 
 

@@ -9,7 +9,7 @@ import tilelang
 import tilelang.language
 import torch
 
-from flash_attn_compat.backends.tilelang.attention import TileLang, toolchain
+from flash_attn_compat._backends.tilelang.attention import TileLang, toolchain
 
 FROM_LIBM = {"abs": "fabsf", "tanh": "tanhf", "log2": "log2f"}  # the C target does not translate these
 

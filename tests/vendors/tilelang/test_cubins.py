@@ -7,9 +7,9 @@ from itertools import product
 import pytest
 import torch
 
-from flash_attn_compat.backends.tilelang import toolchain
-from flash_attn_compat.backends.tilelang.table_kernels import Table
-from flash_attn_compat.backends.tilelang.tiles import HEAD_DIMS, SHAPES, Tile, kernels_for
+from flash_attn_compat._backends.tilelang import toolchain
+from flash_attn_compat._backends.tilelang.table_kernels import Table
+from flash_attn_compat._backends.tilelang.tiles import HEAD_DIMS, SHAPES, Tile, kernels_for
 from tests.vendors.tilelang import generated
 
 AMPERE, HOPPER = toolchain.Gpu(8, 0), toolchain.Gpu(9, 0)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flash_attn_compat.backends.tilelang.schedule import MOST_ENTRIES, Schedule
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.tilelang.schedule import MOST_ENTRIES, Schedule
+from flash_attn_compat._core.attention.request import Request
 from flash_attn_compat.sparse import local_global_mask, prepare_blocks
 from tests.support.attention import CASES, prepare
 from tests.vendors.tilelang.on_cpu import build

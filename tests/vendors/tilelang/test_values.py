@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.tilelang import schedule
-from flash_attn_compat.backends.tilelang.tiles import Tile
+from flash_attn_compat._backends.tilelang import schedule
+from flash_attn_compat._backends.tilelang.tiles import Tile
 from flash_attn_compat.sparse import prepare_blocks
 from tests.support.attention import CASES, prepare, random_case, run
 from tests.support.attention.cases import CHUNKED, DECODE, RAGGED, UNEVEN, dense

@@ -1,7 +1,7 @@
 """The triton backend on CPU tensors, as if they were on a GPU of our choice."""
 
-from flash_attn_compat.backends.triton import attention, launch, toolchain
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._backends.triton import attention, launch, toolchain
+from flash_attn_compat._core.attention.op import ATTENTION
 
 
 def pretend(monkeypatch, gpu, launcher):

@@ -14,7 +14,7 @@ _PYTHON_HOST_PLATFORM=win-amd64 "$linux/bin/python" -m pip wheel -q --no-deps --
 windows_install --no-deps build/windows/dist/*-win_amd64.whl
 .venv/bin/python -m pytest -q tests/vendors/windows/test_binary.py
 
-HOST_INSTRUCTION_SETS=$(.venv/bin/python -c 'from flash_attn_compat.backends import cpu; print(*cpu.instruction_sets())')
+HOST_INSTRUCTION_SETS=$(.venv/bin/python -c 'from flash_attn_compat._backends import cpu; print(*cpu.instruction_sets())')
 export HOST_INSTRUCTION_SETS
 export OMP_NUM_THREADS=1  # Wine is slow to wake a thread. The tests of threads ask for more
 # Each process takes over 20 seconds to import torch under Wine, so few of these tests start one.

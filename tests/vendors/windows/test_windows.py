@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat import cli
-from flash_attn_compat.backends import cpu
-from flash_attn_compat.cli import run
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._tools import cli
+from flash_attn_compat._tools.cli import run
 from tests.backends.cpu.jobs import attention_job, bits, delta_rule_job
 from tests.support.programs import python, write
 
@@ -83,7 +83,7 @@ def test_run_outlasts_ctrl_c_and_starts_a_batch_file(tmp_path):
     batch = write(tmp_path, "my job.bat", "@exit 7")
     program = """if True:
         import signal, subprocess, sys
-        from flash_attn_compat.cli import run
+        from flash_attn_compat._tools.cli import run
         wait = subprocess.Popen.wait
         subprocess.Popen.wait = lambda self, timeout=None: signal.raise_signal(signal.SIGINT) or wait(self, timeout)
         sys.exit(run.main(sys.argv[1:]))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor
+from ..._core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor
 from ...utils.distributed import all_gather_raw
 
 __all__ = ["CrossEntropyLoss", "cross_entropy_loss"]

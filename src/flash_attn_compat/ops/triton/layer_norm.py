@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.checks import check_shape, check_tensor
 from ..._upstream.left_out import left_out
-from ...core.checks import check_shape, check_tensor
 from .._norm import check_input, check_like, dropout_add, normalize
 
 __all__ = [

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ...core.attention.request import batch_size
-from ...core.attention.rotary import rotate
-from ...core.attention.sequences import locate_tokens, read_offsets
-from ...core.checks import FLOATS, INDICES, check_dtype, check_offsets_shape, check_shape, check_tensor, integer
-from ...core.dispatch import torch_private
+from ..._core.attention.request import batch_size
+from ..._core.attention.rotary import rotate
+from ..._core.attention.sequences import locate_tokens, read_offsets
+from ..._core.checks import FLOATS, INDICES, check_dtype, check_offsets_shape, check_shape, check_tensor, integer
+from ..._core.dispatch import torch_private
 
 __all__ = ["apply_rotary"]
 

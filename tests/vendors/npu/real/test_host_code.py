@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.npu.vendor import has_kernel, stack
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
-from flash_attn_compat.core.dispatch import torch_private
+from flash_attn_compat._backends.npu.vendor import has_kernel, stack
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.dispatch import torch_private
 from flash_attn_compat.linear import fused_recurrent_gated_delta_rule
 from tests.support.attention import CASES, prepare, run
 from tests.support.delta_rule import cases as linear

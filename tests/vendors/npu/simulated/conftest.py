@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from flash_attn_compat.backends.npu import delta_rule_chain as npu_chain
-from flash_attn_compat.backends.npu import vendor
-from flash_attn_compat.core.attention.op import ATTENTION
-from flash_attn_compat.core.delta_rule.op import DELTA_RULE
-from flash_attn_compat.core.dispatch import tensors
+from flash_attn_compat._backends.npu import delta_rule_chain as npu_chain
+from flash_attn_compat._backends.npu import vendor
+from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.dispatch import tensors
 from tests.vendors.npu.simulation import device, fla_npu, releases
 from tests.vendors.npu.simulation.machine import MACHINE
 

@@ -7,8 +7,8 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3
-from flash_attn_compat.backends.npu import operators
-from flash_attn_compat.core.attention.indexing import put, take
+from flash_attn_compat._backends.npu import operators
+from flash_attn_compat._core.attention.indexing import put, take
 from tests.support.attention import CASES, prepare
 from tests.vendors.npu.simulation.machine import MACHINE
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from flash_attn_compat import explain
-from flash_attn_compat.backends.npu import delta_rule as npu
+from flash_attn_compat._backends.npu import delta_rule as npu
 from tests.support.delta_rule.cases import CASES, TOLERANCE, Case, prepare, random_case, run
 from tests.vendors.npu.simulation import fla_npu
 from tests.vendors.npu.simulation.machine import MACHINE

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.core.dispatch import router
+from flash_attn_compat._core.dispatch import router
 from tests.support.attention import CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 

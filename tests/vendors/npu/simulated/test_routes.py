@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.npu import operators, tiles
-from flash_attn_compat.core.attention.arguments import make_request
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._backends.npu import operators, tiles
+from flash_attn_compat._core.attention.arguments import make_request
+from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support.attention import CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 

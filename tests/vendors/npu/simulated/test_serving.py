@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.npu import infer, packed
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.npu import infer, packed
+from flash_attn_compat._core.attention.request import Request
 from tests.support.attention import CASES, Case, prepare, random_case, run
 from tests.vendors.npu.simulation.machine import MACHINE
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from flash_attn_compat.backends.triton.toolchain import Gpu
-from flash_attn_compat.core.attention.op import ATTENTION
+from flash_attn_compat._backends.triton.toolchain import Gpu
+from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support.attention import prepare
 from tests.vendors.triton.compiler import Compiler
 from tests.vendors.triton.on_cpu import pretend

@@ -7,10 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import flash_attn_compat as fa
-from flash_attn_compat.backends.triton.kernels.tensors import as_tokens
-from flash_attn_compat.backends.triton.launch import Launcher
-from flash_attn_compat.backends.triton.toolchain import Gpu
-from flash_attn_compat.core.attention.request import Request
+from flash_attn_compat._backends.triton.kernels.tensors import as_tokens
+from flash_attn_compat._backends.triton.launch import Launcher
+from flash_attn_compat._backends.triton.toolchain import Gpu
+from flash_attn_compat._core.attention.request import Request
 from tests.support.attention import CASES, Case, prepare, run
 
 RAGGED = Case("varlen", ((5, 20), (30, 9), (1, 40)), heads=(2, 1), head_dim=16, causal=True)
@@ -127,7 +127,7 @@ def test_the_host_only_allocates_and_makes_views(name, monkeypatch):
             return function(*arguments, **options or {})
 
     called, request, kernel = set(), forward_request(replace(CASES[name], strides="sliced")), Launcher(Gpu("sm_80", 99))
-    monkeypatch.setattr("flash_attn_compat.backends.triton.launch.launch", lambda *arguments, **options: None)
+    monkeypatch.setattr("flash_attn_compat._backends.triton.launch.launch", lambda *arguments, **options: None)
     with Recorder():
         out, lse, _ = kernel.forward(request)
         if CASES[name].differentiable:

@@ -1,0 +1,19 @@
+"""Registers each operator's backends, in the router's order of preference. No vendor's package is imported yet."""
+
+from importlib import import_module
+from typing import Any
+
+from .._core.attention.op import ATTENTION
+from .._core.delta_rule.op import DELTA_RULE
+
+
+def _backends(module: str, *vendors: str) -> list[Any]:
+    return [import_module(f".{vendor}.{module}", __name__).BACKEND for vendor in vendors]
+
+
+ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "triton", "vanilla"))
+DELTA_RULE.use(*_backends("delta_rule", "fla", "npu", "cpu", "vanilla"))
+
+# PyTorch's operators come first only for the calls that they take in one launch, with no copy.
+_pytorch, _triton = _backends("attention", "pytorch", "triton")
+_pytorch.successor = _triton

@@ -1,0 +1,139 @@
+"""What the three generations share: putting a call into the form that their kernels take, and the result into ours."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..._core.attention.backend import Kernel
+from ..._core.attention.features import FEATURES, features_of
+from ..._core.attention.new_tokens import NewTokens
+from ..._core.attention.request import Facts, Gradients, Request, Result
+from ..._core.dispatch.fields import replaced
+from ..common.layouts import has_padding, normalized
+from ..common.results import descaled_queries, finished, finished_gradients
+from ..common.tensors import aligned, compact, is_aligned, round_up, widened
+from .packages import Gpu, Package
+
+COMMON_FEATURES = frozenset(
+    {"varlen", "causal", "window", "gqa", "head_dim_v", "softcap", "sinks", "lse", "backward", "deterministic"}
+    | {"seqused_k", "batch_idx", "paged", "descale"}
+)
+_NO_TOKENS = NewTokens(None, None)
+
+
+@dataclass(frozen=True)
+class Generation(Kernel):
+    """One generation of flash-attn, for the calls that have these facts."""
+
+    facts: Facts
+    gpu: Gpu
+    package: Package
+
+    # What each generation defines.
+
+    name: ClassVar[str]
+    features: ClassVar[frozenset[str]]
+
+    @staticmethod
+    def load() -> Package:
+        """Raises Unusable."""
+        raise NotImplementedError
+
+    @staticmethod
+    def runs_on(gpu: Gpu) -> bool:
+        raise NotImplementedError
+
+    def limits(self) -> Iterator[str]:
+        """Reasons to decline, beyond the features. Each follows the generation's name in a sentence."""
+        raise NotImplementedError
+
+    def head_dims(self) -> tuple[int, int] | None:
+        """The nearest sizes of K's and V's heads that have a kernel. Zeros pad a call up to them."""
+        size = round_up(max(self.facts.head_dim, self.facts.head_dim_v), 8)
+        return (size, size) if size <= 256 else None
+
+    def native_fields(self) -> tuple[str, ...]:
+        """Which of the sinks and the descales the kernel applies itself."""
+        return ()
+
+    def appends(self, new: NewTokens) -> bool:
+        """Whether the kernel can append such tokens, beyond the conditions in `append_and_forward`."""
+        return False
+
+    def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, the LSE and dropout's state, as `finished` takes them."""
+        raise NotImplementedError
+
+    def run_backward(self, request: Request, lse: Tensor, **tensors: Tensor) -> None:
+        """`tensors` are q, k, v, out and dout, and dq, dk and dv to fill."""
+        raise NotImplementedError
+
+    # What they share.
+
+    def declines(self) -> list[str]:
+        facts, padded = self.facts, self.head_dims()
+        reasons = [f"does not support {FEATURES[x].title}" for x in features_of(facts) if x not in self.features]
+        sizes = facts.head_dim, facts.head_dim_v
+        if padded is None:
+            reasons.append(f"has no kernel for head sizes {sizes} on {self.gpu}")
+        elif padded != sizes and facts.block_table is not None:
+            reasons.append(f"needs head sizes {padded}, and padding {sizes} would copy the whole pool of pages")
+        return [*reasons, *self.limits()]
+
+    def forward(self, request: Request, new: NewTokens = _NO_TOKENS) -> Result:
+        rest = replaced(request, **dict.fromkeys(self.native_fields()))  # what is left for us to apply
+        call = self._adapted(request._replace(q=descaled_queries(rest)))
+        return finished(rest, *self.run_forward(call, new))
+
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+        call = self._adapted(request)
+        out, dout = (aligned(widened(x, call.head_dim_v)) for x in (out, dout))
+        unused_tokens = has_padding(call) or call.cu_seqlens_k is not None or call.seqused_k is not None
+        new = torch.zeros_like if unused_tokens else torch.empty_like
+        dq, dk, dv = (new(x, memory_format=torch.contiguous_format) for x in (call.q, call.k, call.v))
+        self.run_backward(call, lse.contiguous(), q=call.q, k=call.k, v=call.v, out=out, dout=dout, dq=dq, dk=dk, dv=dv)
+        return finished_gradients(request, dq, dk, dv)
+
+    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
+        if not (self.appends(new) and self._stores_every_token(request, new) and self._takes_rotary(new)):
+            return None
+        return self.forward(request, _adapted_tokens(new))
+
+    def zeroed_output(self, request: Request) -> Tensor | None:
+        """For a kernel that takes a tensor to write into, and skips padding tokens."""
+        return request.q.new_zeros(request.out_shape) if has_padding(request) else None
+
+    def _adapted(self, request: Request) -> Request:
+        request, sizes = normalized(request), self.head_dims()
+        assert sizes is not None
+        widths = {"q": sizes[0], "k": sizes[0], "v": sizes[1]} | ({} if request.qv is None else {"qv": sizes[1]})
+        tensors = {field: aligned(widened(getattr(request, field), n)) for field, n in widths.items()}
+        return replaced(request, **tensors)
+
+    def _stores_every_token(self, request: Request, new: NewTokens) -> bool:
+        """The kernels store only the tiles of keys that some query sees, and must get the cache itself, not a copy."""
+        hides_keys = (request.window_left >= 0 or request.attention_chunk) and new.k_new.shape[-3] > request.q.shape[-3]
+        # A sequence without queries gets no tile. With one set of offsets for both, it has no new keys either.
+        same_lengths = request.cu_seqlens_q is new.cu_seqlens_k_new and request.seqused_q is None
+        unpadded = self.head_dims() == (request.head_dim, request.head_dim_v)
+        in_place = unpadded and is_aligned(request.k) and is_aligned(request.v)
+        fits = request.seqlen_q <= request.capacity and 0 not in new.k_new.shape
+        return in_place and fits and same_lengths and not hides_keys
+
+    def _takes_rotary(self, new: NewTokens) -> bool:
+        if new.rotary_cos is None or new.rotary_sin is None:
+            return True
+        positions, angles = new.rotary_cos.shape
+        same_dtype = new.rotary_cos.dtype == new.rotary_sin.dtype == self.facts.q.dtype
+        return same_dtype and angles > 0 and angles % 8 == 0 and positions >= self.facts.capacity
+
+
+def _adapted_tokens(new: NewTokens) -> NewTokens:
+    tensors = {}
+    for field, x in new.tensors().items():
+        x = x.contiguous() if field.startswith("rotary") else x
+        tensors[field] = aligned(x) if x.is_floating_point() else compact(x)
+    return replaced(new, **tensors)

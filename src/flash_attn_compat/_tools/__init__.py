@@ -1,0 +1,1 @@
+"""The command line, the diagnostics and the benchmarks."""

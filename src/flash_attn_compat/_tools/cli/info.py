@@ -1,0 +1,55 @@
+"""`info`: what this machine has, and why a backend cannot be used."""
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from ..._integrations.placeholder import LOCAL_VERSION
+from ..diagnostics.machine import describe
+
+_PLACEHOLDER = "flash-attn is the placeholder that `provide` installed; `pip uninstall flash-attn` removes it"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = describe()
+    print(json.dumps(machine, indent=2) if args.json else render(machine, evidence=True))
+    return 0
+
+
+def render(machine: dict[str, Any], evidence: bool) -> str:
+    lines = [
+        ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
+        f"Python {machine['python']} on {machine['platform']}",
+        *(f"{name}={value}" for name, value in machine["environment"].items()),
+        *[_PLACEHOLDER] * machine["versions"].get("flash-attn", "").endswith(f"+{LOCAL_VERSION}"),
+        "",
+        "Devices",
+        *(_entry(device, name) for device, name in machine["devices"].items()),
+    ]
+    for family, states in machine["backends"].items():
+        lines += ["", f"Backends for {family}, in order of preference"]
+        for name, state in states.items():
+            lines.append(_entry(name, _status(state)))
+            if not state["unavailable"]:
+                lines += [_entry("", note) for note in (*state["details"], *[state["verified"]] * evidence)]
+    return "\n".join(lines)
+
+
+def _status(state: dict[str, Any]) -> str:
+    if state["unavailable"]:
+        return f"unavailable: {state['unavailable']}"
+    if not state["devices"]:
+        return f"unused: this machine has no {' or '.join(state['runs_on'])} device"
+    return f"ready on {', '.join(state['devices'])}"
+
+
+def _entry(name: str, text: str) -> str:
+    return textwrap.fill(
+        text, 120, initial_indent=f"  {name:12}", subsequent_indent=" " * 14,
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
