@@ -2,8 +2,8 @@
 
 from . import _backends  # noqa: F401  Importing it registers the backends with the core.
 from ._core.dispatch.router import explain, use_backend
-from ._integrations.huggingface import register_transformers
 from ._integrations.installation import install
+from ._integrations.transformers import register_transformers
 from ._tools.diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (
     flash_attn_func,

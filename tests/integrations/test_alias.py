@@ -18,7 +18,7 @@ from flash_attn_compat import bert_padding, fa3, install, vllm
 from flash_attn_compat._backends.real_flash_attn import import_real, real_version
 from flash_attn_compat._integrations import installation
 from flash_attn_compat._integrations.hints import hint_on_crash
-from flash_attn_compat._integrations.huggingface.availability import serve_transformers
+from flash_attn_compat._integrations.transformers.availability import serve_transformers
 from tests.support.programs import TOP_LEVEL, python, write
 
 

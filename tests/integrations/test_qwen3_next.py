@@ -8,7 +8,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 
 from flash_attn_compat import explain, register_transformers
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
-from flash_attn_compat._integrations.huggingface import qwen3_next
+from flash_attn_compat._integrations.transformers import qwen3_next
 
 
 @pytest.fixture

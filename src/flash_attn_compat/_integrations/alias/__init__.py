@@ -4,7 +4,7 @@ import sys
 
 from ..after_import import after_import
 from ..hub_kernels import serve_hub_kernels
-from ..huggingface.availability import serve_transformers
+from ..transformers.availability import serve_transformers
 from .fallbacks import FallbackFinder
 from .finder import Finder
 from .late import warn_if_late
