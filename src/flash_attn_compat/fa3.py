@@ -20,8 +20,7 @@ from ._core.attention.outputs import check_buffer
 from ._core.attention.passes import backward_pass
 from ._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
 from ._core.dispatch.tensors import check_readable
-from ._upstream.later_fa3 import later_arguments
-from ._upstream.lazy import served_from
+from ._core.mirror.later_fa3 import later_arguments
 
 __all__ = [
     "flash_attn_combine",
@@ -340,10 +339,6 @@ def _flash_attn_backward(
     )  # fmt: skip
     gradients, softmax_d = backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))
     return *gradients, softmax_d
-
-
-# The other private names.
-__getattr__ = served_from("fa3_names", __name__)
 
 
 def _new_tokens(k: Any, v: Any, cu_seqlens: Any, cos: Any, sin: Any, positions: Any, interleaved: bool) -> NewTokens:

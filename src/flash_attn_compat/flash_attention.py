@@ -5,9 +5,8 @@ from torch import Tensor, nn
 
 from ._core.checks import check_shape
 from ._core.dispatch.tensors import check_readable
-from ._upstream.flash1 import flash_attn_unpadded_qkvpacked_func
 from .bert_padding import pad_input, unpad_input_legacy
-from .flash_attn_interface import flash_attn_qkvpacked_func
+from .flash_attn_interface import flash_attn_qkvpacked_func, flash_attn_unpadded_qkvpacked_func
 
 __all__ = ["FlashAttention", "FlashMHA"]
 # Callers take these from here, because upstream's module happens to import them.

@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from . import flash_attn_interface
 from ._core.checks import FLOATS, check_device, check_dtype, check_shape, flag, number
 from ._core.dispatch.tensors import autocast_dtype, autocast_to, check_readable
-from ._upstream.autograd_function import AttentionFunction
+from ._core.mirror.autograd_function import AttentionFunction
 
 __all__ = [
     "FlashAttnFunc",

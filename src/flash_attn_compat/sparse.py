@@ -5,7 +5,7 @@ from einops import einsum, rearrange, reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._backends.tilelang.schedule import prepared
+from ._core.attention.prepared import prepared
 from ._core.attention.sequences import read_offsets
 from ._core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, integer
 from ._core.dispatch.tensors import check_readable, without_autocast

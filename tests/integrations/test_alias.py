@@ -60,6 +60,7 @@ def test_every_module_at_an_upstream_path_is_served(sandbox):
     install()
     ours = [found.name for found in pkgutil.walk_packages(flash_attn_compat.__path__, "flash_attn_compat.")]
     mirrored = [name for name in ours if name.split(".")[1] in ("ops", "layers", "losses", "modules", "utils", "cute")]
+    mirrored = [name for name in mirrored if "._" not in name]
     assert len(mirrored) >= 5
     for name in mirrored:
         module, served = import_module(name), import_module(name.replace("_compat", "", 1))

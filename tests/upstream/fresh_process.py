@@ -9,11 +9,11 @@ from torch.testing import assert_close
 from flash_attn_compat import flash_attn_interface as fa2
 
 lazy = ("ops", "losses", "modules", "utils", "layers", "cute", "flash_attention", "flash_attn_triton")
-lazy += ("_upstream.fa2_names", "_upstream.fa3_names", "_upstream.flash1", "_upstream.torch_ops")
+lazy += ("_integrations.alias.modules",)
 assert [name for name in lazy if f"flash_attn_compat.{name}" in sys.modules] == []
 
 for _ in range(2):
-    import_module("flash_attn_compat._upstream.torch_ops").register()
+    import_module("flash_attn_compat._integrations.alias.modules.torch_ops").register()
 ops, cu_seqlens = torch.ops.flash_attn, torch.tensor([0, 5, 10], dtype=torch.int32)
 qkv, dout = torch.randn(3, 2, 5, 2, 8, requires_grad=True), torch.randn(2, 5, 2, 8)
 expected = fa2.flash_attn_func(*qkv, causal=True, softmax_scale=0.3)

@@ -6,8 +6,6 @@ from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
 
-from .._integrations.placeholder import LOCAL_VERSION
-
 
 def import_real(name: str) -> ModuleType:
     """Import `flash_attn`, `flash_attn.cute`, `flash_attn_interface` or the like. ImportError if it is missing.
@@ -27,9 +25,13 @@ def import_real(name: str) -> ModuleType:
 
 def real_version(distribution: str) -> str | None:
     """The version of `flash-attn`, `flash-attn-3` or the like, or None if it is not installed. Imports nothing."""
-    versions = (found.version for found in metadata.distributions(name=distribution) if not _is_alias(found))
-    return next((version for version in versions if not version.endswith(f"+{LOCAL_VERSION}")), None)
+    return next((found.version for found in metadata.distributions(name=distribution) if not is_ours(found)), None)
 
 
-def _is_alias(finder_or_distribution: Any) -> bool:
-    return getattr(finder_or_distribution, "is_flash_attn_compat_alias", False)
+def is_ours(distribution: metadata.Distribution) -> bool:
+    """Whether it is the placeholder, or what the alias announces."""
+    return "Generator: flash_attn_compat" in (distribution.read_text("WHEEL") or "")
+
+
+def _is_alias(finder: Any) -> bool:
+    return getattr(finder, "is_flash_attn_compat_alias", False)

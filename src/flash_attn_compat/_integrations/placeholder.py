@@ -3,8 +3,6 @@
 cli/provide.py writes it.
 """
 
-import sys
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
@@ -22,11 +20,3 @@ def placeholder_version() -> str | None:
     if spec is None or not is_placeholder_package(spec):
         return None
     return Path(str(spec.origin)).with_name(MARKER).read_text()
-
-
-def become_the_alias() -> None:
-    """Its package calls this, in a Python that was already running when it was installed."""
-    if not any(hasattr(finder, "is_flash_attn_compat_alias") for finder in sys.meta_path):
-        del sys.modules["flash_attn"]
-        import_module(".alias", __package__).serve()
-        import_module("flash_attn")

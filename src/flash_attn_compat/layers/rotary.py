@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.attention.rotary import rotate
 from .._core.checks import check_shape, check_tensor
-from .._upstream.earlier_releases import earlier_order
+from .._core.mirror.earlier_releases import earlier_order
 from ..ops.triton.rotary import apply_rotary, has_history, overwrite
 from ._derived_buffers import DerivedBuffers
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_shape, check_tensor
-from .._upstream.left_out import TENSOR_PARALLEL, left_out
+from .._core.mirror.left_out import TENSOR_PARALLEL, left_out
 
 __all__ = [
     "BertEmbeddings",

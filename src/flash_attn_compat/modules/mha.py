@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .._core.checks import check_shape, check_tensor
-from .._upstream.left_out import TENSOR_PARALLEL, left_out
+from .._core.mirror.left_out import TENSOR_PARALLEL, left_out
 from ..flash_attn_interface import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._upstream.left_out import TENSOR_PARALLEL, left_out
+from .._core.mirror.left_out import TENSOR_PARALLEL, left_out
 from ..ops.activations import swiglu
 from ..ops.fused_dense import ColumnParallelLinear, FusedMLP, ParallelFusedMLP, RowParallelLinear
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._core.checks import check_shape, check_tensor
-from .._upstream.left_out import TENSOR_PARALLEL, left_out
+from .._core.mirror.left_out import TENSOR_PARALLEL, left_out
 from ..utils.distributed import all_gather_raw, all_reduce, all_reduce_raw, reduce_scatter, reduce_scatter_raw
 from .activations import gelu_bwd, gelu_fwd, relu_bwd, sqrelu_bwd, sqrelu_fwd
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.benchmark import Measurement, Timer
 
-from .._upstream.left_out import left_out
+from .._core.mirror.left_out import left_out
 
 __all__ = ["benchmark_all", "benchmark_backward", "benchmark_combined", "benchmark_forward", "benchmark_fwd_bwd"]
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._upstream.earlier_releases import renamed_fields
-from .._upstream.left_out import left_out
+from .._core.mirror.earlier_releases import renamed_fields
+from .._core.mirror.left_out import left_out
 
 __all__ = [
     "GenerationMixin",

@@ -10,7 +10,6 @@ import torch
 from flash_attn_compat import install
 from flash_attn_compat._integrations import cuda_redirect, hints, installation
 from flash_attn_compat._tools.cli import run
-from flash_attn_compat._tools.diagnostics import machine
 from tests.support.programs import python, write
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is redirected where CUDA is real")
@@ -60,7 +59,9 @@ def test_install_reaches_children_and_speaks_once(tmp_path):
     ],
 )
 def test_the_choice_of_device(monkeypatch, capsys, present, wanted, chosen):
-    monkeypatch.setattr(machine, "devices", lambda: [torch.device(name) for name in present.split()])
+    monkeypatch.setattr(
+        "flash_attn_compat._core.devices.devices", lambda: [torch.device(name) for name in present.split()]
+    )
     assert cuda_redirect.choose(wanted) == chosen
     assert capsys.readouterr().err.count("\n") == bool(chosen)
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._core.attention.prepared import prepared
 from ..._core.attention.request import AnyCall, Request
 from ..._core.checks import MAX_SEQLEN
 from ..common.layouts import is_dense
@@ -26,8 +26,6 @@ from .table_kernels import Table
 MOST_TOKENS = 2**23  # in a sequence: the key kernel holds positions, and their sums with a window, in fp32
 MOST_ENTRIES = 2**23  # in one batch of a mask's lists
 _UNUSED = -1
-
-prepared: Any = WeakTensorKeyDictionary()  # for each tensor that `prepare_blocks` returned, what was made from it
 
 
 class Grain(NamedTuple):

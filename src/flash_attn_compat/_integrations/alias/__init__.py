@@ -1,6 +1,7 @@
 """Serving `import flash_attn` from this package."""
 
 import sys
+from importlib import import_module
 
 from ..after_import import after_import
 from ..hub_kernels import serve_hub_kernels
@@ -23,6 +24,14 @@ def serve(*, fa3: bool = False, legacy_unpad: bool = False) -> Finder:
         if padding := sys.modules.get("flash_attn.bert_padding"):
             finder.exec_module(padding)
     return finder
+
+
+def become_the_alias() -> None:
+    """The placeholder's package calls this, in a Python that was already running when it was installed."""
+    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
+        del sys.modules["flash_attn"]
+        serve()
+        import_module("flash_attn")
 
 
 def _start() -> Finder:

@@ -1,34 +1,32 @@
 """What an alias module holds: our very functions, so calls pay nothing, and from a real flash-attn what we lack."""
 
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from packaging.version import Version
 
 from ..._backends.real_flash_attn import import_real
-from ..._upstream import torch_ops
-from ..._upstream.earlier_passes import as_in_release
+from ...flash_attn_interface._earlier_passes import as_in_release
 from ..placeholder import placeholder_version
 from .fused import FUSED_MODULES, by_device
-from .names import FA2_VERSION, FA3_VERSION, PACKAGE, module_name
+from .modules import torch_ops
+from .names import FA2_VERSION, FA3_VERSION
 
 _PRIVATE_PASSES = [f"_flash_attn{layout}_{way}" for layout in ("", "_varlen") for way in ("forward", "backward")]
 _FA4_PASSES = ("_flash_attn_fwd", "_flash_attn_bwd")  # the real ones take options that ours lack
 
 
-def fill(module: ModuleType, *, has_real: bool, legacy_unpad: bool) -> None:
+def fill(module: ModuleType, sources: tuple[str, ...], *, has_real: bool, legacy_unpad: bool) -> None:
     """The module is one of its own, so that whoever patches it leaves ours alone."""
-    name, file, names = module.__name__, Path(str(module.__file__)), vars(module)
+    name, names = module.__name__, vars(module)
     real = _real(name) if has_real else None
-    if file != PACKAGE / "__init__.py":
-        ours = import_module(module_name(file))
-        names.update({key: vars(ours)[key] for key in ("__all__", "__doc__", "__getattr__") if key in vars(ours)})
-        for key in _names(ours).keys() | (_names(real).keys() if real else set()):  # some of ours come from __getattr__
-            names[key] = _choose(name, key, getattr(ours, key, None), getattr(real, key, None))
-    elif real is not None:
-        names.update(_names(real))
+    modules = [import_module(f"flash_attn_compat.{source}") for source in sources]
+    ours = {key: value for source in modules for key, value in _names(source).items()}
+    theirs = _names(real) if real else {}
+    names.update({key: _choose(name, key, ours.get(key), theirs.get(key)) for key in ours | theirs})
+    if modules:
+        names.update({key: value for key, value in vars(modules[0]).items() if key in ("__all__", "__doc__")})
 
     version = placeholder_version() or FA2_VERSION
     before_2_7 = Version(version) < Version("2.7")

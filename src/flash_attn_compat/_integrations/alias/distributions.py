@@ -10,12 +10,11 @@ from .names import FA2_VERSION, FA3_VERSION, PACKAGE
 
 
 class _Distribution(metadata.Distribution):
-    is_flash_attn_compat_alias = True
-
     def __init__(self, name: str, version: str, *modules: str) -> None:
         self.texts = {
             "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
             "Summary: An alias of flash_attn_compat\n",
+            "WHEEL": "Generator: flash_attn_compat\n",
             "top_level.txt": "\n".join(modules),
         }
 

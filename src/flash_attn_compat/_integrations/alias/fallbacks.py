@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .finder import Finder
-from .names import FA3_FALLBACKS, FALLBACKS
+from .names import FA3_FALLBACKS, FALLBACKS, is_package
 
 
 class FallbackFinder:
@@ -18,13 +18,12 @@ class FallbackFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not self.alias.active or not (name in FALLBACKS or (self.alias.fa3 and name in FA3_FALLBACKS)):
             return None
-        is_package = any(other.startswith(f"{name}.") for other in FALLBACKS)
-        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=is_package(name, FALLBACKS))  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        source = (FALLBACKS | FA3_FALLBACKS)[module.__name__]
-        ours = vars(import_module(f"..._upstream.{source}", __package__))
+        (source,) = (FALLBACKS | FA3_FALLBACKS)[module.__name__]
+        ours = vars(import_module(f"flash_attn_compat.{source}"))
         vars(module).update({name: ours[name] for name in ours if name == "__version__" or not name.startswith("_")})

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..after_import import find_behind
 from ..placeholder import is_placeholder_package
-from .names import EXTENSION, FA3, our_file
+from .names import FA2, FA2_EXTENSION, FA3, is_package, source_file
 
 
 class Finder:
@@ -23,14 +23,16 @@ class Finder:
 
     def __init__(self) -> None:
         self.fa3 = self.legacy_unpad = False
-        self.outside = {name: file for name, file in EXTENSION.items() if not (name in sys.modules or find_spec(name))}
+        self.table = FA2 | {
+            name: ours for name, ours in FA2_EXTENSION.items() if not (name in sys.modules or find_spec(name))
+        }
         self.active = True
         self.lock = threading.RLock()
-        self.real = self._take(sys.modules)  # a real flash-attn's modules, while ours have their names
+        self.real = self._take(self.table)  # a real flash-attn's modules, while ours have their names
 
     def serve_fa3(self) -> None:
         self.fa3 = True
-        self.outside |= FA3
+        self.table |= FA3
         self.real |= self._take(FA3)
 
     @contextmanager
@@ -40,20 +42,20 @@ class Finder:
             if not self.active:
                 yield
                 return
-            ours, self.active = self._take(sys.modules), False
+            ours, self.active = self._take(self.table), False
             sys.modules.update(self.real)
             if is_placeholder_package(find_behind(self, "flash_attn", None)) and not self._real_spec("flash_attn.cute"):
                 sys.modules["flash_attn"] = None  # type: ignore[assignment]  # Python's word for "not installed"
             try:
                 yield
             finally:
-                self.real, self.active = self._take(sys.modules), True
+                self.real, self.active = self._take(self.table), True
                 sys.modules.update(ours)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not self.active or not name.startswith("flash_attn"):
             return None
-        if (file := self._file(name)) is None:
+        if name not in self.table:
             # `importlib.util.find_spec` asks too, and expects None.
             importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
             if importing and name.startswith("flash_attn.") and find_behind(self, name, path) is None:
@@ -63,9 +65,9 @@ class Finder:
                     name=name,
                 )
             return None
-        spec = ModuleSpec(name, self, origin=str(file))  # type: ignore[arg-type]
+        spec = ModuleSpec(name, self, origin=str(source_file(self.table[name])))  # type: ignore[arg-type]
         spec.has_location = True
-        if file.stem == "__init__":  # the modules that we lack are looked for in the real package
+        if is_package(name, self.table):  # the modules that we lack are looked for in the real package
             spec.submodule_search_locations = self._real_folders(name)
         return spec
 
@@ -77,8 +79,8 @@ class Finder:
 
         name = module.__name__
         has_real = (spec := self._real_spec(name)) is not None and not is_placeholder_package(spec)
-        fill(module, has_real=has_real, legacy_unpad=self.legacy_unpad)
-        if FA3.get(name) == "fa3.py" and not self._may_load_compiled_fa3():
+        fill(module, self.table[name], has_real=has_real, legacy_unpad=self.legacy_unpad)
+        if FA3.get(name) and not self._may_load_compiled_fa3():
             import_module("flash_attn_3._C")  # as upstream's does, which defines its operators
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
@@ -86,12 +88,8 @@ class Finder:
 
         return announced(context, self.fa3) if self.active else iter(())
 
-    def _file(self, name: str) -> Path | None:
-        return our_file(name, self.outside) if name.startswith("flash_attn") else None
-
     def _take(self, names: Iterable[str]) -> dict[str, ModuleType]:
-        served = filter(self._file, list(names))
-        return {name: module for name in served if (module := sys.modules.pop(name, None)) is not None}
+        return {name: module for name in names if (module := sys.modules.pop(name, None)) is not None}
 
     def _real_spec(self, name: str) -> ModuleSpec | None:
         parent, _, child = name.rpartition(".")

@@ -28,7 +28,7 @@ def choose(wanted: bool | str) -> str | None:
     if _target:
         raise ValueError(f"cannot redirect CUDA to {wanted!r}, because it already goes to {_target}")
 
-    from ..._tools.diagnostics.machine import devices
+    from ..._core.devices import devices
 
     present = devices()
     kinds = {device.type for device in present}

@@ -29,7 +29,7 @@ Classifier: Private :: Do Not Upload
 _PACKAGE = '''\
 """A placeholder for flash-attn, written by `python -m flash_attn_compat provide`."""
 
-from flash_attn_compat._integrations.placeholder import become_the_alias
+from flash_attn_compat._integrations.alias import become_the_alias
 
 become_the_alias()
 '''
@@ -82,7 +82,7 @@ def _wheel(version: str) -> dict[str, bytes]:
         # These come first, because theirs is the one folder that may exist already and be closed to us.
         f"flash_attn/{MARKER}": version,
         "flash_attn/__init__.py": _PACKAGE,
-        f"{_STARTUP}.py": (PACKAGE / "integrations" / "startup" / f"{_STARTUP}.py").read_text(encoding="utf-8"),
+        f"{_STARTUP}.py": (PACKAGE / "_integrations" / "startup" / f"{_STARTUP}.py").read_text(encoding="utf-8"),
         # transformers decides that there is no flash-attn without importing it, so the alias starts with Python.
         # Python runs these files in alphabetical order, and an earlier one may be what puts our package on the path.
         "zz_flash_attn_placeholder.pth": f"import {_STARTUP}; {_STARTUP}.call('alias', 'serve')\n",

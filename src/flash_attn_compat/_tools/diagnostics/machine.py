@@ -11,22 +11,13 @@ import torch
 from ..._backends import cpu
 from ..._core.attention.op import ATTENTION
 from ..._core.delta_rule.op import DELTA_RULE
+from ..._core.devices import devices
 from ..._core.dispatch.backend import Backend
 
-_ACCELERATORS = ("cuda", "xpu", "mps", "npu")
 _PACKAGES = (
     "flash-attn-compat", "flash-attn", "flash-attn-3", "flash-attn-4", "tilelang", "fla-core", "torch-npu", "triton",
     "transformers",
 )  # fmt: skip
-
-
-def devices() -> list[torch.device]:
-    found = [torch.device("cpu")]
-    for kind in _ACCELERATORS:
-        module = getattr(torch, kind, None)  # torch.npu exists once torch has loaded torch_npu
-        if module is not None and module.is_available():
-            found += [torch.device(kind, index) for index in range(module.device_count())]
-    return found
 
 
 def describe() -> dict[str, Any]:

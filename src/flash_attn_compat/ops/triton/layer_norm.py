@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.checks import check_shape, check_tensor
-from ..._upstream.left_out import left_out
+from ..._core.mirror.left_out import left_out
 from .._norm import check_input, check_like, dropout_add, normalize
 
 __all__ = [

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import flash_attn_interface as interface
 from .._core.checks import check_tensor
-from .earlier_passes import added_later
+from . import _functions as interface
+from ._earlier_passes import added_later
 
 _SOFTCAP, _ALIBI, _WINDOW = {"softcap": 0.0}, {"alibi_slopes": None}, {"left": -1, "right": -1}
 _earlier_backward = added_later(_SOFTCAP, {"deterministic": False}, _ALIBI, _WINDOW, {"rng_state": None})

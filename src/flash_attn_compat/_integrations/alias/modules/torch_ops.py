@@ -4,7 +4,7 @@ from functools import cache
 
 from torch.library import CustomOpDef, custom_op
 
-from .. import flash_attn_interface as interface
+from .... import flash_attn_interface as interface
 
 _QKV = "Tensor q, Tensor k, Tensor v"
 _GRADIENTS = f"Tensor dout, {_QKV}, Tensor out, Tensor softmax_lse, Tensor(a!)? dq, Tensor(b!)? dk, Tensor(c!)? dv"

@@ -3,7 +3,7 @@
 Projects import them in files that also hold other models, or only to ask `isinstance`.
 """
 
-from .left_out import left_out
+from ...._core.mirror.left_out import left_out
 
 _NAMES = """
     create_block create_mixer_cls create_mlp_cls

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...ops.activations import gelu_bwd, gelu_fwd
+from .....ops.activations import gelu_bwd, gelu_fwd
 
 
 @torch.no_grad()

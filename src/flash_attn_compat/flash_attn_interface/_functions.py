@@ -4,28 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ._core.attention.arguments import BlockSize, Window, make_request, unpack
-from ._core.attention.dropout_mask import dropout_mask
-from ._core.attention.kv_cache import attend_with_cache, cache_lengths
-from ._core.attention.new_tokens import NewTokens
-from ._core.attention.op import ATTENTION
-from ._core.attention.outputs import fa2_lse
-from ._core.attention.passes import backward_pass, forward_pass
-from ._core.attention.request import Request
-from ._core.checks import check_tensor
-from ._core.dispatch.fields import replaced
-from ._upstream.earlier_passes import earlier_forms
-from ._upstream.lazy import served_from
-
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
+from .._core.attention.arguments import BlockSize, Window, make_request, unpack
+from .._core.attention.dropout_mask import dropout_mask
+from .._core.attention.kv_cache import attend_with_cache, cache_lengths
+from .._core.attention.new_tokens import NewTokens
+from .._core.attention.op import ATTENTION
+from .._core.attention.outputs import fa2_lse
+from .._core.attention.passes import backward_pass, forward_pass
+from .._core.attention.request import Request
+from .._core.checks import check_tensor
+from .._core.dispatch.fields import replaced
+from ._earlier_passes import earlier_forms
 
 
 def flash_attn_func(
@@ -405,15 +394,6 @@ def _flash_attn_varlen_backward(
         window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
     )  # fmt: skip
     return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
-
-
-_wrapped_flash_attn_forward = _flash_attn_forward
-_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
-_wrapped_flash_attn_backward = _flash_attn_backward
-_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
-
-# flash-attn 1's functions, and the other private names.
-__getattr__ = served_from("fa2_names", __name__)
 
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.attention.request import compute_dtype
+from ....._core.attention.request import compute_dtype
 
 
 class _Moments(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._core.attention.request import compute_dtype
+from ....._core.attention.request import compute_dtype
 
 
 @torch.no_grad()

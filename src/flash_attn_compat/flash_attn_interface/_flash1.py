@@ -8,15 +8,8 @@ from torch import Tensor
 from .._core.attention.sequences import locate_tokens
 from .._core.checks import check_shape
 from .._core.dispatch.tensors import check_readable
-from ..flash_attn_interface import flash_attn_varlen_func
-from .earlier_passes import padded_lse
-
-__all__ = [
-    "flash_attn_unpadded_func",
-    "flash_attn_unpadded_kvpacked_func",
-    "flash_attn_unpadded_qkvpacked_func",
-    "flash_attn_unpadded_qkvpacked_split_func",
-]
+from ._earlier_passes import padded_lse
+from ._functions import flash_attn_varlen_func
 
 
 def flash_attn_unpadded_func(

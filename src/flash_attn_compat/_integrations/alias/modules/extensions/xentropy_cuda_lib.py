@@ -7,7 +7,7 @@ rely on that for labels that are ignored or belong to another rank.
 import torch
 from torch import Tensor
 
-from ..._core.attention.request import compute_dtype
+from ....._core.attention.request import compute_dtype
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .. import fa3
+from .... import fa3
 
 fwd = fa3._flash_attn_forward  # it takes the two sides of the window in the extension's order too
 

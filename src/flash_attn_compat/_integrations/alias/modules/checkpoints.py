@@ -4,7 +4,7 @@ A project that copied that GPT imports them all, and calls one only to load such
 the alias serves this module under each of their modules' names.
 """
 
-from .left_out import left_out
+from ...._core.mirror.left_out import left_out
 
 _NAMES = """
     baichuan_config_to_gpt2_config remap_state_dict_hf_baichuan

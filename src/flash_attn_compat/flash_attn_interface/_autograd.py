@@ -1,44 +1,12 @@
-"""The names in `flash_attn.flash_attn_interface` besides 2.8's functions. That module serves them on first use."""
+"""The `FlashAttn*Func` classes, whose `apply` takes the arguments of any 2.x release."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .. import flash_attn_interface as interface
-from .._core.checks import MAX_SEQLEN
-from . import fa2_extension as flash_attn_gpu
-from .autograd_function import AttentionFunction
-from .flash1 import (
-    flash_attn_unpadded_func,
-    flash_attn_unpadded_kvpacked_func,
-    flash_attn_unpadded_qkvpacked_func,
-    flash_attn_unpadded_qkvpacked_split_func,
-)
-
-__all__ = [
-    "USE_TRITON_ROCM",
-    "FlashAttnFunc",
-    "FlashAttnKVPackedFunc",
-    "FlashAttnQKVPackedFunc",
-    "FlashAttnVarlenFunc",
-    "FlashAttnVarlenKVPackedFunc",
-    "FlashAttnVarlenQKVPackedFunc",
-    "_get_block_size",
-    "_get_block_size_n",
-    "flash_attn_cuda",
-    "flash_attn_gpu",
-    "flash_attn_unpadded_func",
-    "flash_attn_unpadded_kvpacked_func",
-    "flash_attn_unpadded_qkvpacked_func",
-    "flash_attn_unpadded_qkvpacked_split_func",
-    "maybe_contiguous",
-    "round_multiple",
-]
-
-USE_TRITON_ROCM = False
-flash_attn_cuda = flash_attn_gpu
+from .._core.mirror.autograd_function import AttentionFunction
+from . import _functions as interface
 
 # What followed the tensors and lengths in `apply`, from 2.0 to 2.8. The count tells the releases apart.
 _FIRST = ("dropout_p", "softmax_scale", "causal")
@@ -83,21 +51,3 @@ class FlashAttnVarlenKVPackedFunc(AttentionFunction):
 
 class FlashAttnVarlenFunc(AttentionFunction):
     apply = _applying(interface.flash_attn_varlen_func, 7, _PAGED_OPTIONS)
-
-
-def _get_block_size_n(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
-    """How many keys share a maximum in S_dmask, which callers need to normalise it. In ours, a whole row does."""
-    return MAX_SEQLEN
-
-
-def _get_block_size(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> tuple[int, int]:
-    """The same for queries and keys, before 2.5."""
-    return MAX_SEQLEN, MAX_SEQLEN
-
-
-def maybe_contiguous(x: Tensor | None) -> Tensor | None:
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
-
-
-def round_multiple(x: int, m: int) -> int:
-    return x + -x % m

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import flash_attn_interface, vllm
-from .earlier_releases import earlier_order
+from .... import flash_attn_interface, vllm
+from ...._core.mirror.earlier_releases import earlier_order
 
 __version__ = "2.6.2"  # the last release on PyPI
 

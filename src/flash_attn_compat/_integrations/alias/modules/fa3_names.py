@@ -1,11 +1,11 @@
-"""The private names in FlashAttention-3's `flash_attn_interface`. `fa3` serves them on first use."""
+"""The private names in FlashAttention-3's `flash_attn_interface`."""
 
 from typing import Any
 
-from .. import fa3
+from .... import fa3
+from ...._core.mirror.autograd_function import AttentionFunction
+from ....flash_attn_interface import maybe_contiguous, round_multiple
 from . import fa3_extension as flash_attn_3_cuda
-from .autograd_function import AttentionFunction
-from .fa2_names import maybe_contiguous, round_multiple
 
 __all__ = [
     "FlashAttnFunc",

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._core.attention.sequences import locate_tokens
 from .._core.checks import check_shape, check_tensor, integer
-from .earlier_releases import T, disguised
+from .._core.mirror.earlier_releases import T, disguised
 
 # The arguments after `causal`, by the minor version that brought them.
 _FORWARD = {
