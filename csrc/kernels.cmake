@@ -27,7 +27,6 @@ set(SHARED_SOURCES
 # Compiled once for each width of vector, because they use fp32 alone.
 set(FLOAT_SOURCES
   attention/backward/backward.cpp
-  attention/brief.cpp
   delta_rule/backward.cpp
   delta_rule/forward.cpp
 )

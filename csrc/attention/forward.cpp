@@ -59,9 +59,7 @@ void forward(const Problem& problem, int threads) {
   const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * floats]);
   parallel_for(count, schedule.threads, [&](Index i) {
     const Task &task = schedule.tasks[i], *next = i + schedule.threads < count ? &task + schedule.threads : nullptr;
-    const RunTask run = is_brief(problem, problem.sequences[task.sequence]) ? FAC_ROOT::brief
-                        : task.direct                                       ? decode
-                                                                            : prefill;
+    const RunTask run = task.direct ? decode : prefill;
     task.parts > 1 ? run_parts_in_turn(problem, task, next, run) : run(problem, task, next, partials.get());
   });
   if (schedule.shared.empty()) return;

@@ -1,4 +1,4 @@
-// The three ways to run a task of the forward pass.
+// The two ways to run a task of the forward pass.
 #pragma once
 
 #include "attention/schedule.h"
@@ -16,11 +16,6 @@ void decode(const Problem& problem, const Task& task, const Task* next, float* p
 Index direct_rows(const Problem& problem);
 
 }  // namespace fac::FAC_ISA
-
-namespace fac::FAC_ROOT {
-// For a sequence that is_brief.
-void brief(const Problem& problem, const Task& task, const Task* next, float* partials);
-}  // namespace fac::FAC_ROOT
 
 namespace fac::FAC_BASE {
 void prefill(const Problem& problem, const Task& task, const Task* next, float* partials);

@@ -9,7 +9,6 @@ constexpr double kRowsPerRead = 8;  // fetching a key costs about as much as thi
 constexpr Index kTasksPerThread = 4;
 constexpr Index kLeastRows = 96, kMostDirectTaskRows = 256;
 constexpr Index kFewKeys = 256, kMostRowsOfFewKeys = 384;
-constexpr Index kMostBriefPairs = 64;  // of a row and a key
 constexpr Index kMostParts = 128, kMostDividedRows = 256;
 
 // Parts meet at multiples of this. The packed products' tiles do too.
@@ -46,7 +45,7 @@ double rows_per_tile(const Problem& problem, const Sequence& sequence) {
 bool is_direct(const Problem& problem, const Sequence& sequence, Index direct_rows) {
   // A long cache comes from memory, which serves the direct order so much faster that it pays for more rows.
   const bool long_cache = !problem.sparse() && keys_seen(problem, sequence, {0, sequence.seqlen_q}) > kFewKeys + 1;
-  // With very few keys, prefill puts the rows in the lanes, and half a vector of them is enough.
+  // Very few keys are packed so quickly that half as many rows pay for it.
   const Index most = long_cache ? direct_rows : kMostDirectRows / (sequence.seqlen_k <= 64 ? 2 : 1);
   return rows_per_tile(problem, sequence) <= std::min(most, direct_rows);
 }
@@ -129,24 +128,7 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   }
 }
 
-void add_brief_sequence(ForwardSchedule& schedule, const Problem& problem, Index index, double share) {
-  const Sequence& sequence = problem.sequences[index];
-  const Range all{0, sequence.seqlen_q}, keys = problem.visible_keys(sequence, all);
-  const double cost = cost_of(problem, sequence, all);
-  const Index heads_k = problem.heads_k(), heads = std::clamp<double>(share / cost + 0.5, 1, heads_k);
-  for (Index head = 0; head < heads_k; head += heads) {
-    const Range task_heads{head, std::min(head + heads, heads_k)};
-    schedule.tasks.push_back({index, task_heads, all, keys, true, cost * task_heads.size()});
-  }
-}
-
 }  // namespace
-
-bool is_brief(const Problem& problem, const Sequence& sequence) {
-  const Index rows = sequence.seqlen_q * problem.group(), keys = sequence.seqlen_k;
-  return rows <= kMostBriefRows && keys <= kMostBriefKeys && rows * keys <= kMostBriefPairs && !problem.sparse() &&
-         !problem.qv;
-}
 
 Task Task::part(Index index, Index first_partial) const {
   const Index step = part_step(direct), first = keys.first / step, steps = ceil_div(keys.end, step) - first;
@@ -175,10 +157,7 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
   const double share = schedule.threads > 1 ? total / threads : HUGE_VAL;
   for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
-    const Sequence& sequence = problem.sequences[index];
-    if (!sequence.seqlen_q) continue;
-    is_brief(problem, sequence) ? add_brief_sequence(schedule, problem, index, share)
-                                : add_sequence(schedule, problem, index, direct_rows, share);
+    if (problem.sequences[index].seqlen_q) add_sequence(schedule, problem, index, direct_rows, share);
   }
   const auto costlier = [](const Task& a, const Task& b) { return a.cost > b.cost; };
   if (schedule.threads > 1 && !std::is_sorted(schedule.tasks.begin(), schedule.tasks.end(), costlier)) {

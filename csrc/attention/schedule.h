@@ -11,11 +11,6 @@ namespace fac {
 // With more rows to a key, packing it pays, unless the keys are a long cache.
 constexpr Index kMostDirectRows = 16;
 
-constexpr Index kMostBriefRows = 16, kMostBriefKeys = 32;
-
-// Whether the sequence is so short that its tasks take all its rows and keys at once.
-bool is_brief(const Problem& problem, const Sequence& sequence);
-
 struct Task {
   Index sequence;
   Range heads_k, queries, keys;

@@ -25,32 +25,6 @@ struct TokenRows {
   const Index token_stride, head_stride, bytes;
 };
 
-FAC_INLINE void prefetch_rows(const Tensor& x, const char* row, Index rows, Index heads) {
-  const Index bytes = prefetched_bytes(x), stride = x.stride[1];
-  for (Index h = 0; h < heads; ++h, row += x.stride[2]) {
-    for (Index byte = bytes - 1; byte >= 0; byte -= 64) {
-      for (Index n = 0; n < rows; ++n) __builtin_prefetch(row + n * stride + byte, 0, 2);
-    }
-  }
-}
-
-// These two fetch the rows of up to `most` tokens at once, under one of a task's key heads.
-
-FAC_INLINE void prefetch_keys(const Problem& problem, const Tensor& x, const Task& task, Index head_k, Index most) {
-  if (problem.block_table) return;
-  const Sequence& sequence = problem.sequences[task.sequence];
-  prefetch_rows(x, x.at(sequence.k_row, sequence.k_start + task.keys.first, head_k), std::min(task.keys.size(), most),
-                1);
-}
-
-FAC_INLINE void prefetch_queries(const Problem& problem, const Tensor& x, const Task& task, Index query, Index head_k,
-                                 Index most) {
-  const Sequence& sequence = problem.sequences[task.sequence];
-  const Index group = problem.group();
-  prefetch_rows(x, x.at(sequence.q_row, sequence.q_start + query, head_k * group),
-                std::min(task.queries.end - query, most), std::min<Index>(group, 64));
-}
-
 // Cache lines to be fetched a few at a time, while arithmetic hides the wait.
 class Prefetcher {
  public:

@@ -43,19 +43,6 @@ class Reader {
     if (problem.qv) read_part(problem.qv, problem.head_dim_v(), second_part<Word>());
   }
 
-  struct Place {
-    Index query, head;
-  };
-
-  // Without qv.
-  void read_queries(const Place* places, Index count, float* out, Index stride) const {
-    const TokenRows from(problem.q, sequence_);
-    load_rows<float>(
-        problem.q, count, problem.head_dim(),
-        [&](Index i) FAC_LAMBDA { return from.at(places[i].query, places[i].head); },
-        [&](Index i) FAC_LAMBDA { return out + i * stride; });
-  }
-
   // `part` counts from the start of the tile.
   template <class Word>
   void read_keys(Range part, Word* out, Index stride) const {
