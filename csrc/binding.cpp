@@ -5,6 +5,7 @@
 
 #include "attention/append/append.h"
 #include "attention/backward/schedule.h"
+#include "attention/masks.h"
 #include "attention/sequences.h"
 #include "runtime/self_check.h"
 #include "runtime/threads.h"
@@ -79,6 +80,7 @@ bool forward(std::string_view instruction_set, int threads, nb::handle request, 
   if (!new_tokens.is_none()) add_new_tokens(problem, new_tokens);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
+  find_extents(problem, threads);
   clear_padding(problem);
   const auto attend = kernels_named(instruction_set).forward;
   problem.k_new ? append_and_forward(problem, threads, attend) : attend(problem, threads);
@@ -94,6 +96,7 @@ bool backward(std::string_view instruction_set, int threads, nb::handle request,
   problem.dv = result_from(dv);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
+  find_extents(problem, threads);
   kernels_named(instruction_set).backward(problem, threads);
   return true;
 }
@@ -102,7 +105,8 @@ bool backward(std::string_view instruction_set, int threads, nb::handle request,
 nb::list backward_task_costs(int threads, nb::handle request, nb::handle out) {
   Problem problem = problem_from(request, kFloat32Precision, tensor_from(out), nb::none());
   if (!find_sequences(problem)) throw nb::value_error("an index leads out of a tensor");
-  const BackwardSchedule schedule(problem, threads, 0, 0);
+  const BackwardSchedule schedule(problem, {{0, Index(problem.sequences.size())}, {0, problem.heads_k()}}, threads, 0,
+                                  0);
   nb::list costs;
   for (const BackwardTask& task : schedule.tasks) costs.append(task.cost);
   return costs;

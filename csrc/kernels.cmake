@@ -12,6 +12,7 @@ set(CSRC ${CMAKE_CURRENT_LIST_DIR})
 set(SHARED_SOURCES
   attention/append/append.cpp
   attention/backward/schedule.cpp
+  attention/masks.cpp
   attention/problem.cpp
   attention/schedule.cpp
   attention/sequences.cpp

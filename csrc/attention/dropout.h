@@ -28,9 +28,6 @@ class Dropout {
     return bits_as<Ints>(hash >> 8) >= threshold_;
   }
 
-  // For `key` and the keys after it.
-  FAC_INLINE Ints kept(uint32_t row_hash, Index key) const { return kept(row_hash, lane_numbers() + int32_t(key)); }
-
   float survivor_scale = 1;
 
  private:

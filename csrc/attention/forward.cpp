@@ -37,7 +37,19 @@ __attribute__((noinline)) void write_merged(const Problem& problem, const Task& 
   }
 }
 
-void run_parts_in_turn(const Problem& problem, const Task& task, const Task* next, RunTask run) {
+void run(const Problem& problem, const Task& task, const Task* next, float* partials) {
+  const RunTask pass = task.direct ? decode : prefill;
+  if (pass(problem, task, next, partials)) return;
+  Task again = task;
+  again.careful = true;
+  for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
+    again.heads_k = {head_k, head_k + 1};
+    pass(problem, again, nullptr, partials);
+    if (again.partial >= 0) again.partial += again.rows(problem);
+  }
+}
+
+void run_parts_in_turn(const Problem& problem, const Task& task, const Task* next) {
   const Index rows = task.rows(problem), floats = rows * partial_floats(problem);
   const std::unique_ptr<float[]> partials(new float[2 * floats]);
   for (Index i = 0; i < task.parts; ++i) {
@@ -59,8 +71,7 @@ void forward(const Problem& problem, int threads) {
   const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * floats]);
   parallel_for(count, schedule.threads, [&](Index i) {
     const Task &task = schedule.tasks[i], *next = i + schedule.threads < count ? &task + schedule.threads : nullptr;
-    const RunTask run = task.direct ? decode : prefill;
-    task.parts > 1 ? run_parts_in_turn(problem, task, next, run) : run(problem, task, next, partials.get());
+    task.parts > 1 ? run_parts_in_turn(problem, task, next) : run(problem, task, next, partials.get());
   });
   if (schedule.shared.empty()) return;
   parallel_for(schedule.shared.size(), schedule.threads, [&](Index i) {

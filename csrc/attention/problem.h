@@ -8,8 +8,29 @@
 
 namespace fac {
 
+// What the window and the masks leave of a query's keys, under all heads together.
+struct Extent {
+  Range keys;   // from the first that it sees to the last
+  Range holes;  // the part of those where a dense mask hides a key or changes a score
+};
+
 struct Sequence {
   Index q_row, q_start, seqlen_q, k_row, k_start, seqlen_k;
+  Extent* extents = nullptr;  // by query, if the call has masks
+  Index first_seen = 0;       // the first key in any of those
+
+  FAC_INLINE Range holes(Index query) const { return extents ? extents[query].holes : Range{}; }
+};
+
+// attn_bias, attn_mask or tree_mask, as (sequence, head, query, key).
+struct DenseMask {
+  Tensor x;
+  bool is_bias, covers_last_keys;  // a tree does: as many as there are queries
+  Index bytes;                     // of an entry
+  const char* end;                 // of the last entry
+  uint64_t hidden, neutral;        // the entries that hide a key and that change nothing, repeated to fill a word
+
+  FAC_INLINE bool differs_by_head() const { return x.stride[1]; }
 };
 
 // The tokens that a call appends to a sequence: where they lie in k_new and v_new, and the first one's rotary position.
@@ -27,12 +48,15 @@ constexpr Index kBFloat16Precision = 8, kFloat16Precision = 11, kFloat32Precisio
 struct Problem {
   Tensor q, k, v, qv, block_table, k_scale, v_scale, qk_descale, v_descale, alibi_slopes, s_aux;
   Tensor block_indices, block_mask, seed;
+  Tensor attn_mask, attn_bias, key_ranges, tree_mask, dbias;
   Tensor cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad, cache_batch_idx;  // read into `sequences`
   Tensor out, lse;  // written by the forward pass, and read by the backward pass. The forward pass can do without lse
   Tensor dout, dq, dk, dv;  // the gradients are contiguous, and only the sequences' tokens are written
   Tensor k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens;  // of Python's NewTokens, if any
   std::vector<Sequence> sequences;                                                // which count the new tokens
-  std::vector<Addition> additions;  // for each sequence, if there is a k_new
+  std::vector<Addition> additions;     // for each sequence, if there is a k_new
+  std::vector<DenseMask> dense_masks;  // the bias first
+  std::vector<Extent> extents;         // of all sequences
   bool rotary_interleaved = true;
   double softmax_scale = 1, softcap = 0, dropout_p = 0;
   Index window_left = -1, window_right = -1, attention_chunk = 0, block_q = 0, block_k = 0, num_splits = 0;
@@ -45,6 +69,10 @@ struct Problem {
   FAC_INLINE Index head_dim_v() const { return out.shape[3]; }
   FAC_INLINE Index capacity() const { return k.shape[1] * block_table.shape[3]; }
   FAC_INLINE bool sparse() const { return block_k > 0; }
+  FAC_INLINE bool tiles_differ_by_head() const { return attn_mask.stride[1]; }
+
+  // Blocks this small would make poor tiles, so each query's are gathered into tiles of its own.
+  FAC_INLINE bool gathers() const { return block_indices && block_k < 16; }
 
   // The twin of _core/attention/new_tokens.py's queries_advance.
   FAC_INLINE bool queries_advance() const {
@@ -70,7 +98,18 @@ struct Problem {
     return {visible_keys(sequence, queries.first).first, visible_keys(sequence, queries.end - 1).end};
   }
 
+  // The same two after the masks, which keep no order between queries.
+  FAC_INLINE Range seen_keys(const Sequence& sequence, Index query) const {
+    return sequence.extents ? sequence.extents[query].keys : visible_keys(sequence, query);
+  }
+  Range seen_keys(const Sequence& sequence, Range queries) const;
+
+  FAC_INLINE Index first_seen(const Sequence& sequence) const {
+    return sequence.extents ? sequence.first_seen : visible_keys(sequence, 0).first;
+  }
+
   void locate(const Sequence& sequence, Range keys, Slot* slots) const;
+  void locate(const Sequence& sequence, const int32_t* keys, Index count, Slot* slots) const;
 };
 
 // Applies FIELD to the name of each field that comes from the Request.

@@ -1,6 +1,7 @@
 #include "attention/schedule.h"
 
 #include <cmath>
+#include <numeric>
 
 namespace fac {
 namespace {
@@ -18,7 +19,12 @@ double channels(const Problem& problem) { return problem.head_dim() + problem.he
 
 // The keys that a typical query among these sees.
 double keys_seen(const Problem& problem, const Sequence& sequence, Range queries) {
-  const Index keys = problem.visible_keys(sequence, (queries.first + queries.end) / 2).size();
+  Index keys = problem.visible_keys(sequence, (queries.first + queries.end) / 2).size();
+  if (sequence.extents) {
+    const auto add = [](Index sum, const Extent& extent) { return sum + extent.keys.size(); };
+    keys = std::accumulate(sequence.extents + queries.first, sequence.extents + queries.end, Index{0}, add) /
+           queries.size();
+  }
   if (!problem.block_indices) return keys + 1;
   return std::min<double>(keys, double(problem.block_indices.shape[3]) * problem.block_k) + 1;
 }
@@ -37,6 +43,7 @@ double rows_per_tile(const Problem& problem, const Sequence& sequence) {
     return std::min(queries, problem.block_q) * (per_query_head ? 1 : problem.group());
   }
   if (!problem.block_indices) return queries * problem.group();
+  if (problem.gathers()) return problem.group();
   const Range all{0, sequence.seqlen_q};
   const double share = keys_seen(problem, sequence, all) / (problem.visible_keys(sequence, all.end / 2).size() + 1);
   return std::max(1.0, queries * share) * problem.group();
@@ -60,7 +67,7 @@ Index queries_per_task(const Problem& problem, Index length, Index rows) {
 // A sequence with few rows can keep many threads busy only if its keys are divided. A part is long enough that starting
 // and merging it costs a few percent, and a power of two of them is shared evenly.
 Index parts_of(const Problem& problem, const Sequence& sequence, bool direct) {
-  const Range queries{0, sequence.seqlen_q}, keys = problem.visible_keys(sequence, queries);
+  const Range queries{0, sequence.seqlen_q}, keys = problem.seen_keys(sequence, queries);
   if (keys.size() <= part_step(direct) || queries.size() * problem.group() > kMostDividedRows) return 1;
   const Index most = std::min(kMostParts, keys.size() / part_step(direct));
   if (problem.num_splits > 1) return std::min(problem.num_splits, most);  // 1 is FA3's default, and would idle threads
@@ -73,16 +80,16 @@ Index parts_of(const Problem& problem, const Sequence& sequence, bool direct) {
 
 // A tile starts no earlier than its task, so a task whose queries follow the threads starts where a tile would.
 Range keys_of(const Problem& problem, const Sequence& sequence, Range queries, bool direct) {
-  const Range keys = problem.visible_keys(sequence, queries);
+  const Range keys = problem.seen_keys(sequence, queries);
   if (direct) return keys;
   const Index tile_start = problem.sparse() ? 0 : round_down(keys.first, part_step(direct));
-  return {std::max(tile_start, problem.visible_keys(sequence, 0).first), keys.end};
+  return {std::max(tile_start, problem.first_seen(sequence)), keys.end};
 }
 
 // Where a token's heads lie side by side, memory is fastest for a task that reads them all.
 bool heads_are_adjacent(const Problem& problem) {
   const auto adjacent = [](const Tensor& x) { return x.stride[2] == x.shape[3] * x.stride[3]; };
-  return adjacent(problem.k) && adjacent(problem.v) && !problem.sparse();
+  return adjacent(problem.k) && adjacent(problem.v) && !problem.sparse() && !problem.tiles_differ_by_head();
 }
 
 void add(ForwardSchedule& schedule, const Problem& problem, Task task, bool shared) {
@@ -120,7 +127,7 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   for (Index head = 0; head < heads_k; head += heads) {
     for (Index first = 0; first < all.end; first += step) {
       const Range task_heads{head, std::min(head + heads, heads_k)}, queries = all.within({first, first + step});
-      const Range keys = parts > 1 ? problem.visible_keys(sequence, all) : keys_of(problem, sequence, queries, direct);
+      const Range keys = parts > 1 ? problem.seen_keys(sequence, all) : keys_of(problem, sequence, queries, direct);
       const double cost = cost_of(problem, sequence, queries) * task_heads.size();
       // A thread that takes every part of a task needs no memory for their partial results.
       add(schedule, problem, {index, task_heads, queries, keys, direct, cost, parts}, cost * 16 > share);
@@ -141,19 +148,20 @@ double cost_of(const Problem& problem, const Sequence& sequence, Range queries) 
   return (queries.size() * problem.group() + kRowsPerRead) * keys_seen(problem, sequence, queries) * channels(problem);
 }
 
-double total_cost(const Problem& problem) {
+double total_cost(const Problem& problem, Range sequences) {
   double cost = 0;
-  for (const Sequence& sequence : problem.sequences) {
+  for (Index index = sequences.first; index < sequences.end; ++index) {
+    const Sequence& sequence = problem.sequences[index];
     if (sequence.seqlen_q) cost += cost_of(problem, sequence, {0, sequence.seqlen_q});
   }
-  return cost * problem.heads_k();
+  return cost;
 }
 
 ForwardSchedule::~ForwardSchedule() = default;
 
 ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int threads) {
   ForwardSchedule schedule;
-  const double total = total_cost(problem);
+  const double total = total_cost(problem, {0, Index(problem.sequences.size())}) * problem.heads_k();
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
   const double share = schedule.threads > 1 ? total / threads : HUGE_VAL;
   for (Index index = 0; index < Index(problem.sequences.size()); ++index) {

@@ -14,10 +14,11 @@ constexpr Index kMostDirectRows = 16;
 struct Task {
   Index sequence;
   Range heads_k, queries, keys;
-  bool direct;         // so few rows meet each key that it is read in place, and not packed first
-  double cost;         // in multiply-adds, roughly
-  Index parts = 1;     // of the keys. Each gives partial results, which are merged in order
-  Index partial = -1;  // where this task's rows start among the partial results, if it is such a part
+  bool direct;           // so few rows meet each key that it is read in place, and not packed first
+  double cost;           // in multiply-adds, roughly
+  Index parts = 1;       // of the keys. Each gives partial results, which are merged in order
+  Index partial = -1;    // where this task's rows start among the partial results, if it is such a part
+  bool careful = false;  // see TileWalk
 
   FAC_INLINE Index rows(const Problem& problem) const { return heads_k.size() * queries.size() * problem.group(); }
   Task part(Index index, Index partial) const;
@@ -35,9 +36,9 @@ struct ForwardSchedule {
 // `direct_rows` is the most rows per key for which reading in place pays, or 0 if it cannot be done.
 ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int threads);
 
-// Of these queries under one key head, in multiply-adds.
+// Of these queries or sequences under one key head, in multiply-adds.
 double cost_of(const Problem& problem, const Sequence& sequence, Range queries);
-double total_cost(const Problem& problem);
+double total_cost(const Problem& problem, Range sequences);
 
 // Below this cost, waking a thread takes longer than the work.
 constexpr double kLeastParallelCost = 6e5;

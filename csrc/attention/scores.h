@@ -1,9 +1,11 @@
-// From dot products to scores: scale, softcap, ALiBi and the mask. Both passes share these rules.
+// From dot products to scores: scale, softcap, ALiBi, the bias and the masks. Both passes share these rules.
 #pragma once
 
 #include <limits>
 
 #include "attention/dropout.h"
+#include "attention/masks.h"
+#include "attention/tiles.h"
 #include "simd/formats.h"
 #include "simd/vec_math.h"
 
@@ -13,12 +15,26 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // One query under one head.
 struct Row {
-  Range visible;
+  Range visible, holes;  // as in Extent
   Index query, head;
   int32_t diagonal;
   float alibi_slope;
   uint32_t dropout_hash;
 };
+
+// The key in each column of a tile.
+struct ColumnKeys {
+  Range all;              // within which they lie
+  const int32_t* listed;  // null if they are consecutive
+
+  FAC_INLINE Ints from(Index column) const {
+    return listed ? load(listed + column) : lane_numbers() + int32_t(all.first + column);
+  }
+};
+
+FAC_INLINE ColumnKeys keys_of(const Tile& tile) { return {tile.keys, tile.gathered ? tile.chosen : nullptr}; }
+
+FAC_INLINE bool has_holes(const Row& row, ColumnKeys keys) { return row.holes.within(keys.all).size(); }
 
 // What is common to the rows of one sequence and key head.
 class ScoreRules {
@@ -27,7 +43,7 @@ class ScoreRules {
       : dropout(problem), problem_(problem), sequence_(sequence), softcap_(problem.softcap) {
     const Tensor& descale = problem.qk_descale;
     scale = problem.softmax_scale * (descale ? load_scalar(descale, descale.at(0, 0, sequence, head_k)) : 1);
-    plain = scale > 1e-20f && !softcap_ && !problem.alibi_slopes;
+    plain = scale > 1e-20f && !softcap_ && !problem.alibi_slopes && !problem.attn_bias;
     to_log2 = plain ? scale * kLog2E : kLog2E;
     coarse = problem.precision <= kBFloat16Precision;
   }
@@ -35,7 +51,8 @@ class ScoreRules {
   FAC_INLINE void describe(Row& row, Index query, Index head) const {
     const Sequence& sequence = problem_.sequences[sequence_];
     const Tensor& slopes = problem_.alibi_slopes;
-    row.visible = problem_.visible_keys(sequence, query);
+    row.visible = problem_.seen_keys(sequence, query);
+    row.holes = sequence.holes(query);
     row.query = query;
     row.head = head;
     row.diagonal = query + sequence.seqlen_k - sequence.seqlen_q;
@@ -43,22 +60,11 @@ class ScoreRules {
     row.dropout_hash = dropout.row_hash(sequence_, head, query);
   }
 
-  // For `key` and the keys after it.
-  FAC_INLINE Floats score(const Row& row, Index key, Floats products, Floats& derivative) const {
-    return score(row, lane_numbers() + int32_t(key), products, derivative);
-  }
-
-  // The scores of these keys, and their derivatives by the products.
-  FAC_INLINE Floats score(const Row& row, Ints keys, Floats products, Floats& derivative) const {
-    Floats scores = products * scale;
-    derivative = splat(scale);
-    if (softcap_) {
-      const Floats capped = tanh(products * (scale / softcap_));
-      scores = capped * softcap_;
-      derivative *= 1.0f - capped * capped;
-    }
-    const Floats offset = to_floats(keys - row.diagonal);
-    return scores - maximum(offset, -offset) * row.alibi_slope;
+  // Turns a line of products into scores, unless the rules are plain, and sets those in a dense mask's holes to -inf.
+  // The columns are whole vectors. A softcap, which alone makes them vary, sets the derivatives by the products.
+  FAC_INLINE void score(const Row& row, ColumnKeys keys, Range columns, float* line,
+                        float* derivatives = nullptr) const {
+    if (!plain || has_holes(row, keys)) change_line(row, keys, columns, line, derivatives);
   }
 
   Dropout dropout;
@@ -68,27 +74,90 @@ class ScoreRules {
   bool coarse;    // the output is too narrow to show the error of a coarse exponential
 
  private:
+  // Not inlined, so that it rounds alike for all of its callers.
+  __attribute__((noinline)) void change_line(const Row& row, ColumnKeys keys, Range columns, float* line,
+                                             float* derivatives) const {
+    const bool masked = has_holes(row, keys);
+    float factor = plain ? 1 : scale;  // that the line still lacks
+    if (softcap_ || problem_.alibi_slopes || (!plain && !(masked && problem_.attn_bias))) {
+      scale_line(row, keys, columns, line, derivatives);
+      factor = 1;
+    }
+    if (!masked) return;
+    for (const DenseMask& mask : problem_.dense_masks) {
+      const MaskRow entries(mask, problem_, sequence_, row.head, row.query);
+      const Range covered{keys.all.first + columns.first, keys.all.first + columns.end};
+      alignas(64) char staged[kMostTileKeys * sizeof(double)];
+      const bool in_place = !keys.listed && entries.is_contiguous(covered);
+      if (!in_place) entries.gather(keys.listed, keys.all.first, columns, staged);
+      const char* first = in_place ? entries.at(covered.first) : staged + columns.first * mask.bytes;
+      if (!mask.is_bias) {
+        hide(first, columns.size(), line + columns.first);
+      } else if (mask.x.dtype == Dtype::float64) {
+        add_bias<Float64>(first, columns.size(), factor, line + columns.first);
+      } else {
+        with_float_format(mask.x.dtype, [&](auto format) FAC_LAMBDA {
+          add_bias<decltype(format)>(first, columns.size(), factor, line + columns.first);
+        });
+      }
+    }
+  }
+
+  FAC_INLINE void scale_line(const Row& row, ColumnKeys keys, Range columns, float* line, float* derivatives) const {
+    const float factor = scale, cap = softcap_, slope = row.alibi_slope;
+    const int32_t diagonal = row.diagonal;
+    for (Index j = columns.first; j < columns.end; j += kLanes) {
+      Floats scores = load(line + j) * factor;
+      if (cap) {
+        const Floats capped = tanh(load(line + j) * (factor / cap));
+        scores = capped * cap;
+        if (derivatives) store(derivatives + j, factor * (1.0f - capped * capped));
+      }
+      const Floats offset = to_floats(keys.from(j) - diagonal);
+      store(line + j, scores - maximum(offset, -offset) * slope);
+    }
+  }
+
+  static FAC_INLINE void hide(const char* flags, Index count, float* line) {
+    for (Index j = 0; j < count; j += kLanes)
+      store(line + j, load_int8_as_ints(flags + j) ? load(line + j) : -kInfinity);
+  }
+
+  template <class Format>
+  static FAC_INLINE void add_bias(const char* entries, Index count, float factor, float* line) {
+    for (Index j = 0; j < count; j += kLanes) {
+      const Floats bias = Format::load(entries, j);
+      store(line + j, bias == -kInfinity ? bias : load(line + j) * factor + bias);  // the product may be NaN
+    }
+  }
+
   const Problem& problem_;
   Index sequence_;
   float softcap_;
 };
 
-// The columns of a tile that a row sees.
-FAC_INLINE Range columns_seen(const Row& row, Range keys) {
-  const Range seen = row.visible.within(keys);
-  return {seen.first - keys.first, seen.end - keys.first};
+// The columns of a tile that a listed row sees, from the first to the last.
+FAC_INLINE Range columns_seen(const Row& row, const Tile& tile) {
+  if (tile.gathered) return {0, tile.count};
+  const Range seen = row.visible.within(tile.keys);
+  return {seen.first - tile.keys.first, seen.end - tile.keys.first};
 }
 
-// The columns that any of the rows sees.
-template <class AnyRow>
-FAC_INLINE Range columns_seen(AnyRow* const* rows, Index count, Range keys) {
-  Range all = columns_seen(*rows[0], keys);
-  for (Index i = 1; i < count; ++i) {
-    const Range seen = columns_seen(*rows[i], keys);
-    all = {std::min(all.first, seen.first), std::max(all.end, seen.end)};
+// Notices whether any of the sums that a pass writes is not finite. See TileWalk.
+class FiniteCheck {
+ public:
+  // `values` is read in whole vectors.
+  FAC_INLINE void add(const float* values, Index count) {
+    Floats sum{};
+    for (Index c = 0; c < count; c += kLanes) sum += load(values + c);
+    zeros_ += sum * 0.0f;
   }
-  return all;
-}
+
+  FAC_INLINE bool passed() const { return sum_of(zeros_) == 0; }
+
+ private:
+  Floats zeros_{};
+};
 
 FAC_INLINE Range widened(Range columns, Index step) {
   return {round_down(columns.first, step), round_up(columns.end, step)};

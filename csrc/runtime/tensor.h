@@ -23,6 +23,12 @@ struct Range {
   Index first, end;
   FAC_INLINE Index size() const { return std::max<Index>(end - first, 0); }
   FAC_INLINE Range within(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
+
+  // The least range that holds both.
+  FAC_INLINE Range hull(Range other) const {
+    if (!size() || !other.size()) return size() ? *this : other;
+    return {std::min(first, other.first), std::max(end, other.end)};
+  }
 };
 
 // Keys and values stored as int32 are packed int4, and as uint8 are fp8 (e4m3fn).
@@ -47,6 +53,12 @@ struct Tensor {
 
   FAC_INLINE char* at(Index a, Index b, Index c, Index d = 0) const {
     return data + a * stride[0] + b * stride[1] + c * stride[2] + d * stride[3];
+  }
+
+  // The bytes from the first element to the end of the last.
+  FAC_INLINE Index span(Index element_bytes) const {
+    if (!shape[0] || !shape[1] || !shape[2] || !shape[3]) return 0;
+    return at(shape[0] - 1, shape[1] - 1, shape[2] - 1, shape[3] - 1) - data + element_bytes;
   }
 
   FAC_INLINE Index integer(Index a, Index b, Index c, Index d) const {

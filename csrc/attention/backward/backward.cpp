@@ -1,10 +1,9 @@
 // The backward pass. It recomputes each tile's weights from the LSE, so nothing quadratic is stored.
 #include <cmath>
+#include <optional>
 #include <utility>
 
-#include "attention/backward/products.h"
-#include "attention/scores.h"
-#include "attention/tiles.h"
+#include "attention/backward/sums.h"
 #include "matmul/registers.h"
 #include "runtime/threads.h"
 
@@ -35,14 +34,6 @@ Index query_floats(const Problem& problem) { return k_floats(problem) + 16; }
 
 void clear(float* sums, Index count) { std::fill_n(sums, count, 0.0f); }
 
-// Adds `part` to `total`, and clears it.
-void move_sums(float* part, float* total, Index count) {
-  for (Index c = 0; c < count; c += kLanes) {
-    store(total + c, load(total + c) + load(part + c));
-    store(part + c, Floats{});
-  }
-}
-
 void write_keys(const Problem& p, const Sequence& sequence, Index head_k, Range keys, const float* sums) {
   const Index stride = key_floats(p), dv = k_floats(p);
   for (Index token = sequence.k_start + keys.first; token < sequence.k_start + keys.end; ++token, sums += stride) {
@@ -53,13 +44,15 @@ void write_keys(const Problem& p, const Sequence& sequence, Index head_k, Range 
 
 class BackwardPass {
  public:
-  BackwardPass(const Problem& problem, BackwardSchedule& schedule, const BackwardTask& task, MakeProducts make_narrow)
+  BackwardPass(const Problem& problem, BackwardSchedule& schedule, const BackwardTask& task, MakeProducts make_narrow,
+               bool careful)
       : problem_(problem),
         schedule_(schedule),
         task_(task),
         sequence_(problem.sequences[task.sequence]),
         most_rows_(task.chunk_queries * problem.group()),
         shares_keys_(task.key_sums >= 0),
+        careful_(careful),
         rows_(scratch_.take<BackwardRow>(most_rows_)),
         dq_{scratch_.take<float>(most_rows_ * query_floats(problem)), query_floats(problem)},
         dq_part_{scratch_.take<float>(most_rows_ * dq_.stride), dq_.stride},
@@ -70,11 +63,14 @@ class BackwardPass {
         weights_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
         dscores_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
         staged_(scratch_.take<float>(dkv_.stride + round_up(problem.head_dim_v(), kLanes))),
-        narrow_(make_narrow ? make_narrow(problem, sequence_, most_rows_, scratch_) : nullptr) {}
+        narrow_(make_narrow ? make_narrow(problem, sequence_, most_rows_, scratch_) : nullptr) {
+    if (problem.gathers()) chosen_.emplace(problem, sequence_, task.chunk_queries, dkv_.stride, scratch_);
+  }
 
-  void run() {
+  // Returns whether dq was finite.
+  bool run() {
     const Index step = task_.chunk_queries;
-    if (shares_keys_ || task_.queries.size() > step) clear(dkv_part_[0], kBackwardKeys * dkv_.stride);
+    if (shares_keys_ || chosen_ || task_.queries.size() > step) clear(dkv_part_[0], kBackwardKeys * dkv_.stride);
     if (task_.keys.end > round_down(task_.keys.first, task_.part_keys) + task_.part_keys)
       clear(dq_part_[0], most_rows_ * dq_.stride);
     for (head_k_ = task_.heads_k.first; head_k_ < task_.heads_k.end; ++head_k_) {
@@ -86,6 +82,7 @@ class BackwardPass {
       }
       if (!shares_keys_) write_keys(problem_, sequence_, head_k_, task_.keys, dkv_[0]);
     }
+    return finite_.passed();
   }
 
  private:
@@ -97,6 +94,8 @@ class BackwardPass {
     const SumRows shared{task_.query_sums < 0 ? nullptr : schedule_.query_sums(task_.query_sums), dq_.stride};
     if (load_rows(rules) >= kLargeLse) normalize_afresh(rules, seen, shared);
     clear(dq_[0], count_ * dq_.stride);
+    if (problem_.dbias && !problem_.dbias.stride[2] && !problem_.dbias.stride[3])  // all of a head adds to one entry
+      schedule_.wait_for(task_.before_keys, BackwardSchedule::kFinished);
     // The first part is summed where it would be added.
     bool first = true;
     for_each_part(keys, [&](TileWalk& walk) {
@@ -104,6 +103,7 @@ class BackwardPass {
       if (!std::exchange(first, false)) move_sums(dq_part_[0], dq_[0], count_ * dq_.stride);
     });
     schedule_.wait_for(task_.before_keys, task_.keys.end);
+    if (chosen_) chosen_->move_to(dkv_);
     schedule_.report(task_, BackwardSchedule::kFinished - 1);
     if (shared.data) {
       schedule_.wait_for(task_.before_queries, BackwardSchedule::kFinished);
@@ -111,7 +111,9 @@ class BackwardPass {
       if (keys.end < seen.end) return;
     }
     for (Index r = 0; r < count_; ++r) {
-      store_row(problem_.dq, address(problem_.dq, rows_[r]), problem_.head_dim(), shared.data ? shared[r] : dq_[r], 1);
+      const float* dq = shared.data ? shared[r] : dq_[r];
+      finite_.add(dq, problem_.head_dim());
+      store_row(problem_.dq, address(problem_.dq, rows_[r]), problem_.head_dim(), dq, 1);
     }
   }
 
@@ -158,7 +160,8 @@ class BackwardPass {
   FAC_INLINE void for_each_part(Range keys, Body body) const {
     const Index step = task_.part_keys;
     for (Index first = round_down(keys.first, step); keys.size() && first < keys.end; first += step) {
-      TileWalk walk(problem_, task_.sequence, head_k_, queries_, keys.within({first, first + step}), kBackwardKeys);
+      TileWalk walk(problem_, task_.sequence, head_k_, queries_, keys.within({first, first + step}), kBackwardKeys,
+                    careful_);
       body(walk);
     }
   }
@@ -166,19 +169,19 @@ class BackwardPass {
   // Calls body(products, block) with q . k and dout . v in the block's lines.
   template <class Body>
   FAC_INLINE void for_each_block(const ScoreRules& rules, const Tile& tile, Body body) {
-    problem_.locate(sequence_, tile.keys, slots_);
+    tile.locate(problem_, sequence_, slots_);
     BackwardProducts* products = narrow_;
-    if (!narrow_ || !narrow_->load_keys(slots_, tile.keys.size(), rules.scale)) {
+    if (!narrow_ || !narrow_->load_keys(slots_, tile.count, rules.scale)) {
       if (!floats_) floats_ = float_products()(problem_, sequence_, most_rows_, scratch_);
       if (!std::exchange(floats_loaded_, true)) floats_->load_rows(sequence_, head_k_, queries_);
-      floats_->load_keys(slots_, tile.keys.size(), rules.scale);
+      floats_->load_keys(slots_, tile.count, rules.scale);
       products = floats_;
     }
     for (Index first = 0, listed = tile.rows.size(), count; first < listed; first += count) {
       count = next_rows<kBackwardRows>(listed - first);
       BackwardBlock block{tile.rows.data() + first, count, {kBackwardKeys, 0}, weights_, dscores_};
       for (Index i = 0; i < count; ++i) {
-        const Range seen = columns_seen(rows_[block.rows[i]], tile.keys);
+        const Range seen = columns_seen(rows_[block.rows[i]], tile);
         block.columns = {std::min(block.columns.first, seen.first), std::max(block.columns.end, seen.end)};
       }
       products->multiply_tokens(block);
@@ -189,46 +192,42 @@ class BackwardPass {
   void run_tile(const ScoreRules& rules, const Tile& tile, SumRows dq) {
     // The first chunk of a task that has its grid to itself is summed where it would be added.
     const bool in_place = !shares_keys_ && queries_.end == task_.queries.end;
-    const SumRows dk{in_place ? dkv_[tile.keys.first] : dkv_part_[0], dkv_.stride},
+    const SumRows dk{in_place && !chosen_ ? dkv_[tile.keys.first] : dkv_part_[0], dkv_.stride},
         dv{dk[0] + k_floats(problem_), dk.stride};
+    // Chunks that add to the same row of dbias do so in the order of dk.
+    if (problem_.dbias && !problem_.dbias.stride[2]) schedule_.wait_for(task_.before_keys, tile.keys.end);
     for_each_block(rules, tile, [&](BackwardProducts& products, const BackwardBlock& block) {
-      if (!rules.plain || rules.dropout) {
-        differentiate<false, false>(rules, block, tile.keys);
-      } else {
-        rules.coarse ? differentiate<true, true>(rules, block, tile.keys)
-                     : differentiate<true, false>(rules, block, tile.keys);
-      }
+      rules.coarse ? differentiate<true>(rules, block, tile) : differentiate<false>(rules, block, tile);
       products.add_gradients(block, dq, dk, dv);
     });
-    if (in_place) return;
-    schedule_.wait_for(task_.before_keys, tile.keys.end);
-    move_sums(dk[0], dkv_[tile.keys.first], tile.keys.size() * dk.stride);
-    schedule_.report(task_, tile.keys.end);
-  }
-
-  // Not inlined, so that it rounds alike for both of its callers.
-  static __attribute__((noinline)) void to_scores(const ScoreRules& rules, const Row& row, Range keys, Range columns,
-                                                  float* line, float* derivatives) {
-    for (Index j = columns.first; j < columns.end; j += kLanes) {
-      Floats derivative = splat(rules.scale);
-      if (!rules.plain) store(line + j, rules.score(row, keys.first + j, load(line + j), derivative));
-      store(derivatives + j, derivative);
+    if (tile.continued) return;
+    if (chosen_) {
+      for (Index n = 0; n < tile.count; ++n)
+        move_sums(dk[n], in_place ? dkv_[tile.chosen[n]] : chosen_->of(tile.chosen[n]), dk.stride);
+    } else if (!in_place) {
+      schedule_.wait_for(task_.before_keys, tile.keys.end);
+      move_sums(dk[0], dkv_[tile.keys.first], tile.count * dk.stride);
+      schedule_.report(task_, tile.keys.end);
     }
   }
 
   // Turns q . k into the weights after dropout, and dout . v into the gradients of q . k.
-  template <bool Plain, bool Coarse>
-  __attribute__((noinline)) void differentiate(const ScoreRules& rules, const BackwardBlock& block, Range keys) const {
+  template <bool Coarse>
+  __attribute__((noinline)) void differentiate(const ScoreRules& rules, const BackwardBlock& block,
+                                               const Tile& tile) const {
     const Range columns = widened(block.columns, kLanes), padded = widened(block.columns, 2 * kLanes);
+    const ColumnKeys keys = keys_of(tile);
     const Floats to_log2 = splat(rules.to_log2), scale = splat(rules.scale);
-    alignas(64) float derivatives[kBackwardKeys];
+    const bool plain = rules.plain && !rules.dropout;
+    alignas(64) float derivatives[kBackwardKeys], dbias[kBackwardKeys];
+    for (Index j = columns.first; j < columns.end; j += kLanes) store(derivatives + j, scale);
     for (Index i = 0; i < block.count; ++i) {
       const BackwardRow& row = rows_[block.rows[i]];
+      float *weights = block.weights + i * kBackwardLine, *dscores = block.dscores + i * kBackwardLine;
+      rules.score(row, keys, columns, weights, derivatives);
       const Floats base = splat(row.normalizer.base), offset = splat(row.normalizer.offset),
                    delta = splat(row.normalizer.delta);
-      float *weights = block.weights + i * kBackwardLine, *dscores = block.dscores + i * kBackwardLine;
-      if (!Plain) to_scores(rules, row, keys, columns, weights, derivatives);
-      const auto step = [&](auto count, Index first) FAC_LAMBDA {
+      const auto step = [&](auto is_plain, auto count, Index first) FAC_LAMBDA {
         constexpr int kCount = decltype(count)::value;
         Floats found[kCount];
         // Rounding can lift a score above its LSE.
@@ -239,19 +238,30 @@ class BackwardPass {
         FAC_UNROLL
         for (int n = 0; n < kCount; ++n) {
           const Index j = first + n * kLanes;
-          Floats keep = splat(1.0f);
-          if (!Plain && rules.dropout) {
-            keep = rules.dropout.kept(row.dropout_hash, keys.first + j) ? splat(rules.dropout.survivor_scale) : 0;
+          if constexpr (decltype(is_plain)::value) {
+            store(weights + j, found[n]);
+            store(dscores + j, found[n] * scale * (load(dscores + j) - delta));
+          } else {
+            Floats keep = splat(1.0f);
+            if (rules.dropout)
+              keep = rules.dropout.kept(row.dropout_hash, keys.from(j)) ? splat(rules.dropout.survivor_scale) : 0;
+            const Ints hidden = load(weights + j) == -kInfinity;  // then any of the factors may be NaN
+            const Floats dscore = found[n] * (load(dscores + j) * keep - delta);
+            store(weights + j, hidden ? 0 : found[n] * keep);
+            store(dscores + j, hidden ? 0 : dscore * load(derivatives + j));
+            store(dbias + j, hidden ? 0 : dscore);
           }
-          store(weights + j, found[n] * keep);
-          store(dscores + j, found[n] * (Plain ? scale : load(derivatives + j)) * (load(dscores + j) * keep - delta));
         }
       };
-      Index j = columns.first;
-      for (; j + 4 * kLanes <= columns.end; j += 4 * kLanes) step(std::integral_constant<int, 4>(), j);
-      for (; j < columns.end; j += kLanes) step(std::integral_constant<int, 1>(), j);
-      mask(weights, padded, columns_seen(row, keys), 0);
-      mask(dscores, padded, columns_seen(row, keys), 0);
+      const auto run = [&](auto is_plain) FAC_LAMBDA {
+        Index j = columns.first;
+        for (; j + 4 * kLanes <= columns.end; j += 4 * kLanes) step(is_plain, Fixed<4>(), j);
+        for (; j < columns.end; j += kLanes) step(is_plain, Fixed<1>(), j);
+      };
+      plain && !has_holes(row, keys) ? run(std::true_type()) : run(std::false_type());
+      mask(weights, padded, columns_seen(row, tile), 0);
+      mask(dscores, padded, columns_seen(row, tile), 0);
+      if (problem_.dbias) add_to_dbias(problem_, task_.sequence, row, tile, dbias);
     }
   }
 
@@ -270,8 +280,8 @@ class BackwardPass {
     for_each_part(keys, [&](TileWalk& walk) {
       while (const Tile* tile = walk.next()) {
         for_each_block(rules, *tile,
-                       [&](BackwardProducts&, const BackwardBlock& block) { sum_weights(rules, block, tile->keys); });
-        for (Index n = 0; n < tile->keys.size(); ++n) {
+                       [&](BackwardProducts&, const BackwardBlock& block) { sum_weights(rules, block, *tile); });
+        for (Index n = 0; n < tile->count; ++n) {
           longest_key =
               std::max(longest_key, length_of(problem_.k, problem_.k.at(slots_[n].row, slots_[n].token, head_k_)));
         }
@@ -296,24 +306,23 @@ class BackwardPass {
     }
   }
 
-  void sum_weights(const ScoreRules& rules, const BackwardBlock& block, Range keys) const {
+  void sum_weights(const ScoreRules& rules, const BackwardBlock& block, const Tile& tile) const {
     const Range columns = widened(block.columns, kLanes);
+    const ColumnKeys keys = keys_of(tile);
     for (Index i = 0; i < block.count; ++i) {
       const Row& row = rows_[block.rows[i]];
       float *line = block.weights + i * kBackwardLine, *products = block.dscores + i * kBackwardLine;
-      alignas(64) float unused[kBackwardKeys];
-      to_scores(rules, row, keys, columns, line, unused);
-      mask(line, columns, columns_seen(row, keys), -kInfinity);
-      mask(products, columns, columns_seen(row, keys), 0);
+      rules.score(row, keys, columns, line);
+      mask(line, columns, columns_seen(row, tile), -kInfinity);
       const Recount before = read<Recount>(dq_[block.rows[i]]);
       Floats largest = splat(before.max), total{}, weighted{}, magnitudes{};
       for (Index j = columns.first; j < columns.end; j += kLanes) largest = maximum(load(line + j), largest);
       const float max = fold(largest, kMaximum), shrink = std::exp2((before.max - max) * rules.to_log2);
       for (Index j = columns.first; j < columns.end; j += kLanes) {
         const Floats weights = exp2((load(line + j) - max) * rules.to_log2);
-        Floats terms = weights * load(products + j);
+        Floats terms = load(line + j) == -kInfinity ? 0 : weights * load(products + j);
         if (rules.dropout)
-          terms = rules.dropout.kept(row.dropout_hash, keys.first + j) ? terms * rules.dropout.survivor_scale : 0;
+          terms = rules.dropout.kept(row.dropout_hash, keys.from(j)) ? terms * rules.dropout.survivor_scale : 0;
         total += weights, weighted += terms, magnitudes += maximum(terms, -terms);
       }
       store(dq_[block.rows[i]],
@@ -332,7 +341,7 @@ class BackwardPass {
   const BackwardTask& task_;
   const Sequence& sequence_;
   const Index most_rows_;
-  const bool shares_keys_;
+  const bool shares_keys_, careful_;
   Scratch scratch_;
   BackwardRow* const rows_;
   const SumRows dq_, dq_part_, dkv_, dkv_part_;  // a part's rows are zero between uses
@@ -342,13 +351,14 @@ class BackwardPass {
   Index head_k_ = 0, count_ = 0;
   Range queries_{};  // the chunk, which has count_ rows
   Slot slots_[kBackwardKeys];
+  std::optional<ChosenSums> chosen_;  // for gathered tiles
+  FiniteCheck finite_;
 };
 
-}  // namespace
-
-void run_backward(const Problem& problem, int threads, MakeProducts narrow) {
-  BackwardSchedule schedule(problem, threads, key_floats(problem), query_floats(problem));
+bool run_round(const Problem& problem, Round round, int threads, MakeProducts narrow, bool careful) {
+  BackwardSchedule schedule(problem, round, threads, key_floats(problem), query_floats(problem));
   schedule.allocate();
+  std::atomic<bool> finite = true;
   parallel_for(schedule.tasks.size(), schedule.threads, [&](Index i) {
     // Even a task that throws must let the others go on.
     struct Finish {
@@ -356,13 +366,26 @@ void run_backward(const Problem& problem, int threads, MakeProducts narrow) {
       const BackwardTask& task;
       ~Finish() { schedule.report(task, BackwardSchedule::kFinished); }
     } const finish{schedule, schedule.tasks[i]};
-    BackwardPass(problem, schedule, finish.task, narrow).run();
+    if (!BackwardPass(problem, schedule, finish.task, narrow, careful).run()) finite = false;
   });
   parallel_for(schedule.shared_keys.size(), schedule.threads, [&](Index i) {
     const SharedKeys& shared = schedule.shared_keys[i];
     write_keys(problem, problem.sequences[shared.sequence], shared.head_k, shared.keys,
                schedule.key_sums(shared.key_sums));
   });
+  return finite;
+}
+
+}  // namespace
+
+void run_backward(const Problem& problem, int threads, MakeProducts narrow) {
+  const auto run = [&](bool careful) {
+    if (const Tensor& x = problem.dbias) fill_with_zeros(x.data, x.span(element_bytes(x.dtype)), threads);
+    bool finite = true;
+    for_each_round(problem, [&](Round round) { finite &= run_round(problem, round, threads, narrow, careful); });
+    return finite;
+  };
+  if (!run(false)) run(true);
 }
 
 }  // namespace fac::FAC_ISA

@@ -27,39 +27,40 @@ BackwardTask grid_of(const Problem& problem, Index index) {
   grid.chunk_queries = ceil_div(queries.size(), chunks);
   grid.cost = cost_of(problem, sequence, queries);
   const double parts = std::min(kCellsPerSequence / (chunks * problem.heads_k()), grid.cost / chunks / kLeastCellCost);
-  if (parts > 1) {
+  // Parts would cut gathered tiles short, and would all add to the one entry that a bias may have for a query.
+  if (parts > 1 && !problem.gathers() && !(problem.dbias && problem.dbias.shape[3] == 1)) {
     const double seen = problem.visible_keys(sequence, queries.end / 2).size();
     grid.part_keys = std::max(1.0, std::round(seen / parts / kBackwardKeys)) * kBackwardKeys;
   }
   return grid;
 }
 
-// Not calloc: its pages would be read before they are written, and copying each one then interrupts every other thread.
-std::unique_ptr<float[]> zeros(Index count, int threads) {
-  constexpr Index kStep = 1 << 16;
-  std::unique_ptr<float[]> memory(new float[count]);
-  parallel_for(ceil_div(count, kStep), threads,
-               [&](Index i) { std::fill_n(&memory[i * kStep], std::min(kStep, count - i * kStep), 0.0f); });
-  return memory;
-}
-
 }  // namespace
 
-BackwardSchedule::BackwardSchedule(const Problem& problem, int most_threads, Index key_floats, Index query_floats)
+// Not calloc: its pages would be read before they are written, and copying each one then interrupts every other thread.
+void fill_with_zeros(void* memory, Index bytes, int threads) {
+  constexpr Index kStep = 1 << 18;
+  parallel_for(ceil_div(bytes, kStep), threads, [&](Index i) {
+    std::memset(static_cast<char*>(memory) + i * kStep, 0, std::min(kStep, bytes - i * kStep));
+  });
+}
+
+BackwardSchedule::BackwardSchedule(const Problem& problem, Round round, int most_threads, Index key_floats,
+                                   Index query_floats)
     : key_floats_(key_floats), query_floats_(query_floats) {
-  const double total = total_cost(problem);
+  const double total = total_cost(problem, round.sequences) * round.heads_k.size();
   threads = total * 3 < kLeastParallelCost ? 1 : most_threads;
   const double fair_cost = threads > 1 ? total / (threads * kTasksPerThread) : HUGE_VAL;
-  const Index heads_k = problem.heads_k();
+  const Index heads_k = round.heads_k.size();
   std::vector<Index> waves;
-  for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
+  for (Index index = round.sequences.first; index < round.sequences.end; ++index) {
     const BackwardTask grid = grid_of(problem, index);
     // Small grids go together, so that a token's heads are read and written by one thread.
     const Index heads = std::clamp<double>(std::min(fair_cost / 4, kLeastCellCost) / (grid.cost + 1), 1, heads_k);
     const double chunk_cost = grid.cost * grid.chunk_queries / std::max<Index>(grid.queries.size(), 1);
-    for (Index head = 0; head < heads_k; head += heads) {
+    for (Index head = round.heads_k.first; head < round.heads_k.end; head += heads) {
       BackwardTask task = grid;
-      task.heads_k = {head, std::min(head + heads, heads_k)};
+      task.heads_k = round.heads_k.within({head, head + heads});
       task.cost *= task.heads_k.size();
       if (grid.cost > fair_cost) {
         add_shared_grid(problem, task, 2 * chunk_cost > fair_cost, waves);  // under a causal mask, twice the mean
@@ -74,7 +75,9 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, int most_threads, Ind
 
 void BackwardSchedule::allocate() {
   if (shared_keys.empty()) return;
-  sums_ = zeros(key_rows_ * key_floats_ + query_rows_ * query_floats_ + 16, threads);
+  const Index floats = key_rows_ * key_floats_ + query_rows_ * query_floats_ + 16;
+  sums_.reset(new float[floats]);
+  fill_with_zeros(sums_.get(), floats * sizeof(float), threads);
   progress_ = std::vector<std::atomic<Index>>(tasks.size());
   // The chunks before a task have later queries, so none of them adds anything below its first key.
   for (const BackwardTask& task : tasks) report(task, task.keys.first);

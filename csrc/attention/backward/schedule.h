@@ -15,6 +15,27 @@ namespace fac {
 
 constexpr Index kBackwardKeys = 128;  // in a tile
 
+// The grids that may run at the same time: all of them, unless they add to the same part of dbias.
+//
+// Along the batch and the heads, a bias that is broadcast has a dbias with any number of copies, which the caller adds
+// up. Sequences and key heads take those copies in turn, and a round has one grid for each copy.
+struct Round {
+  Range sequences, heads_k;
+};
+
+template <class Body>
+FAC_INLINE void for_each_round(const Problem& problem, Body body) {
+  const Range sequences{0, Index(problem.sequences.size())}, heads_k{0, problem.heads_k()};
+  const Index batch = problem.dbias ? problem.dbias.shape[0] : sequences.end;
+  const Index heads = problem.dbias && problem.attn_bias.shape[1] == 1 ? problem.dbias.shape[1] : heads_k.end;
+  for (Index index = 0; index < sequences.end; index += batch) {
+    for (Index head = 0; head < heads_k.end; head += heads)
+      body(Round{sequences.within({index, index + batch}), heads_k.within({head, head + heads})});
+  }
+}
+
+void fill_with_zeros(void* memory, Index bytes, int threads);
+
 struct BackwardTask {
   Index sequence;
   Range heads_k, queries, keys;
@@ -37,7 +58,7 @@ struct SharedKeys {
 class BackwardSchedule {
  public:
   // A row of the shared sums has this many floats.
-  BackwardSchedule(const Problem& problem, int threads, Index key_floats, Index query_floats);
+  BackwardSchedule(const Problem& problem, Round round, int threads, Index key_floats, Index query_floats);
   ~BackwardSchedule();
 
   // Makes what the tasks share, before they run.

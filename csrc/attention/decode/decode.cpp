@@ -1,6 +1,7 @@
 // The forward pass when few rows meet each key, as in decode. Its speed is that of the memory, so it reads the cache in
 // place and in the order that memory serves best: see kStreams.
 #include <optional>
+#include <utility>
 
 #include "attention/decode/tile_products.h"
 #include "attention/forward.h"
@@ -35,7 +36,7 @@ class DecodePass {
     if (problem.qv) value_scores_.emplace(problem, problem.qv, values_, count_, scratch_);
   }
 
-  void run(float* partials) {
+  bool run(float* partials) {
     const Sequence& sequence = problem_.sequences[task_.sequence];
     for_each_row([&](const ScoreRules& rules, Index r, Index query, Index head, Index head_k) {
       rules.describe(rows_[r], query, head);
@@ -45,16 +46,22 @@ class DecodePass {
       scores_.load_query(r, slot, head, head_k);
       if (value_scores_) value_scores_->load_query(r, slot, head, head_k);
     });
-    TileWalk walk(problem_, task_.sequence, task_.heads_k.first, task_.queries, task_.keys, kDecodeKeys);
-    while (const Tile* tile = walk.next()) run_tile(*tile);
+    TileWalk walk(problem_, task_.sequence, task_.heads_k.first, task_.queries, task_.keys, kDecodeKeys, task_.careful);
+    for (const Tile *tile = walk.next(), *following; tile; tile = following) {
+      following = walk.next();
+      run_tile(*tile, following);
+    }
+    FiniteCheck finite;
     for_each_row([&](const ScoreRules& rules, Index r, Index query, Index head, Index head_k) {
       const float total = sum_of(rows_[r].total);
+      finite.add(outputs_.out(r), values_.padded_channels);
       const float* values =
           total == 0 ? outputs_.out(r) : outputs_.finish_row(r, head_k);  // an empty sequence's scales may be NaN
       if (task_.partial < 0)
         return write_row(problem_, rules, task_.sequence, query, head, values, rows_[r].max, total);
       write_partial(problem_, partials, task_.partial + r, values, rows_[r].max, total);
     });
+    return finite.passed();
   }
 
  private:
@@ -74,25 +81,30 @@ class DecodePass {
   }
 
   // Finds this tile's tokens, and those that this thread will probably read after them.
-  void locate(Range keys) {
-    const bool foreseen = following_->keys.first == keys.first && following_->keys.end == keys.end;
+  void locate(const Tile& tile, const Tile* following) {
+    const bool foreseen = std::exchange(foreseen_, true);
     std::swap(current_, following_);
-    if (!foreseen) current_->locate(problem_, task_, keys);
-    const bool last = keys.end >= task_.keys.end;
-    const Task& task = last && next_ ? *next_ : task_;
-    const Index first = last && next_ ? next_->keys.first : keys.end;
-    const Range tile = task.keys.within({first, round_down(first, kDecodeKeys) + kDecodeKeys});
-    following_->locate(problem_, task, problem_.sparse() ? Range{} : tile);
+    if (!foreseen) current_->locate(problem_, task_, tile);
+    if (following) {
+      following_->locate(problem_, task_, *following);
+    } else {
+      const Task& task = next_ ? *next_ : task_;
+      const Index first = task.keys.first, end = next_ ? round_down(first, kDecodeKeys) + kDecodeKeys : first;
+      following_->locate(problem_, task, task.keys.within({first, end}));
+    }
     for (Stored* stored : {&keys_, &values_}) {
       stored->start_tile(*current_, *following_);
       if (prefetches_ && !foreseen) stored->prefetch_lead();
     }
   }
 
-  void run_tile(const Tile& tile) {
-    locate(tile.keys);
+  void run_tile(const Tile& tile, const Tile* following) {
+    locate(tile, following);
     const Index columns = current_->padded_columns();
     for (Index j = 0; j < columns; j += kLanes) store(column_keys_ + j, current_->keys_from(j));
+    for (Index j = 0; tile.gathered && j < columns; ++j)
+      column_keys_[j] = column_keys_[j] < 0 ? -1 : tile.chosen[column_keys_[j] - tile.keys.first];
+    tile_keys_ = {tile.keys, column_keys_};
     for (Index first = 0, all = tile.rows.size(); first < all; first += kMostListedRows) {
       const Listed listed{listed_, task_.heads_k.size(), std::min(all - first, kMostListedRows), columns};
       for (Index head = 0, n = 0; head < listed.heads; ++head) {
@@ -121,15 +133,13 @@ class DecodePass {
   __attribute__((noinline)) void score(const ScoreRules& rules, Index i, Index columns) {
     DecodeRow& row = rows_[listed_[i]];
     float* line = scores_.line(i);
-    const float* second = value_scores_ ? value_scores_->line(i) : nullptr;
+    for (Index j = 0; value_scores_ && j < columns; j += kLanes)
+      store(line + j, load(line + j) + load(value_scores_->line(i) + j));
+    rules.score(row, tile_keys_, {0, columns}, line);
     const Words first = splat(uint32_t(row.visible.first)), count = splat(uint32_t(row.visible.size()));
-    Floats largest = splat(row.max), unused;
+    Floats largest = splat(row.max);
     for (Index j = 0; j < columns; j += kLanes) {
-      const Ints keys = load(column_keys_ + j);
-      Floats scores = load(line + j);
-      if (second) scores += load(second + j);
-      if (!rules.plain) scores = rules.score(row, keys, scores, unused);
-      scores = Words(keys) - first < count ? scores : -kInfinity;
+      const Floats scores = Words(load(column_keys_ + j)) - first < count ? load(line + j) : -kInfinity;
       largest = maximum(scores, largest);
       store(line + j, scores);
     }
@@ -171,13 +181,15 @@ class DecodePass {
   std::optional<KeyProducts> value_scores_;  // of qv
   ValueProducts outputs_;
   Streams tiles_[2], *current_ = tiles_, *following_ = tiles_ + 1;
+  bool foreseen_ = false;  // following_ holds the tile that comes next
   alignas(64) int32_t column_keys_[kDecodeKeys];
+  ColumnKeys tile_keys_{};
 };
 
 }  // namespace
 
-void decode(const Problem& problem, const Task& task, const Task* next, float* partials) {
-  DecodePass(problem, task, next).run(partials);
+bool decode(const Problem& problem, const Task& task, const Task* next, float* partials) {
+  return DecodePass(problem, task, next).run(partials);
 }
 
 Index direct_rows(const Problem& problem) {

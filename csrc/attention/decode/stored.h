@@ -3,6 +3,7 @@
 
 #include "attention/decode/products.h"
 #include "attention/schedule.h"
+#include "attention/tiles.h"
 #include "runtime/scratch.h"
 #include "simd/formats.h"
 
@@ -17,6 +18,13 @@ struct Streams {
   void locate(const Problem& problem, const Task& task, Range tile) {
     keys = tile, first_head = task.heads_k.first, steps = ceil_div(tile.size(), kStreams);
     if (steps) problem.locate(problem.sequences[task.sequence], tile, slots);
+  }
+
+  // The keys of a gathered tile are numbered as if they were consecutive.
+  void locate(const Problem& problem, const Task& task, const Tile& tile) {
+    keys = {tile.keys.first, tile.keys.first + tile.count};
+    first_head = task.heads_k.first, steps = ceil_div(tile.count, kStreams);
+    tile.locate(problem, problem.sequences[task.sequence], slots);
   }
 
   Index columns() const { return steps * kStreams; }

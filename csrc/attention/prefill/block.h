@@ -28,7 +28,7 @@ struct PrefillRow : Row {
 
 struct RowBlock {
   Index count;
-  Index first_key;  // of the tile
+  ColumnKeys keys;  // of the tile
   Range columns;    // the part of the tile that any of these rows sees
   float* lines;     // [row][kLine]: products, and then weights
   PrefillRow* rows[kRowsPerBlock];

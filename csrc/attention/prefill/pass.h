@@ -18,7 +18,7 @@ class PrefillPass {
 
  public:
   // `next` is the task that this thread will probably run after this one, if any.
-  static void run(const Problem& problem, const Task& task, const Task* next, float* partials) {
+  static bool run(const Problem& problem, const Task& task, const Task* next, float* partials) {
     [[maybe_unused]] const typename Engine<Word>::Session session{};
     PrefillPass pass(problem, task, partials);
     for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
@@ -27,6 +27,7 @@ class PrefillPass {
       pass.next_head_k_ = !last ? head_k + 1 : next ? next->heads_k.first : 0;
       pass.run_head(head_k);
     }
+    return pass.finite_.passed();
   }
 
  private:
@@ -60,7 +61,7 @@ class PrefillPass {
       }
     }
     finished_ = 0;
-    TileWalk walk(problem_, task_.sequence, head_k, task_.queries, task_.keys, kTileKeys<Word>);
+    TileWalk walk(problem_, task_.sequence, head_k, task_.queries, task_.keys, kTileKeys<Word>, task_.careful);
     for (const Tile *tile = walk.next(), *following; tile; tile = following) {
       following = walk.next();
       run_tile(rules, *tile, following);
@@ -69,7 +70,7 @@ class PrefillPass {
   }
 
   void run_tile(const ScoreRules& rules, const Tile& tile, const Tile* following) {
-    reader_.start_tile(head_k_, tile.keys);
+    reader_.start_tile(head_k_, tile);
     keys_.pack();
     values_.pack();
     for (Index first = 0, listed = tile.rows.size(); first < listed; first += block_.count) {
@@ -95,7 +96,7 @@ class PrefillPass {
     PrefillRow* started[kRowsPerBlock];
     Index starting = 0;
     const Range keys = tile.keys;
-    Range columns{keys.size(), 0};
+    Range columns{tile.count, 0};
     for (Index i = 0; i < listed.size(); ++i) {
       const Index number = tile.rows[listed.first + i];
       PrefillRow& row = rows_[number];
@@ -104,14 +105,14 @@ class PrefillPass {
       } else if (long_sums_) {
         long_sums_.enter(number, row, keys.first, rules.to_log2);
       }
-      const Range seen = columns_seen(row, keys);
+      const Range seen = columns_seen(row, tile);
       columns = {std::min(columns.first, seen.first), std::max(columns.end, seen.end)};
       block_.rows[i] = &row;
       block_.seen[i] = seen;
       block_.max[i] = row.max;
     }
     block_.count = listed.size();
-    block_.first_key = keys.first;
+    block_.keys = keys_of(tile);
     block_.columns = columns;
     if (starting) keys_.load_queries(started, starting);
   }
@@ -143,6 +144,7 @@ class PrefillPass {
 
   FAC_INLINE void finish(const ScoreRules& rules, PrefillRow& row) {
     if (long_sums_) long_sums_.finish(&row - rows_, row, rules.to_log2);
+    finite_.add(row.out, reader_.value_floats());
     if (task_.partial < 0) {
       write_row(problem_, rules, task_.sequence, row.query, row.head, row.out, row.max, row.total);
     } else {
@@ -174,6 +176,7 @@ class PrefillPass {
         } else {
           ahead.add(row.q, 4 * query_words_);
         }
+        if (has_holes(row, keys_of(*of)) && !of->gathered) ahead.add_masks(problem_, task_.sequence, row, of->keys);
       }
     } else if (next_) {
       const TokenRows later(problem_.q, problem_.sequences[next_->sequence]);
@@ -186,7 +189,10 @@ class PrefillPass {
     const auto share_of = [&](Range keys) -> Range {
       return {keys.first + keys.size() * listed.first / all, keys.first + keys.size() * listed.end / all};
     };
-    if (following) {
+    if (following && following->gathered) {
+      const Range share = share_of({0, following->count});
+      ahead.add_keys(problem_, sequence_, head_k_, following->chosen + share.first, share.size());
+    } else if (following) {
       ahead.add_keys(problem_, sequence_, head_k_, share_of(following->keys));
     } else if (next_ && !problem_.sparse()) {
       const Range keys = next_->keys.within({0, next_->keys.first + kTileKeys<Word>});
@@ -212,6 +218,7 @@ class PrefillPass {
   Index freed_count_ = 0, finished_ = 0, head_k_ = 0, next_head_k_ = 0;
   const Task* next_ = nullptr;  // with next_head_k_, what follows this head
   RowBlock block_;
+  FiniteCheck finite_;
 };
 
 }  // namespace fac::FAC_ISA

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "attention/schedule.h"
-#include "simd/vec.h"
+#include "attention/scores.h"
 
 namespace fac::FAC_ISA {
-
-constexpr Index kMostTileKeys = 256;
 
 // From the start of a row. Past a limit, the hardware takes over.
 FAC_INLINE Index prefetched_bytes(const Tensor& x) { return std::min<Index>(x.shape[3] * x.stride[3], 1024); }
@@ -43,9 +41,21 @@ class Prefetcher {
   void add_keys(const Problem& problem, const Sequence& sequence, Index head_k, Range keys) {
     Slot slots[kMostTileKeys];
     problem.locate(sequence, keys, slots);
-    for (const Tensor* stored : {&problem.k, &problem.v}) {
-      const Tensor x = *stored;  // a copy cannot be aliased by the list
-      for (Index n = 0; n < keys.size(); ++n) add(x.at(slots[n].row, slots[n].token, head_k), prefetched_bytes(x));
+    add_slots(problem, head_k, slots, keys.size());
+  }
+
+  void add_keys(const Problem& problem, const Sequence& sequence, Index head_k, const int32_t* keys, Index count) {
+    Slot slots[kMostTileKeys];
+    problem.locate(sequence, keys, count, slots);
+    add_slots(problem, head_k, slots, count);
+  }
+
+  // The heads of a GQA group often share their entries.
+  FAC_INLINE void add_masks(const Problem& problem, Index sequence, const Row& row, Range keys) {
+    for (const DenseMask& mask : problem.dense_masks) {
+      const MaskRow entries(mask, problem, sequence, row.head, row.query);
+      if (entries.is_contiguous(keys) && std::exchange(last_entries_, entries.at(keys.first)) != entries.at(keys.first))
+        add(last_entries_, keys.size() * mask.bytes);
     }
   }
 
@@ -59,8 +69,16 @@ class Prefetcher {
   }
 
  private:
+  void add_slots(const Problem& problem, Index head_k, const Slot* slots, Index count) {
+    for (const Tensor* stored : {&problem.k, &problem.v}) {
+      const Tensor x = *stored;  // a copy cannot be aliased by the list
+      for (Index n = 0; n < count; ++n) add(x.at(slots[n].row, slots[n].token, head_k), prefetched_bytes(x));
+    }
+  }
+
   static constexpr Index kMostLines = 1536, kTogether = 4;
   const char* lines_[kMostLines + kTogether];
+  const char* last_entries_ = nullptr;
   Index next_ = 0, count_ = 0, pace_ = 0;
 };
 

@@ -4,7 +4,7 @@
 
 namespace fac::FAC_ISA {
 
-void prefill(const Problem& problem, const Task& task, const Task* next, float* partials) {
+bool prefill(const Problem& problem, const Task& task, const Task* next, float* partials) {
   const Sequence& sequence = problem.sequences[task.sequence];
   if constexpr (kBrings<Bf16Pair> || kTiled<Bf16Pair>) {
     const bool bfloat16 = problem.k.dtype == Dtype::bfloat16 && problem.v.dtype == Dtype::bfloat16;
@@ -19,7 +19,7 @@ void prefill(const Problem& problem, const Task& task, const Task* next, float* 
     }
   }
   if constexpr (kBrings<float>) return PrefillPass<float>::run(problem, task, next, partials);
-  FAC_BASE::prefill(problem, task, next, partials);
+  return FAC_BASE::prefill(problem, task, next, partials);
 }
 
 }  // namespace fac::FAC_ISA

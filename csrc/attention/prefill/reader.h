@@ -25,10 +25,10 @@ class Reader {
   Index value_floats() const { return round_up(problem.head_dim_v(), kLanes); }
   Index count() const { return count_; }
 
-  void start_tile(Index head_k, Range keys) {
+  void start_tile(Index head_k, const Tile& tile) {
     head_k_ = head_k;
-    count_ = keys.size();
-    problem.locate(sequence_, keys, slots_);
+    count_ = tile.count;
+    tile.locate(problem, sequence_, slots_);
   }
 
   template <class Word>

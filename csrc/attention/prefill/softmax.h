@@ -15,12 +15,7 @@ FAC_INLINE Range weighted_columns(const RowBlock& block) {
 // Turns a line into scores, and returns their largest, lane by lane.
 FAC_INLINE Floats prepare_line(const ScoreRules& rules, const RowBlock& block, Index i, Range columns) {
   float* const line = block.line(i);
-  if (!rules.plain) {
-    Floats unused;
-    for (Index j = columns.first; j < columns.end; j += kLanes) {
-      store(line + j, rules.score(*block.rows[i], block.first_key + j, load(line + j), unused));
-    }
-  }
+  rules.score(*block.rows[i], block.keys, columns, line);
   mask(line, columns, block.seen[i], -kInfinity);
   Floats even = splat(-kInfinity), odd = even;
   Index j = columns.first;
@@ -48,7 +43,7 @@ FAC_INLINE Floats exponentiate(const ScoreRules& rules, const RowBlock& block, I
       const Index j = column + i * kLanes;
       total += weights[i];
       if constexpr (Drops) {
-        weights[i] = rules.dropout.kept(block.rows[row]->dropout_hash, block.first_key + j) ? weights[i] : 0;
+        weights[i] = rules.dropout.kept(block.rows[row]->dropout_hash, block.keys.from(j)) ? weights[i] : 0;
       }
       if constexpr (std::is_same_v<Word, Bf16Pair>) {
         if (i % 2) store(line + (j - kLanes) / 2, to_pairs<Word>(weights[i - 1], weights[i]));
