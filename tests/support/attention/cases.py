@@ -30,6 +30,14 @@ class Case:
     sparse: str = ""  # indices or mask
     sparse_heads: str = "kv"  # q, kv or one
     block: tuple = (32, 32)
+    topk: int = 3  # of block_indices
+    attn_mask: str = ""  # the axes of bhqk along which it is not broadcast, or - for none
+    attn_bias: str = ""
+    pattern: str = ""  # of hidden keys in both of those: random, padding, documents or gap. A bias has none by default
+    bias_dtype: str = ""  # if not q's
+    expanded: bool = False  # both are views of the full shape
+    key_ranges: str = ""  # random or spans
+    tree: str = ""  # one for all sequences, or each its own
     num_splits: int = 0
     rotary: str = ""  # interleaved or halves, with append
     freed_pages: bool = False  # those that no query sees are -1 in the table

@@ -10,6 +10,7 @@ import flash_attn_compat as fa
 from flash_attn_compat import fa3
 
 from . import oracle
+from .masks import add_masks
 
 STORAGE = {"int8": torch.int8, "int4": torch.int32, "fp8": torch.float8_e4m3fn}
 
@@ -54,6 +55,8 @@ def build(case, dtype):
     call.masks = [oracle.visible(*pair, case.causal, case.window, case.chunk) for pair in case.lengths]
     if case.sparse:
         _add_sparsity(call, case, q_shape)
+    if case.attn_mask or case.attn_bias or case.key_ranges or case.tree:
+        add_masks(call, case, dtype, q_shape)
     if case.alibi:
         options["alibi_slopes"] = torch.rand((batch, heads) if case.alibi == "batch" else (heads,)) * 0.3
     if case.sinks:
@@ -187,7 +190,7 @@ def _add_sparsity(call, case, q_shape):
         call.options |= {"block_mask": mask.to(torch.int8) * -3 if case.seed % 2 else mask, "block_size": case.block}
     else:
         # With -1 in any slot, repeats, future blocks, blocks past the end, and rows that select nothing.
-        indices = torch.randint(-1, k_blocks + 1, (*q_shape, count, 3), dtype=torch.int32)
+        indices = torch.randint(-1, k_blocks + 1, (*q_shape, count, case.topk), dtype=torch.int32)
         indices[torch.rand(indices.shape[:-1]) < 0.1] = -1
         call.options |= {"block_indices": indices, "block_size": block_k}
     for b, (seqlen_q, seqlen_k) in enumerate(case.lengths):

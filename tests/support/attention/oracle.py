@@ -12,6 +12,21 @@ def visible(seqlen_q, seqlen_k, causal=False, window=(-1, -1), chunk=0):
     return mask & (key // chunk == diagonal // chunk) if chunk else mask
 
 
+def of_sequence(x, sequence, seqlen_q, seqlen_k):
+    """One sequence's part of a mask or a bias, which broadcasts to (H, Sq, Sk)."""
+    x = x[(None,) * (4 - x.dim())]
+    return x[sequence % len(x), :, :seqlen_q, :seqlen_k]
+
+
+def within(ranges, seqlen_k):
+    return (ranges[:, :1] <= torch.arange(seqlen_k)) & (torch.arange(seqlen_k) < ranges[:, 1:])
+
+
+def under_tree(tree, seqlen_k):
+    """The tree's last column is the last key's."""
+    return torch.cat([tree.new_ones(len(tree), seqlen_k), tree], 1)[:, len(tree) :]
+
+
 def rotated(x, cos, sin, interleaved):
     """x (S, H, D), with each pair of channels as a complex number. cos and sin are (S, n)."""
     x, pairs = x.double().clone(), torch.arange(cos.shape[1])
@@ -21,7 +36,7 @@ def rotated(x, cos, sin, interleaved):
     return x
 
 
-def attention(q, k, v, mask, scale=None, softcap=0.0, slopes=None, sinks=None, keep=None):
+def attention(q, k, v, mask, scale=None, softcap=0.0, slopes=None, sinks=None, keep=None, bias=None):
     """q (Sq, H, D), k and v (Sk, Hk, D), mask broadcasting to (H, Sq, Sk). Returns out (Sq, H, Dv), lse (H, Sq)."""
     (seqlen_q, heads, head_dim), seqlen_k = q.shape, len(k)
     kv_head = torch.arange(heads) // (heads // k.shape[1])
@@ -32,6 +47,8 @@ def attention(q, k, v, mask, scale=None, softcap=0.0, slopes=None, sinks=None, k
     if slopes is not None:
         distance = torch.arange(seqlen_q)[:, None] + seqlen_k - seqlen_q - torch.arange(seqlen_k)
         scores = scores - slopes.double()[:, None, None] * distance.abs()
+    if bias is not None:
+        scores = scores + bias.double()
     extra = torch.full((heads,), -math.inf, dtype=torch.float64) if sinks is None else sinks.double()
     logits = torch.cat([scores.masked_fill(~mask, -math.inf), extra[:, None, None].expand(-1, seqlen_q, 1)], -1)
     top = logits.detach().amax(-1, keepdim=True)

@@ -13,6 +13,7 @@ from .inputs import build, restride
 # The error allowed, as a share of the largest expected value. For the 16-bit types it is two roundings.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 GRADIENT_FACTOR = 2
+LEAVES = ("q", "k", "v", "s_aux", "attn_bias")
 PADDING = math.nan  # of the output's gradient
 
 
@@ -22,7 +23,7 @@ def prepare(case, dtype, device="cpu", backward=False, lse=True):
     kwargs = {name: restride(x.to(device), case.strides) for name, x in call.tensors.items()}
     kwargs |= {name: x.to(device) if torch.is_tensor(x) else x for name, x in call.options.items()}
     if backward:
-        kwargs |= {name: kwargs[name].detach().requires_grad_() for name in ("q", "k", "v", "s_aux") if name in kwargs}
+        kwargs |= {name: kwargs[name].detach().requires_grad_() for name in LEAVES if name in kwargs}
     if lse or case.dropout:
         kwargs["return_softmax_lse" if case.layout == "cache" else "return_attn_probs"] = True
     return call, kwargs
@@ -37,7 +38,9 @@ def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline
         pytest.skip("; ".join(route.declined[backend]))
     result = call.fn(**kwargs, backend=backend)
     out, got_lse, dropout_mask = (*result, None)[:3] if isinstance(result, tuple) else (result, None, None)
-    leaves = {"q": call.queries, "k": call.keys, "v": call.values, "s_aux": call.options.get("s_aux")}
+    leaves = {"q": call.queries, "k": call.keys, "v": call.values} | {
+        name: call.options.get(name) for name in LEAVES[3:]
+    }
     leaves = {name: x.detach().double().requires_grad_(backward) for name, x in leaves.items() if x is not None}
     want, want_lse, real_rows = _expected(case, call, leaves, dropout_mask)
 
@@ -67,7 +70,9 @@ def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline
             expected = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             # Rounding the saved output leaves an error in proportion to the terms, even where they cancel.
             terms = {"k": case.magnitude, "s_aux": math.sqrt(want[..., 0, :].numel()) / 8}.get(name, 1)
-            floor = TOLERANCE[torch.float32] if name == "s_aux" else 0  # the sinks themselves are fp32
+            if name == "attn_bias" and "k" not in case.attn_bias:  # they cancel as a sink's do, but over all heads
+                terms = math.sqrt(want.numel() / leaf.numel()) / 8
+            floor = TOLERANCE[kwargs[name].dtype]  # the sinks and the bias have dtypes of their own
             assert_close(f"d{name}", grad, expected, max(GRADIENT_FACTOR * tolerance, floor), max(terms, 1))
 
 
@@ -99,6 +104,7 @@ def _expected(case, call, leaves, dropout_mask):
         out[q_place], row_lse = oracle.attention(
             queries, keys, values, call.masks[b], case.scale, case.softcap,
             slopes[b] if case.alibi == "batch" else slopes, leaves.get("s_aux"), keep,
+            oracle.of_sequence(leaves["attn_bias"], b, *case.lengths[b]) if case.attn_bias else None,
         )  # fmt: skip
         lse[q_place], real_rows[q_place] = row_lse.detach().T, True
     return out, lse.transpose(-1, -2), real_rows
