@@ -52,7 +52,7 @@ def main():
     ranks = dist.get_world_size()
     mesh = init_device_mesh(args.device, (ranks,))
     torch.manual_seed(0)
-    # q, k, v and dout. ring-flash-attn's backward pass is written for bf16.
+    # q, k, v and dout.
     shapes = [(1, args.tokens * ranks, heads * ranks, 64) for heads in (4, 1, 1, 4)]
     tensors = [torch.randn(shape).to(args.device, torch.bfloat16) for shape in shapes]
     expected = forward_and_backward(flash_attn_func, *tensors)

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import PretrainedConfig, PreTrainedModel
 
-from flash_attn_compat.layers.rotary import RotaryEmbedding
+from flash_attn_compat.layers.rotary import RotaryEmbedding, apply_rotary_emb_qkv_
 from flash_attn_compat.modules.mha import MHA
 
 OPTIONS = {"rotary_emb_dim": 8, "rotary_emb_scale_base": 64, "use_alibi": True, "use_flash_attn": True}
@@ -85,6 +85,25 @@ def test_the_callers_frequencies_are_kept():
     loaded.register_buffer("inv_freq", loaded.inv_freq)  # which puts it in the checkpoint
     loaded.load_state_dict({"inv_freq": mine}, assign=True)
     assert_close((assigned.half().inv_freq, loaded.inv_freq), (mine, mine))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_frequencies_assigned_to_a_model_on_meta_are_kept(dtype):
+    mine, x, expected = torch.rand(4).to(dtype), torch.randn(1, 9, 3, 1, 8), RotaryEmbedding(8)
+    module = on_meta().rotary_emb
+    module.inv_freq = expected.inv_freq = mine
+    assert_close(module.to("meta").to_empty(device="cpu").inv_freq, mine)
+    angles = torch.arange(9)[:, None] * mine.float()
+    assert_close(expected(x.clone()), apply_rotary_emb_qkv_(x, angles.cos(), angles.sin()))
+
+
+def test_frequencies_computed_on_meta_are_refused_until_they_are_assigned():
+    module, x = RotaryEmbedding(8, device="meta"), torch.randn(1, 9, 3, 1, 8)
+    module.inv_freq = module.inv_freq / 3
+    with pytest.raises(ValueError, match="inv_freq was assigned on the meta device"):
+        module.to_empty(device="cpu")(x)
+    module.inv_freq = torch.zeros(4)
+    assert_close(module(x.clone()), x)
 
 
 def test_a_checkpoint_in_half_precision_does_not_round_the_angles():

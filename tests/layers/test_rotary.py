@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -6,9 +7,11 @@ import torch
 from torch.testing import assert_close
 
 from flash_attn_compat.layers import rotary
+from tests.support.formulas import assert_same, assert_same_under_transforms, selectively_checkpointed
 
 ANGLES = torch.rand(20, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 6
 COS, SIN = ANGLES.cos(), ANGLES.sin()
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 def turned(x, angles, interleaved=False):
@@ -84,6 +87,47 @@ def test_the_module_turns_two_views_of_one_projection():
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, expected)), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_second_derivatives_and_transforms(interleaved):
+    assert_same_under_transforms(
+        lambda x: rotary.apply_rotary_emb(x, COS, SIN, interleaved),
+        lambda x: batch_turned(x, ANGLES, interleaved),
+        leaf(2, 3, 1, 7),
+    )
+
+
+def test_a_rotation_in_place_is_recorded():
+    x = leaf(2, 5, 2, 2, 6)
+    kv = x * 1
+    rotary.apply_rotary(kv[:, :, 0], COS, SIN, inplace=True)
+    assert_same(kv, torch.stack([batch_turned(x[:, :, 0]), x[:, :, 1]], 2), [x])
+
+
+def test_overwriting_what_autograd_has_saved_raises():
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        rotary.apply_rotary_emb(leaf(2, 5, 2, 6).exp(), COS, SIN, inplace=True).sum().backward()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_selective_checkpointing_rotates_once(frozen):
+    x, weight, after = leaf(2, 5, 2, 6).detach(), leaf(6, 6).requires_grad_(not frozen), leaf(6)
+    out = selectively_checkpointed(lambda x: rotary.apply_rotary_emb(x @ weight, COS, SIN, inplace=True) * after, x)
+    assert_same(out, batch_turned(x @ weight) * after, [after] if frozen else [weight, after])
+
+
+@pytest.mark.parametrize("run", [lambda function, x: function(x), selectively_checkpointed])
+@pytest.mark.parametrize("activation", [torch.tanh, torch.positive])
+def test_views_that_pytorch_cannot_write_to(run, activation):
+    inputs = x, weight = leaf(2, 5, 3, 2, 6), leaf(6, 6)
+
+    def attend(rotate, x):
+        q, k, v = activation(x @ weight).unbind(2)
+        return v.square() + rotate(q) * rotate(k) * v
+
+    actual = run(partial(attend, lambda x: rotary.apply_rotary_emb(x, COS, SIN, inplace=True)), x)
+    assert_same(actual, attend(batch_turned, x), inputs)
+
+
 def test_xpos_scores_depend_on_distance_alone_and_decay():
     q, k, _ = rotary.RotaryEmbedding(2, scale_base=4)(torch.ones(1, 6, 3, 1, 2))[0, :, :, 0].unbind(1)
     distance = torch.arange(6.0)[:, None] - torch.arange(6.0)
@@ -140,6 +184,7 @@ def test_traces_and_transforms_see_a_rotation_in_place(form):
     }[form]
     example, x = torch.randn(2, 5, 3, 2, 8), torch.randn(3, 7, 3, 2, 8)
     want = rotate(x)
-    assert_close(torch.jit.trace(rotate, example)(x), want)
+    if hasattr(torch.jit, "trace"):
+        assert_close(torch.jit.trace(rotate, example)(x), want)
     assert_close(torch.func.jvp(rotate, (-x,), (x,)), (-want, want))  # a rotation is linear
     assert_close(torch.vmap(rotate)(x[None])[0], want)

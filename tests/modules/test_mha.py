@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from flash_attn_compat.modules.mha import MHA, get_alibi_slopes
 from flash_attn_compat.utils.generation import InferenceParams
 from tests.support.attention.oracle import attention, visible
-from tests.support.formulas import assert_same, leaves
+from tests.support.formulas import assert_same, leaves, selectively_checkpointed
 
 FLASH = {"use_flash_attn": True}
 DECODERS = [
@@ -60,6 +60,15 @@ def test_decoding_at_different_lengths(options):
 def test_the_convolution_is_causal(options):
     module, x = mha(causal=True, dwconv=True, **options), torch.randn(2, 6, 24, dtype=torch.float64)
     assert_close(module(x)[:, :4], module(x[:, :4]))
+
+
+@pytest.mark.parametrize("heads_k", [3, 1])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_selective_checkpointing_rotates_once(heads_k, frozen):
+    module, x = mha(num_heads_kv=heads_k, rotary_emb_dim=8), torch.randn(2, 6, 24, dtype=torch.float64)
+    module.Wqkv.requires_grad_(not frozen)
+    weight = module.out_proj.weight if frozen else module.Wqkv.weight
+    assert_close(*(torch.autograd.grad(out.sum(), weight) for out in (selectively_checkpointed(module, x), module(x))))
 
 
 def test_dropout_only_in_training():

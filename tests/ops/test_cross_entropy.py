@@ -3,17 +3,12 @@ import torch
 from torch.testing import assert_close
 
 from flash_attn_compat.losses.cross_entropy import CrossEntropyLoss, SoftmaxCrossEntropyLossFn
-from flash_attn_compat.ops.triton import cross_entropy as module
 from flash_attn_compat.ops.triton.cross_entropy import cross_entropy_loss
-from tests.support.formulas import assert_same, cross_entropy, leaves
+from tests.support.formulas import assert_same, assert_same_under_transforms, cross_entropy, leaves
 
 LABELS = torch.tensor([3, -100, 0, 10, 3, -100, 7])
 EVERYTHING = {"label_smoothing": 0.2, "logit_scale": 0.7, "lse_square_scale": 0.05}
-
-
-@pytest.fixture(autouse=True, params=[1, 2**10], ids=["in chunks", "at once"])
-def chunk(request, monkeypatch):
-    monkeypatch.setattr(module, "_CPU_CHUNK", request.param)
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 @pytest.mark.parametrize("options", [{}, *({name: value} for name, value in EVERYTHING.items()), EVERYTHING], ids=str)
@@ -28,7 +23,29 @@ def test_values_and_gradients(options, precomputed):
     assert not z_losses.requires_grad
 
 
-def test_a_compiled_loss_takes_the_operators_that_accelerators_do():
+@pytest.mark.parametrize("options", [{}, {"lse_square_scale": 0.05}, EVERYTHING], ids=str)
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_second_derivatives_and_transforms(options, precomputed):
+    assert_same_under_transforms(
+        lambda x: cross_entropy_loss(x, LABELS, x.logsumexp(1) if precomputed else None, **options)[0],
+        lambda x: cross_entropy(x, LABELS, **options)[0],
+        *leaves((7, 11)),
+    )
+
+
+def test_gradients_for_each_sample():
+    logits, labels = torch.randn(7, 1, 11, dtype=torch.float64), LABELS[:, None]
+    actual = torch.vmap(torch.func.grad(CrossEntropyLoss(reduction="sum", **EVERYTHING)))(logits, labels)
+    assert_close(actual, torch.func.grad(lambda x: cross_entropy(x[:, 0], LABELS, **EVERYTHING)[0].sum())(logits))
+
+
+def test_a_large_common_offset_costs_no_precision():
+    logits = torch.randn(7, 11) + 1e5
+    expected = cross_entropy(logits - 1e5, LABELS, 0.2)[0].float()
+    assert_close(cross_entropy_loss(logits, LABELS, label_smoothing=0.2)[0], expected)
+
+
+def test_a_compiled_loss():
     (logits,) = leaves((7, 11))
     compiled = torch.compile(cross_entropy_loss, backend="aot_eager", fullgraph=True)
     assert_same(compiled(logits, LABELS, **EVERYTHING)[0], cross_entropy(logits, LABELS, **EVERYTHING)[0], [logits])

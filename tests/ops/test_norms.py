@@ -5,9 +5,10 @@ from torch.testing import assert_close
 from flash_attn_compat.ops import layer_norm, rms_norm
 from flash_attn_compat.ops.triton import layer_norm as triton
 from flash_attn_compat.ops.triton import layernorm as triton_2_4
-from tests.support.formulas import assert_same, leaves, norm
+from tests.support.formulas import assert_same, assert_same_under_transforms, leaves, norm
 
 SHAPE, EPS, P = (2, 3, 8), 1e-2, 0.3
+pytestmark = pytest.mark.usefixtures("any_size")
 both_norms = pytest.mark.parametrize("rms", [False, True], ids=["layer", "rms"])
 
 
@@ -76,9 +77,39 @@ def test_mixed_dtypes(rms, weight_dtype, residual_dtype, in_fp32, stream_dtype):
     (x,), (w,) = leaves(SHAPE, dtype=torch.bfloat16), leaves(8, dtype=weight_dtype)
     residual = residual_dtype and torch.randn(SHAPE, dtype=residual_dtype)
     out, total = triton.layer_norm_fn(x, w, None, residual, prenorm=True, residual_in_fp32=in_fp32, is_rms_norm=rms)
-    assert_close(total, (x.double() + (0 if residual is None else residual)).to(stream_dtype))
-    assert_close(out, norm(total, w, None, 1e-6, rms).bfloat16())
+    exact = x.double() + (0 if residual is None else residual)
+    assert_close(total, exact.to(stream_dtype))
+    assert_close(out, norm(exact, w, None, 1e-6, rms).bfloat16())
     assert [g.dtype for g in torch.autograd.grad(out.sum(), (x, w))] == [x.dtype, w.dtype]
+
+
+@both_norms
+def test_second_derivatives_and_transforms(rms):
+    assert_same_under_transforms(
+        lambda x, r, w, b: torch.stack(triton.layer_norm_fn(x, w, b, r, eps=EPS, prenorm=True, is_rms_norm=rms)),
+        lambda x, r, w, b: torch.stack([norm(x + r, w, b, EPS, rms), x + r]),
+        *leaves(SHAPE, SHAPE, 8, 8),
+    )
+
+
+@both_norms
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_parameters_gradients_are_summed_in_fp32(rms, dtype):
+    (x, dout), parameters = (1 + torch.randn(2, 1000, 8)).bfloat16(), leaves(8, 8, dtype=dtype)
+    outs = triton.layer_norm_fn(x, *parameters, is_rms_norm=rms), norm(x, *parameters, 1e-6, rms)
+    assert_close(*(torch.autograd.grad(out, parameters, dout) for out in outs), atol=1e-3, rtol=torch.finfo(dtype).eps)
+
+
+@both_norms
+@pytest.mark.parametrize("source", ["residual", "x1", "rowscale", "rowscale_const"])
+def test_an_fp16_sum_does_not_overflow(rms, source):
+    x, w = (60000 * torch.rand(SHAPE)).half().requires_grad_(), torch.ones(8).half()
+    if source == "rowscale_const":
+        out = cuda_name(rms, "_subset")(x, None, w, None, 0.0, 1e-6, rowscale_const=2.0)
+    else:
+        other = torch.full(SHAPE[:2], 2.0).half() if source == "rowscale" else x
+        out = triton.layer_norm_fn(x, w, None, is_rms_norm=rms, **{source: other})
+    assert_same(out, norm(x, w, None, 0, rms).half(), [x])
 
 
 def test_the_modules_drop_only_in_training():

@@ -1,7 +1,11 @@
 """Norms and the loss in float64, from their definitions, and a comparison of values and gradients."""
 
+from functools import partial
+
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 
 def leaves(*shapes, dtype=torch.float64):
@@ -15,6 +19,30 @@ def assert_same(actual, expected, inputs, **tolerances):
     upstream = [torch.randn_like(x) for x in expected]
     gradients = [torch.autograd.grad(outputs, inputs, upstream, retain_graph=True) for outputs in (actual, expected)]
     assert_close(*gradients, **tolerances)
+
+
+def assert_same_under_transforms(actual, expected, *inputs):
+    """Two functions of float64 leaves agree in second derivatives, batched gradients, torch.func and forward mode."""
+
+    def results(function):
+        def loss(*inputs):
+            return function(*inputs).sin().sum()
+
+        first = torch.autograd.grad(loss(*inputs), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+        jacobian = torch.autograd.functional.jacobian(function, inputs, vectorize=True)
+        mapped = torch.vmap(torch.func.grad(loss))(*(torch.stack([x, -x]) for x in inputs))
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(function(*(forward_ad.make_dual(x, x.cos()) for x in inputs))).tangent
+        return first, second, jacobian, mapped, tangent
+
+    assert_close(results(actual), results(expected))
+
+
+def selectively_checkpointed(function, *inputs):
+    """With the usual policy, which keeps the matrix products."""
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default, torch.ops.aten.mm.default])
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=policy)
 
 
 def norm(x, weight, bias, eps, rms):

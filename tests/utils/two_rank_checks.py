@@ -11,7 +11,7 @@ from tests.support.formulas import cross_entropy, leaves
 
 
 def gradient(out, x, upstream):
-    return torch.autograd.grad(out, x, upstream)[0]
+    return torch.autograd.grad(out, x, upstream, retain_graph=True)[0]
 
 
 def check_the_split_vocabulary(group, rank):
@@ -21,8 +21,11 @@ def check_the_split_vocabulary(group, rank):
         expected = cross_entropy(logits, labels, **options)
         share = logits[:, mine]
         actual = cross_entropy_loss(share, labels, share.logsumexp(1), process_group=group, **options)
+        pairs = (actual, share), (expected, logits)
         assert_close(actual, expected)
         assert_close(gradient(actual[0], share, upstream), gradient(expected[0], logits, upstream)[:, mine])
+        (ours,), (whole,) = (torch.autograd.grad(y[0].sin().sum(), x, create_graph=True) for y, x in pairs)
+        assert_close(gradient(ours, share, ours), gradient(whole, logits, whole)[:, mine])
 
 
 def check_the_collectives(group, rank):

@@ -6,10 +6,12 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from .._core.attention.rotary import rotate
 from .._core.checks import check_shape, check_tensor
+from .._core.dispatch.tensors import runs_eagerly
 from .._core.mirror.earlier_releases import earlier_order
-from ..ops.triton.rotary import apply_rotary, has_history, overwrite
+from ..ops._overwrite import overwrite
+from ..ops._rotation import rotated
+from ..ops.triton.rotary import angles, apply_rotary
 from ._derived_buffers import DerivedBuffers
 
 __all__ = [
@@ -31,14 +33,15 @@ __all__ = [
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate each pair of channels by 90 degrees."""
-    pairs = "(n two)" if interleaved else "(two n)"
-    first, second = rearrange(x, f"... {pairs} -> two ... n", two=2).unbind()
-    return rearrange([-second, first], f"two ... n -> ... {pairs}")
+    if interleaved:
+        return torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([-second, first], dim=-1)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate x (batch, seqlen, heads, head_dim) by each token's own angles, ([batch,] seqlen, rotary_dim / 2)."""
-    return rotate(x.to(torch.promote_types(x.dtype, cos.dtype)), cos, sin, interleaved)
+    return rotated(x.to(torch.promote_types(x.dtype, cos.dtype)), cos, sin, interleaved)
 
 
 def apply_rotary_emb(
@@ -80,17 +83,17 @@ def apply_rotary_emb_qkv_(
     check_tensor("qkv", qkv)
     if qkv.dim() != 4:
         check_shape("qkv", qkv, batch=None, seqlen=None, three=3, heads=None, head_dim=None)
-        q, k, v = qkv.unbind(2)
+        q, k, v = qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2]
     else:
         heads = qkv.shape[2]
         if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
             raise ValueError(f"num_heads_q is {num_heads_q}; it must leave k and v equal shares of qkv's {heads} heads")
         heads_k = (heads - num_heads_q) // 2
-        q, k, v = qkv.split([num_heads_q, heads_k, heads_k], dim=2)
-    cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    rotated_q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
-    rotated_k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
-    return _repack(qkv, [(q, rotated_q), (k, rotated_k)], v)
+        q, k, v = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:-heads_k], qkv[:, :, -heads_k:]
+    angles_q = angles_k = angles(q, cos, sin, seqlen_offsets)
+    if cos_k is not None or sin_k is not None:
+        angles_k = angles(k, cos if cos_k is None else cos_k, sin if sin_k is None else sin_k, seqlen_offsets)
+    return _repack(qkv, [(q, rotated(q, *angles_q, interleaved)), (k, rotated(k, *angles_k, interleaved))], v)
 
 
 def apply_rotary_emb_kv_(
@@ -99,21 +102,18 @@ def apply_rotary_emb_kv_(
     """Rotate the k of kv (batch, seqlen, 2, heads, head_dim) in place."""
     check_tensor("kv", kv)
     check_shape("kv", kv, batch=None, seqlen=None, two=2, heads=None, head_dim=None)
-    k, v = kv.unbind(2)
+    k, v = kv[:, :, 0], kv[:, :, 1]
     return _repack(kv, [(k, apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved))], v)
 
 
 def _repack(packed: Tensor, parts: list[tuple[Tensor, Tensor]], v: Tensor) -> Tensor:
-    """Overwrite each part with its rotated form. Autograd does not see that, so it gets a copy with the history."""
-    result = packed
-    if has_history(packed):
+    """Overwrite each part with its rotated form. Where history is kept, one write of the whole is simpler to follow."""
+    if parts[0][1].requires_grad or not runs_eagerly([packed]):
         join = torch.stack if packed.dim() == 5 else torch.cat
-        result = join([*(rotated for _, rotated in parts), v], dim=2)
-        overwrite(packed, result)
-    else:
-        for part, rotated in parts:
-            overwrite(part, rotated)
-    return result
+        return overwrite(packed, join([*(values for _, values in parts), v], dim=2))
+    for part, values in parts:
+        overwrite(part, values)
+    return packed
 
 
 # Upstream's autograd functions, for callers of `.apply`. PyTorch differentiates ours by itself.
@@ -188,20 +188,22 @@ class RotaryEmbedding(DerivedBuffers):
         assert cos is not None and sin is not None and cos_k is not None and sin_k is not None
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
-        rotated = apply_rotary_emb(qkv, cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
+        q = apply_rotary_emb(qkv, cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
         kv = apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
-        overwrite(qkv, rotated)  # last, so that a bad kv leaves q as it was
-        return rotated if has_history(rotated) else qkv, kv
+        return overwrite(qkv, q), kv  # last, so that a bad kv leaves q as it was
 
     def _derive(self, name: str, device: torch.device | str | None) -> Tensor:
         if name == "scale":
             return (self._even_channels(device) + 0.4 * self.dim) / (1.4 * self.dim)
         return self._compute_inv_freq(device)
 
-    def _precise(self, name: str, device: torch.device | None) -> Tensor:
+    def _precise(self, name: str, device: torch.device) -> Tensor:
         """Mixed-precision wrappers round buffers without telling the module, and angles need all of fp32."""
-        values = self._values(name, device)
-        return self._derive(name, device) if self.pos_idx_in_fp32 and values.element_size() < 4 else values
+        values = self._needed(name, device)
+        if not self.pos_idx_in_fp32 or values.element_size() >= 4:
+            return values
+        derived = self._derive(name, device)
+        return derived.where(derived.to(values.dtype) == values, values.float())  # the caller's own values stay
 
     def _even_channels(self, device: torch.device | str | None) -> Tensor:
         return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32)

@@ -72,7 +72,7 @@ class _FlashAttention(_Attention, DerivedBuffers):
         return torch.tensor(self._given_slopes, dtype=torch.float32, device=device)
 
     def _slopes(self, device: torch.device) -> Tensor | None:
-        return None if self.alibi_slopes is None else self._values("alibi_slopes", device).float()
+        return None if self.alibi_slopes is None else self._needed("alibi_slopes", device).float()
 
     def _flash_options(self, causal: bool | None, name: str, x: Tensor) -> dict[str, Any]:
         check_tensor(name, x)

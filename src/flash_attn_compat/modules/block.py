@@ -47,17 +47,29 @@ class _Block(nn.Module):
         return self.mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **kwargs)
 
     def _add_norm(self, x: Tensor, residual: Tensor | None, *norms: Any) -> tuple[Tensor, ...]:
-        """Each norm of x + residual, then the sum. `fused_dropout_add_ln` only decides their dtypes."""
+        """Each norm of x + residual, then the sum."""
+        if self.fused_dropout_add_ln and all(map(_can_fuse, norms)):
+            results = [_fused(norm, x, residual, self.residual_in_fp32) for norm in norms]
+            return *(normed for normed, _ in results), results[0][1]
         total = x if residual is None else x + residual
         normed = [norm(total if norm.weight is None else total.to(norm.weight.dtype)) for norm in norms]
-        if self.fused_dropout_add_ln:
-            normed, total = [out.to(x.dtype) for out in normed], total if residual is None else total.to(residual.dtype)
         return *normed, total.to(torch.promote_types(total.dtype, torch.float32)) if self.residual_in_fp32 else total
 
     def _mark_norms(self, **marks: bool) -> None:
         for name, parameter in self.named_parameters():
             if name.startswith(("norm1.", "norm2.")):
                 vars(parameter).update({mark: True for mark, wanted in marks.items() if wanted})
+
+
+def _can_fuse(norm: nn.Module) -> bool:
+    return isinstance(norm, (nn.LayerNorm, RMSNorm)) and norm.weight is not None
+
+
+def _fused(norm: Any, x: Tensor, residual: Tensor | None, residual_in_fp32: bool) -> tuple[Tensor, Tensor]:
+    return layer_norm_fn(
+        x, norm.weight, norm.bias, residual, eps=norm.eps, prenorm=True, residual_in_fp32=residual_in_fp32,
+        zero_centered_weight=getattr(norm, "zero_centered_weight", False), is_rms_norm=isinstance(norm, RMSNorm),
+    )  # fmt: skip
 
 
 class Block(_Block):

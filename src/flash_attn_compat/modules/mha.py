@@ -155,6 +155,8 @@ class MHA(nn.Module):
             context = self._apply_rotary_update_kvcache_attention(q, kv, inference_params)
         else:
             if self.rotary_emb_dim > 0:
+                if torch.is_grad_enabled():  # the rotation is in place, and checkpointing may keep the projections
+                    parts = tuple(part.clone() for part in parts)
                 parts = (self.rotary_emb(*parts),) if self._packs_qkv else self.rotary_emb(*parts)
             if not self.use_flash_attn:
                 kwargs["key_padding_mask"] = key_padding_mask

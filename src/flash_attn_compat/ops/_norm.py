@@ -5,59 +5,59 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._core.checks import FLOATS, check_dtype, check_shape, check_tensor
+from ._blocks import cast, repays_blocks, wide
+from ._norm_blocks import AddNorm, formula
 
 
-class Summed(NamedTuple):
-    total: Tensor  # in the widest dtype of its terms
-    residual: Tensor  # the same, in the dtype of the residual stream
-    mask: Tensor | None  # what dropout kept of x
-    mask1: Tensor | None  # and of x1
+class Terms(NamedTuple):
+    """A sum that has yet to be taken. It is never rounded before it is normalised."""
+
+    x: Tensor
+    residual: Tensor | None
+    dtype: torch.dtype  # of the caller's x
+    stream_dtype: torch.dtype  # in which the sum is returned
+    mask: Tensor | None = None  # what dropout kept of x
+    mask1: Tensor | None = None  # and of x1
 
 
 def dropout_add(
     x: Tensor,
-    residual: Tensor | None,
-    dropout_p: float,
-    residual_in_fp32: bool,
+    residual: Tensor | None = None,
+    dropout_p: float = 0.0,
+    residual_in_fp32: bool = False,
     *,
     x1: Tensor | None = None,
     rowscale: Tensor | None = None,
     layerscale: Tensor | None = None,
     name: str = "x",
-) -> Summed:
+) -> Terms:
     """dropout(x * rowscale * layerscale) + dropout(x1) + residual. `name` is what the caller calls x."""
     check_input(name, x)
     if None is residual is x1 is rowscale is layerscale and not dropout_p and not residual_in_fp32:
-        return Summed(x, x, None, None)
+        return Terms(x, None, x.dtype, x.dtype)
     check_like("residual", residual, x)
     check_like("x1", x1, x)
     check_channels("layerscale", layerscale, x)
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be at least 0 and less than 1")
-    if residual is not None:
-        stream_dtype = residual.dtype
-    else:
-        stream_dtype = torch.promote_types(x.dtype, torch.float32) if residual_in_fp32 else x.dtype
-
-    total, mask, mask1 = cast(x, torch.promote_types(x.dtype, stream_dtype)), None, None
+    dtype, mask, mask1 = x.dtype, None, None
+    stream_dtype = residual.dtype if residual is not None else wide(dtype) if residual_in_fp32 else dtype
+    if dropout_p or not None is x1 is rowscale is layerscale:
+        x = cast(x, wide(torch.promote_types(dtype, stream_dtype)))
     if rowscale is not None:
         _check_beside("rowscale", rowscale, x)
         if rowscale.numel() != prod(x.shape[:-1]):
             raise ValueError(f"rowscale has shape {tuple(rowscale.shape)}; it must be {tuple(x.shape[:-1])}")
-        total = total * rowscale.reshape(*x.shape[:-1], 1)
+        x = x * rowscale.reshape(*x.shape[:-1], 1)
     if layerscale is not None:
-        total = total * layerscale
-    if dropout_p > 0:
-        total, mask = _dropout(total, dropout_p)
+        x = x * layerscale
+    if dropout_p:
+        x, mask = _dropout(x, dropout_p)
         if x1 is not None:
-            x1, mask1 = _dropout(cast(x1, total.dtype), dropout_p)
-    for term in x1, residual:
-        if term is not None:
-            total = total + term
-    return Summed(total, cast(total, stream_dtype), mask, mask1)
+            x1, mask1 = _dropout(cast(x1, x.dtype), dropout_p)
+    return Terms(x if x1 is None else x + x1, residual, dtype, stream_dtype, mask, mask1)
 
 
 def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
@@ -65,40 +65,61 @@ def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     if x.is_cuda:
         return torch.native_dropout(x, p, True)
     mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    return x * mask * (1 / (1 - p)), mask
+    return x.where(mask, 0) * (1 / (1 - p)), mask
 
 
 def normalize(
-    x: Tensor,
+    terms: Terms,
     weight: Tensor,
     bias: Tensor | None,
     eps: float,
     is_rms_norm: bool,
-    dtype: torch.dtype,
+    prenorm: bool = False,
     *,
+    dtype: torch.dtype | None = None,
     zero_centered_weight: bool = False,
     names: tuple[str, str] = ("weight", "bias"),
-) -> Tensor:
-    """LayerNorm or RMSNorm over the last axis, in `dtype`. x and the parameters may differ in dtype."""
+) -> tuple[Tensor, Tensor | None]:
+    """LayerNorm or RMSNorm of the sum over its last axis, in `dtype` or x's. With `prenorm`, also the sum."""
+    x, residual, dtype = terms.x, terms.residual, dtype or terms.dtype
     check_tensor(names[0], weight)
     check_channels(names[0], weight, x)
     check_channels(names[1], bias, x)
     if zero_centered_weight:
-        weight = cast(weight, torch.promote_types(weight.dtype, torch.float32)) + 1
-    common = x.dtype if x.dtype == weight.dtype else torch.promote_types(x.dtype, weight.dtype)
-    weight, bias = cast(weight, common), None if bias is None else cast(bias, common)
-    if is_rms_norm:
-        out = F.rms_norm(cast(x, common), weight.shape, weight, eps)
-        return cast(out if bias is None else out + bias, dtype)
-    # Only the CPU's kernel takes half-precision input with fp32 parameters.
-    if not (x.is_cpu and common == torch.float32 and x.dtype == dtype):
-        x = cast(x, common)
-    return cast(F.layer_norm(x, weight.shape, weight, bias, eps), dtype)
+        weight = cast(weight, wide(weight.dtype)) + 1
+    trains = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
+    # PyTorch's kernels compute in fp32 too, but the CPU's sums LayerNorm's parameters' gradients in x's dtype.
+    as_given = (
+        residual is None
+        and x.dtype == weight.dtype == dtype
+        and (bias is None or (bias.dtype == dtype and not is_rms_norm))
+        and (is_rms_norm or not (trains and x.is_cpu))
+    )
+    if not as_given:
+        exact = wide(torch.promote_types(torch.promote_types(x.dtype, terms.stream_dtype), weight.dtype))
+        weight, bias = cast(weight, exact), None if bias is None else cast(bias, exact)
+    # PyTorch's RMSNorm is not fused on the CPU.
+    if (x.dtype != weight.dtype or (is_rms_norm and x.is_cpu)) and repays_blocks(x, residual, weight, bias):
+        out, total = _in_blocks(terms, cast(weight, wide(weight.dtype)), bias, eps, is_rms_norm, dtype, prenorm)
+    else:
+        total = cast(x, weight.dtype) if residual is None else cast(x, weight.dtype) + residual
+        out = cast(formula(total, weight, bias, eps, is_rms_norm), dtype)
+    if residual is None and x.dtype == terms.stream_dtype:
+        total = x
+    return out, cast(total, terms.stream_dtype) if prenorm else None
 
 
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`, whose own cost is as much as a decoding step's whole norm."""
-    return x if x.dtype == dtype else x.to(dtype)
+def _in_blocks(
+    terms: Terms, weight: Tensor, bias: Tensor | None, eps: float, is_rms_norm: bool, dtype: torch.dtype, prenorm: bool
+) -> tuple[Tensor, Tensor]:
+    x, residual, sum_dtype = terms.x, terms.residual, None
+    if (residual is not None or x.dtype != terms.dtype) and (prenorm or torch.is_grad_enabled()):
+        sum_dtype = torch.promote_types(terms.dtype, terms.stream_dtype)
+        if sum_dtype == torch.float16 and torch.is_grad_enabled():  # it could overflow
+            sum_dtype = torch.float32
+    rows = [term if term is None else term.reshape(-1, len(weight)) for term in (x, residual)]
+    out, total = AddNorm.apply(*rows, weight, bias, eps, is_rms_norm, dtype, sum_dtype)
+    return out.view(x.shape), x if total is None else total.view(x.shape)
 
 
 def check_input(name: str, x: Tensor) -> None:

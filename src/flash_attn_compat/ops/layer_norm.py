@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import INDICES, check_dtype, check_tensor
+from ._blocks import cast, is_readable, wide
 from ._norm import check_input, dropout_add, normalize
 
 __all__ = [
@@ -25,8 +26,7 @@ __all__ = [
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     """LayerNorm over the last axis. The result has x's dtype, whatever the weight's."""
-    check_input("x", x)
-    return normalize(x, weight, bias, epsilon, False, x.dtype)
+    return normalize(dropout_add(x), weight, bias, epsilon, False)[0]
 
 
 def dropout_add_layer_norm(
@@ -145,11 +145,11 @@ class DropoutAddLayerNormFn:
         is_rms_norm: bool = False,
         return_dmask: bool = False,
     ) -> Any:
-        summed = dropout_add(
+        terms = dropout_add(
             x0, residual, dropout_p, residual_in_fp32, rowscale=rowscale, layerscale=colscale, name="x0"
         )
-        out = normalize(summed.total, gamma, beta, epsilon, is_rms_norm, x0.dtype)
-        return _results([out], summed.residual if prenorm else None, [summed.mask] if return_dmask else [], x0)
+        out, stream = normalize(terms, gamma, beta, epsilon, is_rms_norm, prenorm)
+        return _results([out], stream, [terms.mask] if return_dmask else [], x0)
 
 
 class DropoutAddLayerNormSubsetFn:
@@ -173,19 +173,21 @@ class DropoutAddLayerNormSubsetFn:
     ) -> Any:
         check_input("x0", x0)
         hidden_size, shape = x0.shape[-1], (-1, *x0.shape[1:])
-        dropped = dropout_add(x0 * rowscale_const, None, dropout_p, False, layerscale=colscale)
-        x = dropped.residual
+        dropped = dropout_add(cast(x0, wide(x0.dtype)) * rowscale_const, None, dropout_p, layerscale=colscale)
+        x = dropped.x
         if x0_subset is not None:
             rows = nn.functional.pad(x.reshape(-1, hidden_size), (0, 0, 1, 0))
-            x = rows[_subset("x0_subset", x0_subset, len(rows) - 1)].view(shape)
-        summed = dropout_add(x, residual, 0.0, residual_in_fp32)
-        out = normalize(summed.total, gamma, beta, epsilon, is_rms_norm, x0.dtype)
+            x = rows.index_select(0, _subset("x0_subset", x0_subset, len(rows) - 1)).view(shape)
+        terms = dropout_add(x, residual)._replace(dtype=x0.dtype)
+        if residual is None and not residual_in_fp32:
+            terms = terms._replace(stream_dtype=x0.dtype)
+        out, stream = normalize(terms, gamma, beta, epsilon, is_rms_norm, prenorm)
         if out_subset is not None:
             places, rows = _subset("out_subset", out_subset, out_numrows), out.reshape(-1, hidden_size)
             if len(places) != len(rows):
                 raise ValueError(f"out_subset has {len(places)} entries; it must have one for each row, {len(rows)}")
             out = rows.new_zeros(1 + out_numrows, hidden_size).index_add(0, places, rows)[1:].view(shape)
-        return _results([out], summed.residual if prenorm else None, [dropped.mask] if return_dmask else [], x0)
+        return _results([out], stream, [dropped.mask] if return_dmask else [], x0)
 
 
 class DropoutAddLayerNormParallelResidualFn:
@@ -205,13 +207,13 @@ class DropoutAddLayerNormParallelResidualFn:
         is_rms_norm: bool = False,
         return_dmask: bool = False,
     ) -> Any:
-        total, stream, *masks = dropout_add(x0, residual, dropout_p, residual_in_fp32, x1=x1, name="x0")
-        out0, out1 = normalize(total, gamma0, beta0, epsilon, is_rms_norm, x0.dtype, names=("weight0", "bias0")), None
+        terms, out1 = dropout_add(x0, residual, dropout_p, residual_in_fp32, x1=x1, name="x0"), None
+        out0, stream = normalize(terms, gamma0, beta0, epsilon, is_rms_norm, prenorm, names=("weight0", "bias0"))
         if gamma1 is not None:
-            out1 = normalize(total, gamma1, beta1, epsilon, is_rms_norm, x0.dtype, names=("weight1", "bias1"))
+            out1, _ = normalize(terms, gamma1, beta1, epsilon, is_rms_norm, names=("weight1", "bias1"))
         elif beta1 is not None:
             raise ValueError("bias1 is given without weight1; a second norm needs its weight")
-        return _results([out0, out1], stream if prenorm else None, masks if return_dmask else [], x0)
+        return _results([out0, out1], stream, [terms.mask, terms.mask1] if return_dmask else [], x0)
 
 
 def _results(results: list[Tensor | None], residual: Tensor | None, masks: list[Tensor | None], x0: Tensor) -> Any:
@@ -224,6 +226,6 @@ def _results(results: list[Tensor | None], residual: Tensor | None, masks: list[
 def _subset(name: str, subset: Tensor, rows: int) -> Tensor:
     check_tensor(name, subset)
     check_dtype(name, subset, INDICES)
-    if subset.is_cpu and not torch.compiler.is_compiling() and ((subset < 0) | (subset > rows)).any():
+    if is_readable(subset) and ((subset < 0) | (subset > rows)).any():
         raise ValueError(f"{name} holds {int(subset.min())} to {int(subset.max())}; it must hold 0 to {rows}")
     return subset.flatten()

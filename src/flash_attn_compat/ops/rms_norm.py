@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._norm import check_input, normalize
+from ._norm import dropout_add, normalize
 from .layer_norm import DropoutAddLayerNormFn, DropoutAddLayerNormParallelResidualFn, DropoutAddLayerNormSubsetFn
 
 __all__ = [
@@ -19,8 +19,7 @@ __all__ = [
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    check_input("x", x)
-    return normalize(x, weight, None, epsilon, True, x.dtype)
+    return normalize(dropout_add(x), weight, None, epsilon, True)[0]
 
 
 def dropout_add_rms_norm(

@@ -54,18 +54,27 @@ def reduce_scatter(input_: Tensor, process_group: "dist.ProcessGroup") -> Tensor
 
 def all_reduce(input_: Tensor, process_group: "dist.ProcessGroup") -> Tensor:
     """The gradient passes through unchanged, as every rank goes on to compute the same loss."""
-    return _Collective.apply(input_, process_group, all_reduce_raw, None)
+    return _Collective.apply(input_, process_group, _sum if torch.is_grad_enabled() else all_reduce_raw, _unchanged)
+
+
+def _sum(x: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Any]:
+    """Into a copy, since autograd or checkpointing may have kept x."""
+    return all_reduce_raw(x.clone(), group)
+
+
+def _unchanged(x: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, None]:
+    return x, None
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: "dist.ProcessGroup", run: Callable, adjoint: Callable | None) -> Tensor:
-        ctx.group, ctx.adjoint = group, adjoint
+    def forward(ctx: Any, x: Tensor, group: "dist.ProcessGroup", run: Callable, adjoint: Callable) -> Tensor:
+        ctx.arguments = group, adjoint, run
         return run(x, group)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient if ctx.adjoint is None else ctx.adjoint(gradient, ctx.group)[0], None, None, None
+        return _Collective.apply(gradient, *ctx.arguments), None, None, None
 
 
 # Upstream's autograd functions, for callers of `.apply`.

@@ -40,10 +40,16 @@ def llama3(q, k, v):
     return ring.llama3_flash_attn_varlen_func(q, k, v, *lengths, heads_k_stride=1, local_k_slice=keys, causal=True)
 
 
-def check(name, fn, mine, mask):
+def check(name, *arguments):
+    check_in(torch.bfloat16, 2**-6, name, *arguments)
+    check_in(torch.float32, 1e-5, name, *arguments)
+    if RANK == 0:
+        print(name, "matches")
+
+
+def check_in(dtype, tolerance, name, fn, mine, mask):
     torch.manual_seed(0)
-    # In fp32 the package's own casts alias its gradient buffers.
-    *qkv, dout = (torch.randn(TOTAL, heads, 32).bfloat16() for heads in (4, 2, 2, 4))
+    *qkv, dout = (torch.randn(TOTAL, heads, 32).to(dtype) for heads in (4, 2, 2, 4))
     exact = [x.double().requires_grad_() for x in qkv]
     want = scaled_dot_product_attention(*(x.transpose(0, 1) for x in exact), mask, enable_gqa=True).transpose(0, 1)
     local = [x[mine].requires_grad_() for x in qkv]
@@ -52,9 +58,7 @@ def check(name, fn, mine, mask):
     expected = want, *torch.autograd.grad(want, exact, dout.double())
     for part, ours, theirs in zip(("out", "dq", "dk", "dv"), results, expected, strict=True):
         error = (ours - theirs[mine]).abs().max() / theirs.abs().max()
-        assert error <= 2**-6, f"{name}: {part} is off by {error:.3g}"
-    if RANK == 0:
-        print(name, "matches")
+        assert error <= tolerance, f"{name} in {dtype}: {part} is off by {error:.3g}"
 
 
 tokens = torch.arange(TOTAL)

@@ -1,17 +1,16 @@
 """Rotary position embedding."""
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Rotate the first 2n channels of x (..., head, d) by the angles in cos and sin (..., n), in fp32 or better."""
     width = 2 * cos.shape[-1]
-    pairs = "(n two)" if interleaved else "(two n)"
-    exact = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
-    first, second = rearrange(exact, f"... {pairs} -> two ... n", two=2).unbind()
+    exact = (x if width == x.shape[-1] else x[..., :width]).to(dtype=torch.promote_types(x.dtype, torch.float32))
+    first, second = (exact[..., ::2], exact[..., 1::2]) if interleaved else exact.chunk(2, dim=-1)
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
-    rotated = torch.stack([first * cos - second * sin, first * sin + second * cos])
-    rotated = rearrange(rotated, f"two ... n -> ... {pairs}").to(x.dtype)
+    parts = [first * cos - second * sin, first * sin + second * cos]
+    rotated = torch.stack(parts, dim=-1 if interleaved else -2)
+    rotated = rotated.reshape(*rotated.shape[:-2], width).to(dtype=x.dtype)
     return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], dim=-1)

@@ -42,6 +42,8 @@ profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record
 library_path: str | None = _find("_C.__file__", None)
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+_without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", suppress)
+_leaves = _find("utils._pytree.tree_leaves", lambda tree: [])
 _has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 _exclude_dispatch_key = _find("_C._SetExcludeDispatchKeyGuard", None)
 _autograd_key = _find("_C.DispatchKey.AutogradFunctionality", None)
@@ -56,6 +58,16 @@ def flop_formulas() -> list[dict[Any, Any]]:
     """Each running FlopCounterMode's table of formulas. Registering one in public would import Triton with us."""
     tables = (getattr(getattr(mode, "counter", mode), "flop_registry", None) for mode in _dispatch_modes())
     return [table for table in tables if table is not None]
+
+
+def spare_checkpoint_cache(x: torch.Tensor) -> None:
+    """Selective checkpointing gets its own copy of what it kept in x's memory, which is about to be overwritten."""
+    for mode in _dispatch_modes():
+        for kept in _leaves(getattr(mode, "storage", None)):
+            if type(getattr(kept, "val", None)) is torch.Tensor and kept.val.untyped_storage() is x.untyped_storage():
+                with _without_dispatch_modes():
+                    kept.val = kept.val.clone()
+                kept.version = kept.val._version
 
 
 def autograd_inside_operator() -> AbstractContextManager[Any] | None:

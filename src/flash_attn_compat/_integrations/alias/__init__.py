@@ -9,6 +9,7 @@ from ..transformers.availability import serve_transformers
 from .fallbacks import FallbackFinder
 from .finder import Finder
 from .late import warn_if_late
+from .ring import correct_ring_attention
 from .spared import spare_libraries
 
 
@@ -40,4 +41,5 @@ def _start() -> Finder:
     warn_if_late(real_is_imported=bool(finder.real))
     serve_transformers(2, 4)
     spare_libraries(finder)
+    correct_ring_attention()
     return finder

@@ -1,4 +1,4 @@
-"""The norms and the loss, forward and backward, beside the plain `torch.nn.functional` calls."""
+"""The norms, the rotary embedding and the loss, forward and backward, beside plain PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...layers.rotary import apply_rotary_emb, rotate_half
 from ...losses.cross_entropy import CrossEntropyLoss
 from ...ops.triton.layer_norm import layer_norm_fn
 from .peers import Peer
@@ -29,6 +30,15 @@ def norm(shape: Shape, rms: bool) -> Workload:
         inputs,
         shape.random(shape.tokens, width),
     )
+
+
+def rotary(shape: Shape) -> Workload:
+    """The peer is transformers' formula, which rounds each of its three steps."""
+    x = shape.random(shape.batch, shape.tokens, shape.heads, shape.head_dim)
+    angles = shape.random(shape.tokens, shape.head_dim // 2)
+    ours = partial(apply_rotary_emb, cos=angles.cos(), sin=angles.sin())
+    cos, sin = (table.repeat(1, 2)[:, None] for table in (angles.cos(), angles.sin()))
+    return _with_backward(ours, lambda x: x * cos + rotate_half(x) * sin, (x,), shape.random(*x.shape))
 
 
 def loss(shape: Shape) -> Workload:

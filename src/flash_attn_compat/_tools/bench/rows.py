@@ -64,6 +64,7 @@ CPU_ROWS = [
     _delta_rule("delta-rule-decode", partial(delta_rule, step=True), Shape(1, 16, 16, 128, batch=16), grows=False),
     _layer("layer-norm", partial(layers.norm, rms=False), Shape(2048, 32, 32, 64)),
     _layer("rms-norm", partial(layers.norm, rms=True), Shape(2048, 32, 32, 64)),
+    _layer("rotary", layers.rotary, Shape(4096, 16, 16, 128)),
     _layer("cross-entropy", layers.loss, Shape(512, 250, 250, 128)),
     _tiny("tiny", dense),
     _tiny("tiny-fa3", partial(dense, function=fa3.flash_attn_func), about="{shape}, FA3's signature"),

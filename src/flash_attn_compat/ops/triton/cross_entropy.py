@@ -1,21 +1,17 @@
 """Cross-entropy in fp32, a few rows at a time, so that no fp32 copy of the logits is ever held."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor
-from ...utils.distributed import all_gather_raw
+from ...utils.distributed import all_reduce
+from .._blocks import cast, formula_gradients, is_readable, needs_formula, repays_blocks, wide, widened
 
 __all__ = ["CrossEntropyLoss", "cross_entropy_loss"]
-
-# Logits at a time. A CPU thread's share stays in the cache, and a GPU's outweighs the cost of launching kernels.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**26
 
 
 def cross_entropy_loss(
@@ -50,14 +46,30 @@ def cross_entropy_loss(
     ignored = labels == ignore_index
     columns = labels.long().masked_fill(ignored, 0)
     _check_labels(columns, vocab_size, ignore_index)
-    if logits.numel() <= 2 * _CPU_CHUNK and process_group is None and precomputed_lse is None and not lse_square_scale:
-        # Too small for chunks to repay their extra calls.
-        scaled = logits.to(_wide(logits)) if logit_scale == 1 else logits.to(_wide(logits)) * logit_scale
+    lse = None if precomputed_lse is None or logit_scale != 1 else precomputed_lse.detach().to(wide(logits.dtype))
+    in_blocks = repays_blocks(logits, labels, lse)
+    if not (in_blocks or lse_square_scale) and None is process_group is lse:
         options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        scaled = _scaled(logits, logit_scale)
         losses = torch.nn.functional.cross_entropy(scaled, labels.long(), reduction="none", **options)
         return losses, torch.zeros_like(losses)
-    loss = _Loss(logit_scale, 1 - label_smoothing, label_smoothing / vocab_size, lse_square_scale, process_group)
-    return _CrossEntropy.apply(logits, columns, ignored, precomputed_lse if logit_scale == 1 else None, loss)
+
+    width, held = logits.shape[1], None
+    if process_group is not None:
+        # A label that no rank holds stays outside the logits, where the device refuses to gather it.
+        held = columns.div(width, rounding_mode="floor").clamp(0, process_group.size() - 1) == process_group.rank()
+        columns = (columns - process_group.rank() * width).where(held, 0)
+    reduce = _RowSums.apply if in_blocks else _row_sums
+    shift, log_sum, chosen, total = reduce(logits, columns, lse, logit_scale, label_smoothing > 0)
+    if process_group is not None:
+        shift, log_sum, chosen, total = _merge(process_group, width, shift, log_sum, chosen, total, held)
+    losses = log_sum - chosen
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses + label_smoothing * (log_sum - total / vocab_size)
+    if not lse_square_scale:
+        return losses.masked_fill(ignored, 0), torch.zeros_like(losses)
+    z_losses = lse_square_scale * (shift + log_sum).masked_fill(ignored, 0).square()
+    return losses.masked_fill(ignored, 0) + z_losses, z_losses.detach()
 
 
 class CrossEntropyLoss:
@@ -66,107 +78,86 @@ class CrossEntropyLoss:
     apply = staticmethod(cross_entropy_loss)
 
 
-class _Loss(NamedTuple):
-    """Of x = scale * logits: lse(x) + z * lse(x) ** 2 - on_label * x[label] - on_all * sum(x)."""
+def _row_sums(logits: Tensor, columns: Tensor, lse: Tensor | None, scale: float, smooths: bool) -> tuple[Tensor, ...]:
+    """A constant shift for each row. Then, of x = scale * logits - shift: lse(x), x[column], and sum(x) or zeros."""
+    x = _scaled(logits, scale)
+    shift = x.detach().amax(1) if lse is None else lse
+    x = x - shift[:, None]
+    log_sum = x.exp().sum(1).log()
+    if lse is not None:  # it gives the value, and the logits give the gradient
+        log_sum = log_sum - log_sum.detach()
+    return shift, log_sum, x.gather(1, columns[:, None])[:, 0], x.sum(1) if smooths else torch.zeros_like(shift)
 
-    scale: float
-    on_label: float
-    on_all: float
-    z: float
-    group: "dist.ProcessGroup | None"
 
+class _RowSums(torch.autograd.Function):
+    """`_row_sums`, a block at a time."""
 
-class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, labels: Tensor, ignored: Tensor, lse: Tensor | None, loss: _Loss
-    ) -> tuple[Tensor, Tensor]:
-        dtype, columns, held = _wide(logits), labels[:, None], None
-        if loss.group is not None:
-            width = logits.shape[1]
-            columns, held = columns % width, columns // width == dist.get_rank(loss.group)
-        chosen = logits.gather(1, columns).to(dtype) * loss.scale
-        lse = torch.cat([_lse(x) for _, x in _chunks(logits, loss.scale)]) if lse is None else lse.to(dtype)[:, None]
-        target = loss.on_label * (chosen if held is None else chosen.where(held, 0))
-        if loss.on_all:
-            target += loss.on_all * torch.cat([x.sum(1, keepdim=True) for _, x in _chunks(logits, loss.scale)])
-
-        slope = None  # of the loss in the LSE of the logits held here, where that is not 1
-        if loss.group is not None:
-            shares = all_gather_raw(torch.stack([lse, target])[None], loss.group)[0]
-            own, lse, target = lse, shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
-            slope = (own - lse).exp()
-        losses, z_losses = (lse - target)[:, 0], lse.new_zeros(len(lse))
-        if loss.z:
-            z_losses = (loss.z * lse[:, 0].square()).masked_fill(ignored, 0)
-            losses, slope = losses + z_losses, (1 + 2 * loss.z * lse) * (1 if slope is None else slope)
-        ctx.save_for_backward(logits, columns, ignored, held, slope)
-        ctx.mark_non_differentiable(z_losses)
-        ctx.loss = loss
-        return losses.masked_fill(ignored, 0), z_losses
+        ctx: Any, logits: Tensor, columns: Tensor, lse: Tensor | None, scale: float, smooths: bool
+    ) -> tuple[Tensor, ...]:
+        shift, sums, total = (logits.new_zeros(len(logits), 1, dtype=wide(logits.dtype)) for _ in range(3))
+        if lse is not None:
+            shift[:, 0] = lse
+        for rows, x in widened(logits, shift.dtype) if lse is None or smooths else ():
+            x = x if scale == 1 else x.mul_(scale)
+            if lse is None:
+                shift[rows] = x.amax(1, keepdim=True)
+            x.sub_(shift[rows])
+            if smooths:
+                total[rows] = x.sum(1, keepdim=True)
+            sums[rows] = _exp_(x).sum(1, keepdim=True)
+        chosen = _scaled(logits.gather(1, columns[:, None]), scale) - shift
+        ctx.save_for_backward(logits, columns, lse, shift, sums)
+        ctx.scale, ctx.smooths = scale, smooths
+        results = [x.flatten() for x in (shift, sums.log() if lse is None else torch.zeros_like(sums), chosen, total)]
+        ctx.mark_non_differentiable(results[0])
+        return tuple(results)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor, None, None, None, None]:
-        (logits, columns, ignored, held, slope), loss = ctx.saved_tensors, ctx.loss
-        d_losses = loss.scale * d_losses.masked_fill(ignored, 0)[:, None]
-        d_lse = d_losses if slope is None else d_losses * slope
-        d_chosen = -loss.on_label * (d_losses if held is None else d_losses * held)
+    def backward(ctx: Any, _: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (logits, columns, lse, shift, sums), scale = ctx.saved_tensors, ctx.scale
+        if needs_formula(*gradients):
+
+            def formula(logits: Tensor) -> tuple[Tensor, ...]:
+                return _row_sums(logits, columns, lse, scale, ctx.smooths)[1:]
+
+            return *formula_gradients(formula, [logits], gradients), None, None, None, None
+        d_log_sum, d_chosen, d_total = (scale * gradient[:, None] for gradient in gradients)
         d_logits = torch.empty_like(logits)
-        for rows, x in _chunks(logits, loss.scale):
-            gradient = _softmax_times(x, d_lse[rows])
-            if loss.on_all:
-                gradient.sub_(d_losses[rows], alpha=loss.on_all)
-            d_logits[rows] = gradient.scatter_add_(1, columns[rows], d_chosen[rows])
+        for rows, x in widened(logits, shift.dtype):
+            x = _exp_((x if scale == 1 else x.mul_(scale)).sub_(shift[rows]))
+            x.mul_(d_log_sum[rows] / (sums[rows] if lse is None else x.sum(1, keepdim=True)))
+            if ctx.smooths:
+                x.add_(d_total[rows])
+            d_logits[rows] = x.scatter_add_(1, columns[rows, None], d_chosen[rows])
         return d_logits, None, None, None, None
 
 
-def _chunks(logits: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows at a time, scaled and widened in one buffer, which the caller may overwrite."""
-    batch, width = logits.shape
-    if torch.compiler.is_compiling() or not batch:
-        yield slice(None), logits.to(_wide(logits)) * scale
-        return
-    # On a CPU, PyTorch gives each thread whole rows.
-    step = torch.get_num_threads() * -(-_CPU_CHUNK // width) if logits.is_cpu else -(-_ACCELERATOR_CHUNK // width)
-    buffer = logits.new_empty(min(step, batch), width, dtype=_wide(logits))
-    for start in range(0, batch, step):
-        rows = slice(start, start + step)
-        x = buffer[: batch - start].copy_(logits[rows])
-        yield rows, x if scale == 1 else x.mul_(scale)
+def _merge(group: "dist.ProcessGroup", width: int, *own: Any) -> tuple[Tensor, ...]:
+    """The `_row_sums` of the whole vocabulary, from each rank's and whether it holds the label."""
+    *sums, held = own
+    shares = held.new_zeros(group.size(), 5, len(held), dtype=sums[0].dtype)
+    shares[group.rank()] = torch.stack([*sums, held])
+    shifts, log_sums, chosen, totals, holds = all_reduce(shares, group).unbind(1)
+    shift = shifts.detach().amax(0)
+    gaps = shifts.detach() - shift
+    chosen = (chosen + gaps).where(holds > 0, 0)
+    return shift, (log_sums + gaps).logsumexp(0), chosen.sum(0), (totals + width * gaps).sum(0)
 
 
-def _lse(x: Tensor) -> Tensor:
-    if not _is_eager_on_cpu(x):  # PyTorch fuses log_softmax, and not logsumexp
-        top, column = x.max(1, keepdim=True)
-        return top - x.log_softmax(1).gather(1, column)
-    top = x.amax(1, keepdim=True)
-    return top + _exp_(x.sub_(top)).sum(1, keepdim=True).log()
-
-
-def _softmax_times(x: Tensor, factor: Tensor) -> Tensor:
-    if not _is_eager_on_cpu(x):
-        return x.softmax(1).mul_(factor)
-    weights = _exp_(x.sub_(x.amax(1, keepdim=True)))
-    return weights.mul_(factor / weights.sum(1, keepdim=True))
+def _scaled(logits: Tensor, scale: float) -> Tensor:
+    x = cast(logits, wide(logits.dtype))
+    return x if scale == 1 else x * scale
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """On a CPU, this is faster than `exp`. With the passes around it, it is also a little faster than `softmax`."""
-    return x.mul_(math.log2(math.e)).exp2_()
-
-
-def _is_eager_on_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling()
-
-
-def _wide(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
+    """On a CPU, exp2 is the faster."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
 def _check_labels(labels: Tensor, vocab_size: int, ignore_index: int) -> None:
-    """Only where reading them stalls no device and breaks no graph."""
-    if _is_eager_on_cpu(labels) and len(labels):
+    if is_readable(labels) and len(labels):
         for label in map(int, labels.aminmax()):
             if not 0 <= label < vocab_size:
                 raise ValueError(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._core.checks import check_shape, check_tensor
 from ..._core.mirror.left_out import left_out
 from .._norm import check_input, check_like, dropout_add, normalize
+from .._overwrite import overwrite
 
 __all__ = [
     "LayerNormFn",
@@ -48,21 +49,26 @@ def layer_norm_fn(
     what dropout kept of x and of x1, each None if there was no dropout. The sum has the dtype of `residual`, or
     without one, fp32 if `residual_in_fp32` and else x's. `out` and `residual_out` receive the result and the sum.
     """
-    total, stream, *masks = dropout_add(x, residual, dropout_p, residual_in_fp32, x1=x1, rowscale=rowscale)
-    check_like("out", out, x)
-    check_like("residual_out", residual_out, x)
-    dtype = (out_dtype or x.dtype) if out is None else out.dtype
-    norm = partial(normalize, eps=eps, is_rms_norm=is_rms_norm, dtype=dtype, zero_centered_weight=zero_centered_weight)
-    if total is x and torch.is_grad_enabled() and (out is not None or residual_out is not None):
-        total = stream = x.clone()  # a buffer may be x itself, which the backward pass needs
-    results: list[Any] = [norm(total, weight, bias)]
-    if weight1 is not None:
-        results.append(norm(total, weight1, bias1, names=("weight1", "bias1")))
-    elif bias1 is not None:
+    terms = dropout_add(x, residual, dropout_p, residual_in_fp32, x1=x1, rowscale=rowscale)
+    if weight1 is None and bias1 is not None:
         raise ValueError("bias1 is given without weight1; a second norm needs its weight")
-    stream, results[0] = _store(residual_out, stream), _store(out, results[0])
+    if out is not None or residual_out is not None:
+        check_like("out", out, x)
+        check_like("residual_out", residual_out, x)
+        if terms.x is x and torch.is_grad_enabled():
+            terms = terms._replace(x=x.clone())  # a buffer may be x itself, which the backward pass needs
+    options: dict[str, Any] = {"zero_centered_weight": zero_centered_weight}
+    options["dtype"] = out_dtype if out is None else out.dtype
+    normed, stream = normalize(terms, weight, bias, eps, is_rms_norm, prenorm or residual_out is not None, **options)
+    results: list[Any] = [normed]
+    if weight1 is not None:
+        results.append(normalize(terms, weight1, bias1, eps, is_rms_norm, names=("weight1", "bias1"), **options)[0])
+    if residual_out is not None and stream is not None:
+        stream = overwrite(residual_out, stream)
+    if out is not None:
+        results[0] = overwrite(out, normed)
     results += [stream] if prenorm else []
-    results += masks if return_dropout_mask else []
+    results += [terms.mask, terms.mask1] if return_dropout_mask else []
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -106,10 +112,12 @@ def layer_norm_linear_fn(
     is_rms_norm: bool = False,
 ) -> Any:
     """`layer_norm_fn`, then a linear layer in x's dtype or autocast's."""
-    total, stream, _, _ = dropout_add(x, residual, 0.0, residual_in_fp32)
+    terms = dropout_add(x, residual, 0.0, residual_in_fp32)
     check_tensor("linear_weight", linear_weight)
     check_shape("linear_weight", linear_weight, out_features=None, hidden_size=x.shape[-1])
-    normed = normalize(total, norm_weight, norm_bias, eps, is_rms_norm, x.dtype, names=("norm_weight", "norm_bias"))
+    normed, stream = normalize(
+        terms, norm_weight, norm_bias, eps, is_rms_norm, prenorm, names=("norm_weight", "norm_bias")
+    )
     bias = None if linear_bias is None else linear_bias.to(x.dtype)
     out = nn.functional.linear(normed, linear_weight.to(x.dtype), bias)
     return (out, stream) if prenorm else out
@@ -195,12 +203,3 @@ class LayerNormLinearFn:
 
 _layer_norm_fwd = left_out("_layer_norm_fwd", "it launches a Triton kernel; call layer_norm_fn")
 _layer_norm_bwd = left_out("_layer_norm_bwd", "it launches a Triton kernel; layer_norm_fn has gradients")
-
-
-def _store(buffer: Tensor | None, value: Tensor) -> Tensor:
-    """Fill the caller's buffer unseen by autograd, as a kernel would. Returns whichever carries the history."""
-    if buffer is None:
-        return value
-    with torch.no_grad():
-        buffer.copy_(value)
-    return value if value.requires_grad else buffer

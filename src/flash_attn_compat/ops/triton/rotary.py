@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ..._core.attention.request import batch_size
-from ..._core.attention.rotary import rotate
 from ..._core.attention.sequences import locate_tokens, read_offsets
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_offsets_shape, check_shape, check_tensor, integer
-from ..._core.dispatch import torch_private
+from .._blocks import is_readable
+from .._overwrite import overwrite
+from .._rotation import rotated
 
 __all__ = ["apply_rotary"]
 
@@ -24,33 +26,9 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """`layers.rotary.apply_rotary_emb` in upstream's other argument order. `conjugate` negates the angles."""
-    _check(x, cos, sin, cu_seqlens)
-    cos, sin = _angles(x, cos.detach(), sin.detach(), seqlen_offsets, cu_seqlens)
-    rotated = rotate(x, cos, -sin if conjugate else sin, interleaved)
-    if not inplace:
-        return rotated
-    overwrite(x, rotated)
-    return rotated if has_history(rotated) else x
-
-
-def overwrite(x: Tensor, values: Tensor) -> None:
-    """Write unseen by autograd, as upstream's kernel does: x may be a leaf, or one of several views of a projection."""
-    with torch.no_grad():
-        if torch.compiler.is_compiling():
-            x.copy_(values)
-        elif torch.jit.is_tracing() or torch_private.in_func_transform():  # a trace misses `.data`, and vmap refuses it
-            x.detach().copy_(values.detach())
-        else:
-            x.data.copy_(values)
-
-
-def has_history(x: Tensor) -> bool:
-    """Whether something follows how x was computed. It would miss `overwrite`, so the caller must return a copy."""
-    if x.requires_grad and torch.is_grad_enabled():
-        return True
-    if torch.compiler.is_compiling():
-        return False
-    return torch.jit.is_tracing() or torch_private.in_func_transform() or torch_private.in_forward_mode()
+    cos, sin = angles(x, cos, sin, seqlen_offsets, cu_seqlens)
+    result = rotated(x, cos, -sin if conjugate else sin, interleaved)
+    return overwrite(x, result) if inplace else result
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> None:
@@ -66,7 +44,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
         check_tensor("cu_seqlens", cu_seqlens)
         check_dtype("cu_seqlens", cu_seqlens, INDICES)
         check_offsets_shape("cu_seqlens", cu_seqlens)
-        if _readable(cu_seqlens):
+        if is_readable(cu_seqlens):
             read_offsets("cu_seqlens", cu_seqlens, len(x))
     check_shape("cos", cos, positions=None, pairs=None)
     check_shape("sin", sin, positions=cos.shape[0], pairs=cos.shape[1])
@@ -74,10 +52,13 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
         raise ValueError(f"cos rotates {2 * cos.shape[1]} channels; it must not exceed x's head_dim, {x.shape[-1]}")
 
 
-def _angles(
-    x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None
+def angles(
+    x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each token's row of the tables."""
+    """Each token's row of the tables, after checking all the arguments."""
+    _check(x, cos, sin, cu_seqlens)
+    if cos.requires_grad or sin.requires_grad:
+        cos, sin = cos.detach(), sin.detach()
     batch = batch_size(x, cu_seqlens)
     if isinstance(offsets, Tensor):
         check_dtype("seqlen_offsets", offsets, INDICES)
@@ -105,9 +86,9 @@ def _angles(
 
 
 def _look_up(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    if _readable(positions) and positions.numel():
+    if is_readable(positions) and positions.numel():
         _check_positions(int(positions.min()), int(positions.max()) + 1, len(cos))
-    return cos[positions], sin[positions]
+    return embedding(positions, cos), embedding(positions, sin)  # unlike indexing, it refuses a negative position
 
 
 def _check_positions(first: int, end: int, rows: int) -> None:
@@ -116,8 +97,3 @@ def _check_positions(first: int, end: int, rows: int) -> None:
             f"with seqlen_offsets, the tokens lie at positions {first} to {end - 1}; "
             f"cos and sin cover only 0 to {rows - 1}"
         )
-
-
-def _readable(tensor: Tensor) -> bool:
-    """Whether its values can be checked without stalling a device or breaking a graph."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()

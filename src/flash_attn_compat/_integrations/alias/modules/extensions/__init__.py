@@ -1,5 +1,5 @@
 """The optional CUDA extensions in flash-attn's repository, in plain PyTorch.
 
 Projects that copied flash-attn's autograd functions import these by name. Like the originals, they record nothing for
-autograd, and they write in place through `.data`, so that the version of a saved tensor does not change.
+autograd.
 """

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ....._core.attention.request import compute_dtype
+from .....ops._overwrite import overwrite
 
 
 @torch.no_grad()
@@ -12,5 +13,5 @@ def apply_rotary(x1: Tensor, x2: Tensor, cos: Tensor, sin: Tensor, out1: Tensor,
     cos, sin = cos.to(compute_dtype(x1)), sin.to(compute_dtype(x1))
     sin = -sin if conj else sin
     first, second = x1 * cos - x2 * sin, x1 * sin + x2 * cos
-    out1.data.copy_(first)
-    out2.data.copy_(second)
+    overwrite(out1, first)
+    overwrite(out2, second)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....._core.attention.request import compute_dtype
+from .....ops._overwrite import overwrite
 
 
 @torch.no_grad()
@@ -29,7 +30,7 @@ def backward(
     column, inside = _locate(labels, logits)
     grad = (logits - max_log_sum_exp.unsqueeze(1)).exp_().sub_(smoothing / _classes(logits, total_classes))
     grad.scatter_add_(1, column, inside.to(grad.dtype) * (smoothing - 1)).mul_(grad_loss.unsqueeze(1))
-    return logits.data.copy_(grad) if inplace else grad.to(logits.dtype)
+    return overwrite(logits, grad) if inplace else grad.to(logits.dtype)
 
 
 def _locate(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+from tests.ops.conftest import any_size  # noqa: F401
