@@ -1,7 +1,7 @@
 // Rounding rows of floats to int16, so that the dot-product instructions can multiply them.
 //
 // A row becomes integers times a step of its own. An int32 sum cannot overflow if the lengths of its two vectors,
-// counted in steps, multiply to less than 2^31.
+// counted in steps, multiply to less than 2^31. That leaves enough digits for results in bf16, and too few for fp16.
 #pragma once
 
 #include <limits>
@@ -13,6 +13,15 @@ namespace fac::FAC_ISA {
 constexpr float kMostLength = 46000, kMostElement = 32000;  // in steps, with room for the rounding itself
 constexpr Index kMostRoundedDepth = 1 << 16;
 
+// The relative error, as a root mean square, that one rounding may add. It is that of rounding the result to bf16.
+constexpr float kAllowedError = 0.425f / 256;
+
+// A channel that is far smaller than the others loses its digits to their step. Summed over tokens, this is negative
+// for such a channel.
+FAC_INLINE Floats margin_of(Floats exact, Floats error) {
+  return exact * exact * (kAllowedError * kAllowedError) - error * error;
+}
+
 FAC_INLINE Floats magnitude_of(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 FAC_INLINE Floats square_root(Floats x) {
@@ -20,6 +29,8 @@ FAC_INLINE Floats square_root(Floats x) {
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
 }
+
+FAC_INLINE Floats nearest_integer(Floats x) { return x + kRounder - kRounder; }
 
 // With a power of two as its step, a bf16 of at least 2^7 steps is exact.
 FAC_INLINE Floats next_power_of_two(Floats x) { return Floats((Words(x) + 0x7fffff) & 0x7f800000); }
@@ -57,21 +68,29 @@ struct RowGroup {
   }
 };
 
-// Rounds rows whose dot products with each other are wanted, into out[i]. Returns their steps, which are infinite
-// unless the rows' lengths are finite. A product is off by about kProductError times its two steps.
-constexpr float kProductError = kMostLength * 0.408f;  // each element errs by 12^-1/2 steps, on both sides
+// A product of two rounded rows is off by about this many times their steps: each element errs by 12^-1/2 of a step.
+constexpr float kProductError = kMostLength * 0.408f;
 
-inline Floats round_rows(const RowGroup& rows, bool powers_of_two, Int16Pair* const* out) {
+// The limit on the steps of a query and a key, times the softmax scale. A score's error is relative in its weight.
+constexpr float kMostScoreStep = 1.25f * kAllowedError / kProductError;
+
+// Rounds rows whose dot products with each other are wanted, into out[i]. Returns their steps, which are infinite
+// unless the rows' lengths are finite. If `margins` is given, each channel's margin_of is added to it.
+inline Floats round_rows(const RowGroup& rows, bool powers_of_two, Int16Pair* const* out, float* margins = nullptr) {
   constexpr float kInfinite = std::numeric_limits<float>::infinity();
   const Floats squares = rows.squares() + 0x1p-90f;  // what has underflowed is far below the least step
   Floats steps = maximum(square_root(squares) * (1 / kMostLength), rows.largest() * (1 / kMostElement));
   if (powers_of_two) steps = next_power_of_two(steps);
   const Floats inverses = 1 / steps;
   for (Index i = 0; i < rows.count; ++i) {
-    const float *row = rows.row(i), inverse = inverses[i];
+    const float *row = rows.row(i), step = steps[i], inverse = inverses[i];
     Int16Pair* pairs = out[i];
     for (Index c = 0, floats = rows.floats; c < floats; c += 2 * kLanes, pairs += kLanes) {
       store(pairs, to_pairs<Int16Pair>(load(row + c) * inverse, load(row + c + kLanes) * inverse));
+    }
+    for (Index c = 0, floats = margins ? rows.floats : 0; c < floats; c += kLanes) {
+      const Floats x = load(row + c);
+      store(margins + c, load(margins + c) + margin_of(x, x - nearest_integer(x * inverse) * step));
     }
   }
   return squares < kInfinite ? steps : kInfinite;

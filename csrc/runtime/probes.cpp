@@ -80,9 +80,8 @@ double tile_gflops(int threads) {
 
 double peak_gflops(Index precision, int threads) {
   double best = gflops<float>(threads);
-  if (precision > kFloat16Precision) return best;
-  if constexpr (kFast<Int16Pair>) best = std::max(best, gflops<Int16Pair>(threads));
   if (precision > kBFloat16Precision) return best;
+  if constexpr (kFast<Int16Pair>) best = std::max(best, gflops<Int16Pair>(threads));
   if constexpr (kFast<Bf16Pair>) best = std::max(best, gflops<Bf16Pair>(threads));
   if constexpr (kMultipliesBlocks<Bf16Pair>) best = std::max(best, block_gflops<Bf16Pair>(threads));
   if constexpr (kTiled<Bf16Pair>) best = std::max(best, tile_gflops<TileRegisters>(threads));

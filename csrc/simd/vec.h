@@ -112,6 +112,7 @@ FAC_INLINE Vector fold_each(const Vector* rows, Combine combine) {
 
 constexpr auto kAdd = [](auto a, auto b) FAC_LAMBDA { return a + b; };
 constexpr auto kMaximum = [](Floats a, Floats b) FAC_LAMBDA { return maximum(a, b); };
+constexpr auto kMinimum = [](Floats a, Floats b) FAC_LAMBDA { return minimum(a, b); };
 
 template <int Step = 1, class Vector, class Combine>
 FAC_INLINE auto fold(Vector x, Combine combine) {

@@ -25,7 +25,7 @@ def layers():
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
-def test_the_error_is_within_twice_the_rounding(layers, dtype, instruction_set):
-    errors = [times_the_rounding(*(x.to(dtype) for x in layer), causal=True) for layer in layers[::2]]
+def test_each_channels_error_is_within_twice_the_rounding(layers, dtype, instruction_set):
+    errors = [times_the_rounding(*(x.to(dtype) for x in layer), causal=True, by_channel=True) for layer in layers[::2]]
     print(f"at most {max(errors):.2f}")
     assert max(errors) < 2, errors

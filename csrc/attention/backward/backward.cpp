@@ -44,7 +44,7 @@ void write_keys(const Problem& p, const Sequence& sequence, Index head_k, Range 
 
 class BackwardPass {
  public:
-  BackwardPass(const Problem& problem, BackwardSchedule& schedule, const BackwardTask& task, MakeProducts make_narrow,
+  BackwardPass(const Problem& problem, BackwardSchedule& schedule, const BackwardTask& task, MakeProducts make,
                bool careful)
       : problem_(problem),
         schedule_(schedule),
@@ -63,7 +63,7 @@ class BackwardPass {
         weights_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
         dscores_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
         staged_(scratch_.take<float>(dkv_.stride + round_up(problem.head_dim_v(), kLanes))),
-        narrow_(make_narrow ? make_narrow(problem, sequence_, most_rows_, scratch_) : nullptr) {
+        products_(*make(problem, sequence_, most_rows_, scratch_)) {
     if (problem.gathers()) chosen_.emplace(problem, sequence_, task.chunk_queries, dkv_.stride, scratch_);
   }
 
@@ -130,8 +130,7 @@ class BackwardPass {
       for (Index head = head_k_ * group; head < (head_k_ + 1) * group; ++head)
         rules.describe(rows_[count_++], query, head);
     }
-    if (narrow_) narrow_->load_rows(sequence_, head_k_, queries_);
-    floats_loaded_ = false;
+    products_.load_rows(sequence_, head_k_, queries_);
     const double to_score = rules.plain ? rules.scale : 1, from_score = 1 / to_score;
     float *out = staged_, *dout = staged_ + round_up(channels, kLanes), largest = 0;
     for (BackwardRow* row = rows_; row < rows_ + count_; ++row) {
@@ -166,17 +165,11 @@ class BackwardPass {
     }
   }
 
-  // Calls body(products, block) with q . k and dout . v in the block's lines.
+  // Calls body(block) with q . k and dout . v in the block's lines.
   template <class Body>
   FAC_INLINE void for_each_block(const ScoreRules& rules, const Tile& tile, Body body) {
     tile.locate(problem_, sequence_, slots_);
-    BackwardProducts* products = narrow_;
-    if (!narrow_ || !narrow_->load_keys(slots_, tile.count, rules.scale)) {
-      if (!floats_) floats_ = float_products()(problem_, sequence_, most_rows_, scratch_);
-      if (!std::exchange(floats_loaded_, true)) floats_->load_rows(sequence_, head_k_, queries_);
-      floats_->load_keys(slots_, tile.count, rules.scale);
-      products = floats_;
-    }
+    products_.load_keys(slots_, tile.count, rules.scale);
     for (Index first = 0, listed = tile.rows.size(), count; first < listed; first += count) {
       count = next_rows<kBackwardRows>(listed - first);
       BackwardBlock block{tile.rows.data() + first, count, {kBackwardKeys, 0}, weights_, dscores_};
@@ -184,8 +177,8 @@ class BackwardPass {
         const Range seen = columns_seen(rows_[block.rows[i]], tile);
         block.columns = {std::min(block.columns.first, seen.first), std::max(block.columns.end, seen.end)};
       }
-      products->multiply_tokens(block);
-      body(*products, block);
+      products_.multiply_tokens(block);
+      body(block);
     }
   }
 
@@ -196,9 +189,9 @@ class BackwardPass {
         dv{dk[0] + k_floats(problem_), dk.stride};
     // Chunks that add to the same row of dbias do so in the order of dk.
     if (problem_.dbias && !problem_.dbias.stride[2]) schedule_.wait_for(task_.before_keys, tile.keys.end);
-    for_each_block(rules, tile, [&](BackwardProducts& products, const BackwardBlock& block) {
+    for_each_block(rules, tile, [&](const BackwardBlock& block) {
       rules.coarse ? differentiate<true>(rules, block, tile) : differentiate<false>(rules, block, tile);
-      products.add_gradients(block, dq, dk, dv);
+      products_.add_gradients(block, dq, dk, dv);
     });
     if (tile.continued) return;
     if (chosen_) {
@@ -279,8 +272,7 @@ class BackwardPass {
     float longest_key = 0;
     for_each_part(keys, [&](TileWalk& walk) {
       while (const Tile* tile = walk.next()) {
-        for_each_block(rules, *tile,
-                       [&](BackwardProducts&, const BackwardBlock& block) { sum_weights(rules, block, *tile); });
+        for_each_block(rules, *tile, [&](const BackwardBlock& block) { sum_weights(rules, block, *tile); });
         for (Index n = 0; n < tile->count; ++n) {
           longest_key =
               std::max(longest_key, length_of(problem_.k, problem_.k.at(slots_[n].row, slots_[n].token, head_k_)));
@@ -346,8 +338,7 @@ class BackwardPass {
   BackwardRow* const rows_;
   const SumRows dq_, dq_part_, dkv_, dkv_part_;  // a part's rows are zero between uses
   float *const weights_, *const dscores_, *const staged_;
-  BackwardProducts *const narrow_, *floats_ = nullptr;
-  bool floats_loaded_ = false;
+  BackwardProducts& products_;
   Index head_k_ = 0, count_ = 0;
   Range queries_{};  // the chunk, which has count_ rows
   Slot slots_[kBackwardKeys];
@@ -355,7 +346,7 @@ class BackwardPass {
   FiniteCheck finite_;
 };
 
-bool run_round(const Problem& problem, Round round, int threads, MakeProducts narrow, bool careful) {
+bool run_round(const Problem& problem, Round round, int threads, MakeProducts make, bool careful) {
   BackwardSchedule schedule(problem, round, threads, key_floats(problem), query_floats(problem));
   schedule.allocate();
   std::atomic<bool> finite = true;
@@ -366,7 +357,7 @@ bool run_round(const Problem& problem, Round round, int threads, MakeProducts na
       const BackwardTask& task;
       ~Finish() { schedule.report(task, BackwardSchedule::kFinished); }
     } const finish{schedule, schedule.tasks[i]};
-    if (!BackwardPass(problem, schedule, finish.task, narrow, careful).run()) finite = false;
+    if (!BackwardPass(problem, schedule, finish.task, make, careful).run()) finite = false;
   });
   parallel_for(schedule.shared_keys.size(), schedule.threads, [&](Index i) {
     const SharedKeys& shared = schedule.shared_keys[i];
@@ -378,11 +369,11 @@ bool run_round(const Problem& problem, Round round, int threads, MakeProducts na
 
 }  // namespace
 
-void run_backward(const Problem& problem, int threads, MakeProducts narrow) {
+void run_backward(const Problem& problem, int threads, MakeProducts make) {
   const auto run = [&](bool careful) {
     if (const Tensor& x = problem.dbias) fill_with_zeros(x.data, x.span(element_bytes(x.dtype)), threads);
     bool finite = true;
-    for_each_round(problem, [&](Round round) { finite &= run_round(problem, round, threads, narrow, careful); });
+    for_each_round(problem, [&](Round round) { finite &= run_round(problem, round, threads, make, careful); });
     return finite;
   };
   if (!run(false)) run(true);

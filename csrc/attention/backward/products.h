@@ -40,18 +40,21 @@ class BackwardProducts {
   // Takes q and dout for a chunk of queries.
   virtual void load_rows(const Sequence& sequence, Index head_k, Range queries) = 0;
 
-  // Takes k and v for a tile. Returns whether its products with those rows are exact enough, given the softmax scale.
-  virtual bool load_keys(const Slot* slots, Index count, float scale) = 0;
+  // Takes k and v for a tile. The slots must last as long as it does.
+  virtual void load_keys(const Slot* slots, Index count, float softmax_scale) = 0;
+
+  // Takes a block's rows, unless multiply_tokens has.
+  virtual void select_rows(const BackwardBlock& block) = 0;
 
   // weights = q . k, and dscores = dout . v
   virtual void multiply_tokens(const BackwardBlock& block) = 0;
 
-  // After multiply_tokens: dv += weights' * dout, dk += dscores' * q, and dq += dscores * k. The lines must be zero
-  // outside block.columns, as far as whole pairs of vectors reach.
+  // dv += weights' * dout, dk += dscores' * q, and dq += dscores * k. The lines must be zero outside
+  // block.columns, as far as whole pairs of vectors reach.
   virtual void add_gradients(const BackwardBlock& block, SumRows dq, SumRows dk, SumRows dv) = 0;
 };
 
-// For chunks of at most `rows` rows. It returns null where fp32 would be as fast.
+// For chunks of at most `rows` rows.
 using MakeProducts = BackwardProducts* (*)(const Problem& problem, const Sequence& sequence, Index rows,
                                            Scratch& scratch);
 
@@ -61,9 +64,7 @@ MakeProducts float_products();  // null in a build that extends another
 
 namespace FAC_ROOT {
 MakeProducts float_products();
-
-// `narrow` may be null.
-void run_backward(const Problem& problem, int threads, MakeProducts narrow);
+void run_backward(const Problem& problem, int threads, MakeProducts make_products);
 }  // namespace FAC_ROOT
 
 }  // namespace fac

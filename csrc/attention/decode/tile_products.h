@@ -167,12 +167,15 @@ class ValueProducts {
     weigh({0, listed.heads}, listed.per_head, prefetches);
     for (Index i = 0; i < listed.count(); ++i) add(listed.rows[i], rescale[i], i, steps_[i]);
     if (!integers_) return;
-    // Each weight is off by up to half a step, at random.
-    const float error = 0.3f * std::sqrt(float(listed.columns)) * values_.products.largest_integer;
+    // Each weight is off by up to half a step. That is at random, unless many are alike, as they are beside a sink.
+    const float at_random = 0.3f * std::sqrt(float(listed.columns));
     for (Index head = 0; head < listed.heads; ++head) {
       Index chosen[kMostListedRows], count = 0;
       for (Index i = listed.of_head(head).first; i < listed.of_head(head).end; ++i) {
-        if (!(error * steps_[i] > negligible_ * typical_peak(out(listed.rows[i]), floats_))) continue;
+        Floats rests{};
+        for (Index j = 0; j < listed.columns; j += kLanes) rests += load(lines + i * kDecodeLine + j);
+        const float error = std::max(at_random * steps_[i], std::abs(sum_of(rests))) * values_.products.largest_integer;
+        if (!(error > negligible_ * typical_peak(out(listed.rows[i]), floats_))) continue;
         steps_[i] = values_.products.round(lines + i * kDecodeLine, listed.columns, words_ + count * kDecodeLine);
         chosen[count++] = i;
       }

@@ -13,7 +13,7 @@ bool prefill(const Problem& problem, const Task& task, const Task* next, float* 
   if constexpr (kBrings<Int16Pair> && kFast<Int16Pair>) {
     // With few queries or keys, rounding takes longer than it saves.
     const bool pays = std::min(sequence.seqlen_q * problem.group(), sequence.seqlen_k) >= 64;
-    if (pays && problem.precision <= kFloat16Precision &&
+    if (pays && problem.precision <= kBFloat16Precision &&
         problem.head_dim() + problem.head_dim_v() <= kMostRoundedDepth) {
       return PrefillPass<Int16Pair>::run(problem, task, next, partials);
     }

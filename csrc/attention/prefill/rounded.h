@@ -9,9 +9,6 @@
 
 namespace fac::FAC_ISA {
 
-// The relative error, as a root mean square, of rounding to the result's precision.
-FAC_INLINE float output_rounding(const Problem& problem) { return 0.425f / (1 << problem.precision); }
-
 // Staging for a RowGroup. Reading leaves the end of each row as it finds it.
 FAC_INLINE float* zeroed_rows(Index floats, Scratch& scratch) {
   float* rows = scratch.take<float>(kLanes * floats);
@@ -73,10 +70,7 @@ class RoundedKeys {
   }
 
   void multiply_into(RowBlock& block, float scale) {
-    // An error in a score is a relative error in its weight. With fp16's precision, the values need more of the budget.
-    const Problem& problem = reader_.problem;
-    const float limit = output_rounding(problem) * (problem.precision > kBFloat16Precision ? 1 : 1.5f) /
-                        (kProductError * std::abs(scale));
+    const float limit = kMostScoreStep / std::abs(scale);
     split_rows(
         block,
         [&](Index i) FAC_LAMBDA { return step_of(*block.rows[i]) * largest_so_far_[block.seen[i].end - 1] < limit; },
@@ -127,28 +121,29 @@ class RoundedValues {
         stride_(spread_stride(columns_)),
         values_(scratch.take<Pair>(tile_keys / 2 * stride_)),
         weights_(scratch.take<Pair>(kRowsPerBlock * kWeightStride)),
-        floats_(zeroed_rows(round_up(columns_, 2 * kLanes), scratch)) {}
+        floats_(zeroed_rows(round_up(columns_, 2 * kLanes), scratch)),
+        margins_(scratch.take<float>(columns_)) {
+    for (int32_t n = 0; n < kMostTileKeys; n += kLanes) {
+      const Floats turns = to_floats(lane_numbers() + n) * 0.618034f;
+      store(dither_ + n, turns - nearest_integer(turns));
+    }
+  }
 
   void pack() {
-    const Index count = reader_.count();
-    store(steps_ + round_up(count, 2 * kLanes) - kLanes, Floats{});
+    store(steps_ + round_up(reader_.count(), 2 * kLanes) - kLanes, Floats{});
+    clear_floats(margins_, columns_);
+    usable_ = reader_.count();
     reader_.for_each_group([&](Range part) { round_group(part); });
-    // An odd token does little harm, but channels that are always far below the largest would lose their digits.
-    const float limit = 1.25f * output_rounding(reader_.problem);
-    float excess = 0;
-    for (Index n = 0; n < count; ++n) excess_[n] = excess += excess_[n] - limit * limit;
     packed_exactly_ = false;
   }
 
   void add_to_outputs(RowBlock& block) {
-    // The largest weight is 1. With little else, the output is almost that key's value, whose small channels would show
-    // the rounding. That is much sooner so in fp16.
-    const float least_rest = reader_.problem.precision > kBFloat16Precision ? 0.25f : 0x1p-8f;
+    for (Index first = 0; first < block.count; first += kLanes) measure_weights(block, first);
     split_rows(
         block,
         [&](Index i) FAC_LAMBDA {
-          const bool peaked = block.total[i] >= 1 && block.total[i] < 1 + least_rest;
-          return excess_[block.seen[i].end - 1] <= 0 && !peaked;
+          const Index end = block.seen[i].end;
+          return end <= usable_ && least_margins_[end - 1] >= 0 && !few_keys_decide(block, i);
         },
         [&](const RowSubset& subset) { add_rounded(block, subset); },
         [&](const RowSubset& subset) {
@@ -171,42 +166,77 @@ class RoundedValues {
     if (reader_.problem.v.dtype == Dtype::bfloat16) steps = next_power_of_two(steps);
     // Beyond this range, the squares of the weights could overflow or vanish.
     const Ints usable = largest >= 0x1p-24f && largest < 0x1p50f;
-    const Floats error = steps * 0.289f / typical_size(group);
+    for (Index n = 0; n < group.count; ++n) {
+      if (!usable[n] && largest[n] != 0) usable_ = std::min(usable_, part.first + n);
+    }
     store(steps_ + part.first, usable ? steps : 0);
-    store(excess_ + part.first, usable ? error * error : largest == 0 ? Floats{} : splat(kInfinity));
 
-    const Floats inverses = 1 / steps;
+    const Floats inverses = usable ? 1 / steps : 0;
+    Floats least[kLanes] = {};
     for (Index n = 0; n < group.count; n += 2) {
       // A word pairs one channel of two keys. Whatever a token without a step turns into, its weight is zero.
-      const float *first = group.row(n), *second = group.row(n + 1);
-      const float first_inverse = inverses[n], second_inverse = inverses[n + 1];
       Pair* pairs = values_ + (part.first + n) / 2 * stride_;
+      const float step[] = {steps[n], steps[n + 1]}, inverse[] = {inverses[n], inverses[n + 1]};
+      Floats lowest[2] = {};
       for (Index c = 0, columns = columns_; c < columns; c += kLanes) {
-        const Floats low = load(first + c) * first_inverse + kRounder,
-                     high = load(second + c) * second_inverse + kRounder;
-        store(pairs + c, (Words(low) & 0xffff) | Words(high) << 16);
+        Floats margins = load(margins_ + c), rounded[2];
+        FAC_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const Floats x = load(group.row(n + i) + c);
+          rounded[i] = x * inverse[i] + kRounder;
+          margins += margin_of(x, x - (rounded[i] - kRounder) * step[i]);
+          lowest[i] = minimum(margins, lowest[i]);
+        }
+        store(margins_ + c, margins);
+        store(pairs + c, (Words(rounded[0]) & 0xffff) | Words(rounded[1]) << 16);
       }
+      least[n] = lowest[0], least[n + 1] = lowest[1];
     }
+    store(least_margins_ + part.first, fold_each(least, kMinimum));
   }
 
-  // The standard deviation of normal values, from a mean in which outliers count for no more than the plain mean.
-  Floats typical_size(const RowGroup& group) const {
-    const float share = 1.0f / reader_.problem.head_dim_v();
-    const Floats mean = group.fold_rows([](Index, Floats x) FAC_LAMBDA { return magnitude_of(x); }, kAdd) * share;
-    const auto clipped = [&](Index i, Floats x) FAC_LAMBDA { return minimum(magnitude_of(x), splat(mean[i])); };
-    return group.fold_rows(clipped, kAdd) * (share / 0.557f);
+  // Finds the sums and lengths of the weights times their tokens' steps, for up to kLanes lines from `first` on.
+  void measure_weights(const RowBlock& block, Index first) {
+    const Range columns = weighted_columns<Pair>(block);
+    Floats sums[kLanes], squares[kLanes];
+    for (Index i = 0; i < kLanes; ++i) {
+      Floats sum{}, even{}, odd{};
+      for (Index j = columns.first; first + i < block.count && j < columns.end; j += 2 * kLanes) {
+        const float* const line = block.line(first + i);
+        const Floats a = load(line + j) * load(steps_ + j), b = load(line + j + kLanes) * load(steps_ + j + kLanes);
+        sum += a + b, even += a * a, odd += b * b;
+      }
+      sums[i] = sum, squares[i] = even + odd;
+    }
+    store(sums_ + first, fold_each(sums, kAdd));
+    store(lengths_ + first, square_root(fold_each(squares, kAdd) + 0x1p-116f));
+  }
+
+  // Whether a handful of this tile's keys, such as sinks, make up much of the row's output. A channel in which their
+  // values happen to be small would then show the rounding.
+  FAC_INLINE bool few_keys_decide(const RowBlock& block, Index i) const {
+    if (sums_[i] >= 5 * lengths_[i]) return false;
+    Floats earlier{};
+    for (Index c = 0; c < columns_; c += kLanes) earlier += magnitude_of(load(block.rows[i]->out + c));
+    return lengths_[i] * kMostValue * columns_ > sum_of(earlier) * block.rescale[i];
   }
 
   void add_rounded(RowBlock& block, const RowSubset& subset) const {
-    float *outs[kRowsPerBlock], rescale[kRowsPerBlock];
-    alignas(64) float steps[kRowsPerBlock];
+    float *outs[kRowsPerBlock], rescale[kRowsPerBlock], steps[kRowsPerBlock];
+    const Range columns = weighted_columns<Pair>(block), words = weighted_words<Pair>(block);
     for (Index i = 0; i < subset.count; ++i) {
       outs[i] = block.rows[subset[i]]->out;
       rescale[i] = block.rescale[subset[i]];
+      steps[i] = lengths_[subset[i]] * (1 / kMostElement);
+      const float *const line = block.line(subset[i]), inverse = 1 / steps[i];
+      // Without the dither, equal weights would all be rounded the same way, and their errors would add up.
+      const auto weight = [&](Index j)
+                              FAC_LAMBDA { return load(line + j) * load(steps_ + j) * inverse + load(dither_ + j); };
+      Pair* pairs = weights_ + i * kWeightStride + columns.first / 2;
+      for (Index j = columns.first; j < columns.end; j += 2 * kLanes, pairs += kLanes) {
+        store(pairs, to_pairs<Pair>(weight(j), weight(j + kLanes)));
+      }
     }
-    for (Index first = 0; first < subset.count; first += kLanes)
-      store(steps + first, round_weights(block, subset, first));
-    const Range words = weighted_words<Pair>(block);
     multiply(
         subset.count, {0, columns_}, words.size(), by_rows(weights_ + words.first, Fixed<kWeightStride>()),
         by_rows(values_ + words.first * stride_, stride_),
@@ -215,42 +245,16 @@ class RoundedValues {
         block.prefetching());
   }
 
-  // Rounds up to kLanes of the subset's lines, from `first` on, and returns their steps.
-  Floats round_weights(const RowBlock& block, const RowSubset& subset, Index first) const {
-    const Range columns = weighted_columns<Pair>(block);
-    const Index count = std::min<Index>(kLanes, subset.count - first);
-    Floats squares[kLanes];
-    for (Index i = 0; i < kLanes; ++i) {
-      Floats even{}, odd{};
-      float* const line = block.line(subset[first + std::min(i, count - 1)]);
-      for (Index j = columns.first; i < count && j < columns.end; j += 2 * kLanes) {
-        const Floats a = load(line + j) * load(steps_ + j), b = load(line + j + kLanes) * load(steps_ + j + kLanes);
-        store(line + j, a);
-        store(line + j + kLanes, b);
-        even += a * a;
-        odd += b * b;
-      }
-      squares[i] = even + odd;
-    }
-    const Floats steps = square_root(fold_each(squares, kAdd) + 0x1p-116f) * (1 / kMostElement), inverses = 1 / steps;
-    for (Index i = 0; i < count; ++i) {
-      const float *const line = block.line(subset[first + i]), inverse = inverses[i];
-      Pair* pairs = weights_ + (first + i) * kWeightStride + columns.first / 2;
-      for (Index j = columns.first; j < columns.end; j += 2 * kLanes, pairs += kLanes) {
-        store(pairs, to_pairs<Pair>(load(line + j) * inverse, load(line + j + kLanes) * inverse));
-      }
-    }
-    return steps;
-  }
-
   const Reader& reader_;
   const PackedValues<float> exact_;
   const Index columns_, stride_;
   Pair *const values_, *const weights_;
-  float* const floats_;
+  float *const floats_, *const margins_;  // the margin_of each channel, over the tokens so far
+  Index usable_ = 0;                      // the tokens before the first that cannot be rounded
   bool packed_exactly_ = false;
-  alignas(64) float steps_[kMostTileKeys];
-  alignas(64) float excess_[kMostTileKeys];  // of the squared relative errors over their limit, summed up to each token
+  alignas(64) float steps_[kMostTileKeys], dither_[kMostTileKeys];
+  alignas(64) float least_margins_[kMostTileKeys];  // among the channels, up to each token
+  alignas(64) float sums_[kRowsPerBlock], lengths_[kRowsPerBlock];
 };
 
 }  // namespace fac::FAC_ISA

@@ -58,6 +58,13 @@ def test_small_weights_survive_beside_sinks_without_value(storage, sinks):
     assert_near_rounding(q.bfloat16(), k, v, storage, "channel")
 
 
+@pytest.mark.parametrize("height", [1.2, 1.3, 1.4])
+def test_equal_weights_beside_a_sink_are_not_all_rounded_one_way(height):
+    q, k, v = torch.ones(1, 1, 4, 64), torch.zeros(1, 256, 1, 64), torch.randn(1, 256, 1, 64) / 100 + 1
+    k[:, 0], v[:, 0] = height, 0.1
+    assert_near_rounding(q.bfloat16(), k, v, "int8", "channel")
+
+
 @pytest.mark.parametrize(("dtype", "storage"), [(torch.float32, ""), (torch.float16, "int8")], ids=str)
 def test_a_long_sequence_with_a_sink_keeps_its_precision(dtype, storage):
     q, k, v = torch.ones(1, 1, 2, 32), torch.randn(1, 200_000, 1, 32) / 4, torch.rand(1, 200_000, 1, 32)

@@ -1,4 +1,4 @@
-"""The 16-bit products of prefill stay within the output's rounding, and fp32 stays exact unless the caller says so."""
+"""The 16-bit products stay within the output's rounding, and fp32 stays exact unless the caller says so."""
 
 import math
 
@@ -6,11 +6,21 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat.flash_attn_interface import _flash_attn_backward
 from tests.support.attention.rounding import NARROW, exact_attention, times_the_rounding
 
 
 def random_heads(tokens=300, head_dim=72):
     return torch.randn(3, 1, tokens, 1, head_dim).unbind()
+
+
+def with_sinks(count, height):
+    q, k, v = random_heads()
+    q /= 10
+    q[..., 0], k[..., 0], k[:, :count] = 4, 0, 0
+    k[:, :count, :, 0] = height
+    v[:, count:] += 2
+    return q, k, v
 
 
 @pytest.fixture
@@ -30,11 +40,52 @@ def test_outlier_channels_in_queries_and_keys(dtype, instruction_set):
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
-def test_outlier_channels_in_values_leave_the_others_their_digits(dtype, instruction_set):
-    for outlier in 1, 3, 10, 30, 1000:
+@pytest.mark.parametrize("channels", [slice(0, 1), slice(0, 4), slice(4, None)], ids=["one", "four", "most"])
+def test_small_channels_of_the_values_keep_their_digits(channels, dtype, instruction_set):
+    for factor in 0, 1 / 3, 1 / 10, 1 / 30, 1 / 1000:
         q, k, v = random_heads()
-        v[..., :4] *= outlier
-        assert times_the_rounding(*(x.to(dtype) for x in (q, k, v)), channels=slice(4, None)) < 2, outlier
+        v[..., channels] *= factor
+        assert times_the_rounding(*(x.to(dtype) for x in (q, k, v)), factor == 1 / 10, by_channel=True) < 2, factor
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("sinks", [1, 4, 16, 60])
+def test_the_weight_beside_sinks_is_kept(sinks, dtype, instruction_set):
+    for height in 12, 18, 23:
+        q, k, v = with_sinks(sinks, height)
+        v[:, :sinks] = v[:, :sinks].abs() / 4  # a channel whose terms cancel has no digits to keep
+        assert times_the_rounding(*(x.to(dtype) for x in (q, k, v)), by_channel=True) < 2, height
+
+
+def beside_fp32_products(q, k, v, dout):
+    """The worst channel's error, over that of fp32 products. Those carry the rounding of the saved output too."""
+    q, k, v, dout = (x.bfloat16() for x in (q, k, v, dout))
+    out, lse, _ = fa.flash_attn_func(q, k, v, return_attn_probs=True, backend="cpu")
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    exact = torch.stack(torch.autograd.grad(exact_attention(*leaves), leaves, dout.double()))
+
+    def errors(dtype):
+        found, inputs = torch.empty_like(exact, dtype=dtype), (x.to(dtype) for x in (dout, q, k, v, out))
+        _flash_attn_backward(*inputs, lse, *found, 0.0, q.shape[-1] ** -0.5, False, -1, -1, 0.0, None, False)
+        return (found.bfloat16() - exact).norm(dim=2)
+
+    return float((errors(torch.bfloat16) / errors(torch.float32)).max())
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout", "v against dout"])
+def test_small_and_outlier_channels_leave_each_gradient_its_digits(name, instruction_set):
+    for factor in 1 / 3000, 1 / 30, 30, 3000:
+        inputs = dict(zip(["q", "k", "v", "dout"], (*random_heads(), random_heads()[0]), strict=True))
+        inputs[name.split()[0]][..., 3] *= min(factor, 3) if name in "qk" else factor
+        inputs["dout"][..., 3] /= factor if "against" in name else 1
+        assert beside_fp32_products(**inputs) < (3 if instruction_set.endswith("bf16") else 2), factor
+
+
+@pytest.mark.parametrize("sinks", [4, 60])
+def test_sinks_leave_each_gradient_its_digits(sinks, instruction_set):
+    if instruction_set.endswith("bf16"):
+        pytest.skip("these round each weight to bf16, as flash-attn does")
+    assert beside_fp32_products(*with_sinks(sinks, 23), random_heads()[0]) < 2
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-8, 1e14, 1e30])
@@ -86,15 +137,16 @@ def test_rows_that_fall_back_to_fp32_change_no_bit_of_the_others(instruction_set
     assert torch.equal(out[:, 1::3], want[:, 1::3]) and torch.equal(out[:, 2::3], want[:, 2::3])
 
 
-@pytest.mark.parametrize(("setting", "dtype"), [("high", torch.float16), ("medium", torch.bfloat16)])
-def test_fp32_is_exact_unless_the_matmul_precision_is_lowered(setting, dtype, matmul_precision, instruction_set):
+def test_fp32_is_exact_unless_the_matmul_precision_is_medium(matmul_precision, instruction_set):
     q, k, v = random_heads()
-    want = exact_attention(q, k, v)
-    exact_error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
+    want, exact = exact_attention(q, k, v), fa.flash_attn_func(q, k, v, backend="cpu")
+    exact_error = (exact - want).norm()
     assert exact_error < 1e-6 * want.norm()
-    matmul_precision(setting)
+    matmul_precision("high")
+    assert torch.equal(fa.flash_attn_func(q, k, v, backend="cpu"), exact)
+    matmul_precision("medium")
     error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
-    assert error < 2 * (want.to(dtype) - want).norm()
+    assert error < 2 * (want.bfloat16() - want).norm()
     if instruction_set not in ("baseline", "avx512", "neon_dot", "neon_bf16"):  # these have no fast int16 product
         assert error > 10 * exact_error
 
