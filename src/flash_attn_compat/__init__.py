@@ -1,8 +1,15 @@
 """flash-attn's API on every device."""
 
+import sys as _sys
+
+from ._integrations.installation import install
+from ._integrations.installation import is_our_command as _is_our_command
+
+if _is_our_command() and _sys.argv[1:2] == ["run"]:  # it only starts another program, so it does not wait for torch
+    from . import __main__  # noqa: F401  This does not return.
+
 from . import _backends  # noqa: F401  Importing it registers the backends with the core.
 from ._core.dispatch.router import explain, use_backend
-from ._integrations.installation import install
 from ._integrations.transformers import register_transformers
 from ._tools.diagnostics.verification import VerificationError, verify
 from .flash_attn_interface import (

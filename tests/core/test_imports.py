@@ -13,6 +13,7 @@ FILES = {
     for file in ROOT.rglob("*.py")
 }
 del FILES["__init__"], FILES["__main__"]  # they gather from anywhere
+del FILES["integrations"]  # only the placeholders of release 0.1 import it
 
 BELOW = {
     "_tools": {"_integrations", "public", "_backends", "_core"},

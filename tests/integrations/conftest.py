@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from flash_attn_compat._integrations import alias, installation
+from flash_attn_compat._integrations import alias, installation, options
 from flash_attn_compat._integrations.after_import import _Watcher
 from tests.support.programs import TOP_LEVEL
 
@@ -17,7 +17,8 @@ def sandbox(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)])
     # Other tests need transformers as it is.
     monkeypatch.setattr(alias, "serve_transformers", lambda *generations: None)
-    for name in "PYTHONPATH", installation.ENVIRONMENT_VARIABLE:
+    monkeypatch.setattr(installation, "hint_on_crash", lambda: None)
+    for name in "PYTHONPATH", options.ENVIRONMENT_VARIABLE:
         monkeypatch.setenv(name, os.environ.get(name, ""))
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] in TOP_LEVEL]:

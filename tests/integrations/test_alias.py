@@ -16,8 +16,7 @@ import torch
 import flash_attn_compat
 from flash_attn_compat import bert_padding, fa3, install, vllm
 from flash_attn_compat._backends.real_flash_attn import import_real, real_version
-from flash_attn_compat._integrations import installation
-from flash_attn_compat._integrations.hints import hint_on_crash
+from flash_attn_compat._integrations import options
 from flash_attn_compat._integrations.transformers.availability import serve_transformers
 from tests.support.programs import TOP_LEVEL, python, write
 
@@ -138,24 +137,6 @@ def test_fa3s_operators_are_left_to_a_compiled_build(sandbox, tmp_path, monkeypa
     assert "flash_attn_3._C" not in sys.modules
 
 
-@pytest.mark.parametrize("version", ["2.6.3", None])
-def test_a_private_pass_without_a_window_follows_the_placeholders_version(sandbox, monkeypatch, capsys, version):
-    monkeypatch.setattr("flash_attn_compat._integrations.alias.contents.placeholder_version", lambda: version)
-    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    install()
-    hint_on_crash(options=[])
-    from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
-
-    q, offsets = torch.randn(5, 2, 8), torch.tensor([0, 5], dtype=torch.int32)
-    try:
-        _, _, _, _, out, _, _, _ = _flash_attn_varlen_forward(q, q, q, offsets, offsets, 5, 5, 0.0, 0.5, causal=False)
-    except ValueError:
-        sys.excepthook(*sys.exc_info())
-    else:
-        torch.testing.assert_close(out, flash_attn_compat.flash_attn_func(*[q[None]] * 3, softmax_scale=0.5)[0])
-    assert ("provide --version 2.6.3" in capsys.readouterr().err) is (version is None)
-
-
 def test_the_optional_extensions_are_served_unless_the_project_has_such_a_module(sandbox, tmp_path, monkeypatch):
     install()
     write(tmp_path, "rotary_emb.py", "OWNER = 'the project'")
@@ -193,7 +174,7 @@ def test_a_second_call_does_nothing_but_add_options(sandbox):
     for name in "flash_attn_interface", "flash_attn_3.flash_attn_interface":
         assert import_module(name).flash_attn_func is import_module("flash_attn_compat.fa3").flash_attn_func
     assert metadata.version("flash_attn_3") == import_module("flash_attn_3").__version__
-    assert os.environ[installation.ENVIRONMENT_VARIABLE] == "fa2,fa3,legacy_unpad"
+    assert os.environ[options.ENVIRONMENT_VARIABLE] == "fa2,fa3,legacy_unpad"
 
 
 def test_the_alias_is_never_taken_for_the_real_package(sandbox):
@@ -271,14 +252,3 @@ def test_hub_kernels_are_ours_only_where_no_real_build_fits(sandbox, monkeypatch
     assert kernel.flash_attn_func is kernel.flash_attn_interface.flash_attn_func is fa3.flash_attn_func
     with pytest.raises(FileNotFoundError):
         kernels.get_kernel("kernels-community/relu")
-
-
-@pytest.mark.parametrize(("call", "hinted"), [("unpad_input(mask, mask)", True), ("range(5)", False)])
-def test_a_crash_on_the_arity_of_unpad_input_names_the_option(sandbox, monkeypatch, capsys, call, hinted):
-    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    hint_on_crash(options=[])
-    with pytest.raises(ValueError) as raised:  # the traceback has no source, as under `python -c`
-        exec(f"a, b, c, d = {call}", {"unpad_input": bert_padding.unpad_input, "mask": torch.ones(1, 1)})
-    trace = raised.tb.tb_next
-    sys.excepthook(raised.type, raised.value.with_traceback(trace), trace)
-    assert ("--legacy-unpad" in capsys.readouterr().err) is hinted

@@ -55,7 +55,7 @@ def test_replay_as_verify_mode_words_it(folder):
 def test_provide(folder):
     env = Environment(folder)
     assert command("provide", python=env.python).returncode == 0
-    assert env.run("-c", "from importlib.metadata import version; print(version('flash_attn'))") == "2.8.3+compat\n"
+    assert env.run("-c", "from importlib.metadata import version; print(version('flash_attn'))") == "2.8.3\n"
 
 
 def test_bench(folder):

@@ -2,11 +2,15 @@
 
 import os
 import shutil
+import subprocess
 import sys
+import sysconfig
 
 import pytest
 
 from flash_attn_compat import install
+from flash_attn_compat._integrations import options
+from flash_attn_compat._integrations.alias.names import PACKAGE
 from flash_attn_compat._tools.cli import run
 from tests.support.programs import python, write
 
@@ -43,7 +47,7 @@ def test_run_passes_arguments_and_the_exit_code(tmp_path):
     [
         ("", "nothing to run"),
         ("--fa3", "nothing to run"),
-        ("--fa4 x.py", "--fa4"),
+        ("--fa4 x.py", "--fa4; the options are --fa3, "),
         ("-I x.py", "-I stops"),
         ("-u -I x.py", "-I stops"),
         ("-Es x.py", "-E stops"),
@@ -67,3 +71,58 @@ def test_run_leaves_the_programs_own_flags_alone(sandbox, monkeypatch, argv):
     first, *rest = argv.split()
     run.main([first, *rest])
     assert started == [*([shutil.which("sh")] if first == "sh" else [sys.executable, first]), *rest]
+
+
+@pytest.mark.parametrize("option", ["--fa3", "--redirect-cuda", "--redirect-cuda=cpu"])
+def test_run_does_not_import_torch(option):
+    result = python("-X", "importtime", "-m", "flash_attn_compat", "run", option, "-c", "pass")
+    assert result.returncode == 0 and "flash_attn_compat" in result.stderr and " torch\n" not in result.stderr
+
+
+def test_the_summary_counts_the_calls():
+    program = (
+        "import torch; from flash_attn import flash_attn_func; x = torch.ones(1, 2, 1, 8)\n"
+        "for q in x, x, x: flash_attn_func(q, x, x, backend='vanilla')"
+    )
+    shown = python("-m", "flash_attn_compat", "run", "--summary", "-c", program).stderr
+    assert "3 calls of attention on vanilla (cpu, float32)" in shown
+
+
+def test_an_option_that_takes_names(sandbox, monkeypatch, capsys):
+    served = []
+    monkeypatch.setitem(options.OPTIONS, "fruit", options.Option("--eat", "", served.append, ("fig", "star_fruit")))
+    monkeypatch.setattr(os, "execv", lambda *command: None)
+    run.main(["--eat", "fig", "--eat=Star-Fruit,fig", "x.py"])
+    install()
+    assert served == [["fig", "star_fruit"]]
+    with pytest.raises(SystemExit, match="2"):
+        run.main(["--eat", "nut", "x.py"])
+    assert "'nut'; the known ones are fig, star_fruit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("given", "message"), [({"fa4": True}, "options are fa3, "), ({"fa3": "no"}, "fa3 must be")])
+def test_install_refuses_a_bad_option_and_changes_nothing(sandbox, given, message):
+    before = list(sys.meta_path), dict(os.environ)
+    with pytest.raises(TypeError, match=message):
+        install(legacy_unpad=True, **given)
+    assert before == (sys.meta_path, dict(os.environ))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11) or sys.platform != "linux", reason="how to make such a Python")
+@pytest.mark.parametrize("words", [["-s", "main.py"], ["-ummain"], ["-c", "import sys; print('2.8.3', sys.argv[1:])"]])
+def test_run_in_a_python_with_a_pth_file(tmp_path, words):
+    embedded, library = shutil.copy(os.path.realpath(sys.executable), tmp_path / "python"), sysconfig.get_path("stdlib")
+    folders = library, f"{library}/lib-dynload", sysconfig.get_path("purelib"), str(PACKAGE.parent), "."
+    write(tmp_path, "python._pth", "\n".join([*folders, "import site"]))
+    program = """
+        import multiprocessing, sys
+        from importlib.metadata import version
+        assert version("flash_attn")
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(version, ["flash_attn"]), sys.argv[1:])
+    """
+    write(tmp_path, "main.py", program)
+    command = [embedded, "-m", "flash_attn_compat", "run", *words, "-m"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert result.stdout == "2.8.3 ['-m']\n", result.stderr

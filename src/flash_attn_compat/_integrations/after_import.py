@@ -25,10 +25,19 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
 def around_import(name: str, context: Context) -> None:
     """Run the module's code inside `context(module)`, whenever it is imported from now on."""
+    _watcher().contexts.setdefault(name, []).append(context)
+
+
+def before_import(name: str, action: Callable[[], object]) -> None:
+    """Call `action()` when the module is next looked for. Of several such actions, the last one counts."""
+    _watcher().preludes[name] = action
+
+
+def _watcher() -> "_Watcher":
     watcher = next((finder for finder in sys.meta_path if isinstance(finder, _Watcher)), None)
     if watcher is None:
         sys.meta_path.insert(0, watcher := _Watcher())
-    watcher.contexts.setdefault(name, []).append(context)
+    return watcher
 
 
 def find_behind(finder: object, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -40,8 +49,11 @@ def find_behind(finder: object, name: str, path: Sequence[str] | None) -> Module
 class _Watcher:
     def __init__(self) -> None:
         self.contexts: dict[str, list[Context]] = {}
+        self.preludes: dict[str, Callable[[], object]] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if prelude := self.preludes.pop(name, None):
+            prelude()
         spec = find_behind(self, name, path) if name in self.contexts else None
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module

@@ -1,38 +1,37 @@
-"""The next step, printed under the traceback of a program that an option of `run` would have saved."""
+"""The next step, printed at the exit of a program that an option of `run` might have saved."""
 
+import atexit
+import builtins
 import re
 import sys
 import traceback
-from collections.abc import Collection
-from types import TracebackType
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, wraps
+from types import ModuleType
+from typing import Any
 
+from .after_import import after_import
+from .options import OPTIONS, current
 
-class _Hint(NamedTuple):
-    option: str  # as `install()` spells it
-    symptom: str  # a pattern, searched for in the traceback and then the names that the failing function uses
-    cause: str
-
-
-# An error's message, or the source of a failed assertion, that mentions CUDA.
-_NO_CUDA = (
-    r"\n(?: +assert |(?:Exception|(?:Assertion|Attribute|NotImplemented|Runtime|Type|Value)Error): )"
-    r"[^\n]*(?i:cuda|nccl|nvidia|gpu|accelerator device|dummy base class|0 active drivers)"
-)
-_HINTS = [
-    _Hint(
-        "legacy_unpad",
+# For an option that is off: a pattern to search for in the traceback and then in the names that the failing function
+# uses, and what it means.
+_SYMPTOMS = {
+    "legacy_unpad": (
         r"ValueError: too many values to unpack \(expected 4.*unpad",
         "this code expects the four values that unpad_input returned before flash-attn 2.7",
     ),
-    _Hint(
-        "fa3",
+    "fa3": (
         r"No module named 'flash_attn_(interface|3)'|FlashAttention3 has been toggled on",
         "this code imports FlashAttention-3, which is served only on request",
     ),
-    _Hint("redirect_cuda", _NO_CUDA, "this code assumes CUDA, and can be run on another device"),
-]
-_BEFORE_2_7 = r"ValueError: not enough values to unpack \(expected 8, got 4.*_flash_attn_\w*forward"
+    "redirect_cuda": (  # an error's message or a failed assertion that mentions CUDA, or a line that uses torch's
+        r"\n(?: +assert |(?:Exception|SystemExit|(?:Assertion|Attribute|NotImplemented|Runtime|Type|Value)Error): )"
+        r"[^\n]*(?i:cuda|nccl|nvidia|gpu|accelerator device|dummy base class|0 active drivers)"
+        r"|\n {4}[^\n]*torch\.(?:version\.|backends\.)?cud(?:a|nn)\b",
+        "this code assumes CUDA, and can be run on another device",
+    ),
+}
+_BEFORE_2_7 = r"ValueError: not enough values to unpack \(expected 8, got 4.*(_flash_attn_\w*forward|fwd)"
 # With CUDA redirected already: the symptom, and the way round.
 _LIMITS = {
     r"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?(lib(?:cu[bdfs]|nv|nccl)[\w.]*|[\w.]*_cuda[\w.]*)": (
@@ -45,38 +44,88 @@ _LIMITS = {
         "the call above is not one that is redirected. If the program calls install(), move that above its imports."
     ),
 }
+_BECAUSE_OF_FA3 = (
+    "--fa3 let this code import FlashAttention-3. If it was written for the first betas, whose functions returned "
+    "(out, lse), that may be the cause. Try it without --fa3."
+)
 
 
-def hint_on_crash(options: Collection[str]) -> None:
-    """`options` are those that are on already."""
-    print_traceback = sys.excepthook
-
-    def print_with_hints(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        print_traceback(kind, error, trace)
-        text = "".join(traceback.format_exception(error))
-        names = _names_in_last_frame(trace)
-        for option, symptom, cause in _HINTS:
-            if option == "redirect_cuda" and _has_cuda():
-                continue
-            if option not in options and re.search(symptom, f"{text}\n# {names}", re.DOTALL):
-                command = f"python -m flash_attn_compat run --{option.replace('_', '-')}"
-                print(f"flash_attn_compat: {cause}. Start it with `{command}`.", file=sys.stderr)
-        if re.search(_BEFORE_2_7, f"{text}\n# {names}", re.DOTALL):
-            print(
-                "flash_attn_compat: this code expects the private functions of flash-attn 2.6. To get them, run "
-                "`python -m flash_attn_compat provide --version 2.6.3` once.",
-                file=sys.stderr,
-            )
-        for symptom, advice in _LIMITS.items():
-            if "redirect_cuda" in options and (found := re.search(symptom, text)):
-                print(f"flash_attn_compat: {advice.format(found[1])}", file=sys.stderr)
-
-    sys.excepthook = print_with_hints
+class _Seen:
+    question: str | None = None  # where the program first asked for CUDA and was told that there is none
+    failure: BaseException | None = None  # an exit with an error, which Python does not record as it does a crash
 
 
-def _names_in_last_frame(trace: TracebackType | None) -> list[str]:
+@cache
+def hint_on_crash() -> None:
+    """At exit and not in `sys.excepthook`, because programs replace that, or catch their errors and exit."""
+    if "redirect_cuda" not in current():
+        after_import("torch", _note_questions)
+    atexit.register(_print_hints)
+
+
+def hints(error: BaseException, options: Collection[str], question: str | None = None) -> Iterator[str]:
+    """`options` are those that are on."""
+    text = "\n" + "".join(traceback.format_exception(error))
+    with_names = f"{text}\n# {_names_in_last_frame(error)}"
+    causes = {name: cause for name, (symptom, cause) in _SYMPTOMS.items() if re.search(symptom, with_names, re.DOTALL)}
+    if question and not causes:
+        causes["redirect_cuda"] = f"{question} asked for CUDA and found none, which may be why this failed"
+    for name, cause in causes.items():
+        if name not in options and not (name == "redirect_cuda" and _has_cuda()):
+            flag = OPTIONS[name].flag
+            yield f"{cause}. Start it with `python -m flash_attn_compat run {flag}`, or give `provide` that option."
+    if re.search(_BEFORE_2_7, with_names, re.DOTALL):
+        yield (
+            "this code expects the private functions of flash-attn 2.6. To get them, run "
+            "`python -m flash_attn_compat provide --version 2.6.3` once."
+        )
+    for symptom, advice in _LIMITS.items():
+        if "redirect_cuda" in options and (found := re.search(symptom, text)):
+            yield advice.format(found[1])
+    imported_fa3 = sys.modules.keys() & {"flash_attn_interface", "flash_attn_3.flash_attn_interface"}
+    if "fa3" in options and imported_fa3 and not isinstance(error, OSError | ImportError):
+        yield _BECAUSE_OF_FA3
+
+
+def _print_hints() -> None:
+    error = _Seen.failure or getattr(sys, "last_value", None)
+    if error is not None and not isinstance(error, KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        for hint in hints(error, current(), _Seen.question):
+            print(f"flash_attn_compat: {hint}", file=sys.stderr)
+
+
+def _note_questions(torch: ModuleType) -> None:
+    if "torch._dynamo" not in sys.modules:  # it knows these functions by identity, and would trace into new ones
+        for name in "is_available", "device_count":
+            setattr(torch.cuda, name, _noting_no(getattr(torch.cuda, name)))
+
+
+def _noting_no(ask: Callable[[], Any]) -> Callable[[], Any]:
+    @wraps(ask)
+    def answer() -> Any:
+        if not (result := ask()) and not _Seen.question:
+            caller = sys._getframe(1)
+            if str(caller.f_globals.get("__name__")).partition(".")[0] not in ("torch", "flash_attn_compat"):
+                _Seen.question = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+                sys.exit = builtins.exit = _noting_failure(sys.exit)  # type: ignore[assignment]
+        return result
+
+    return answer
+
+
+def _noting_failure(leave: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @wraps(leave)
+    def exit(code: Any = None) -> Any:
+        if code not in (None, 0, 2):  # 2 is a mistake on the command line
+            _Seen.failure = sys.exc_info()[1] or SystemExit(code)
+        return leave(code)
+
+    return exit
+
+
+def _names_in_last_frame(error: BaseException) -> list[str]:
     """A traceback may show no source, or only the first line of a statement."""
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(trace)]
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [name for code in codes[-1:] for name in (*code.co_names, *code.co_varnames)]
 
 

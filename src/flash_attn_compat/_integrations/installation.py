@@ -1,45 +1,58 @@
-"""`install()`, and how its options reach child processes."""
+"""`install()`, and what a new Python does under `run` or after `provide`."""
 
 import os
-from pathlib import Path
+import sys
+from importlib import import_module
+from typing import Any
 
-from .alias import serve
-from .cuda_redirect import choose, redirect
+from . import options
+from .after_import import before_import
+from .alias.late import warn_if_late
 from .hints import hint_on_crash
+from .pip.placeholder import STARTUP, kept_options
 
-ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_INSTALL"
 
-
-def install(*, fa3: bool = False, legacy_unpad: bool = False, redirect_cuda: bool | str = False) -> None:
+def install(
+    *,
+    fa3: bool = False,
+    legacy_unpad: bool = False,
+    redirect_cuda: bool | str = False,
+    summary: bool = False,
+    **unknown: Any,
+) -> None:
     """Make `import flash_attn` give this package, in this process and in the Python processes that it starts.
 
-    Call it before importing the code that uses flash-attn. `fa3` serves FlashAttention-3's `flash_attn_interface`
-    and `flash_attn_3` too. `legacy_unpad` makes `flash_attn.bert_padding.unpad_input` return four values, as it did
-    before 2.7. On a machine without CUDA, `redirect_cuda` sends what the program puts on `cuda` to the best device
-    there is, or to the one that it names, such as "cpu". Calling it again changes nothing, except to turn on one of
-    these options.
+    Call it before importing the code that uses flash-attn. Calling it again changes nothing but to turn on an option.
+
+    fa3: serve FlashAttention-3's `flash_attn_interface` and `flash_attn_3` too.
+    legacy_unpad: `flash_attn.bert_padding.unpad_input` returns four values, as it did before 2.7.
+    redirect_cuda: on a machine without CUDA, send what the program puts on `cuda` to the best device there is, or to
+        the one that this names, such as "cpu".
+    summary: print, at exit, the calls that each backend served.
     """
-    _install(fa3=fa3, legacy_unpad=legacy_unpad, device=choose(redirect_cuda))
+    given = dict(locals())
+    on = options.checked(given.pop("unknown") | given)
+    warn_if_late()
+    options.turn_on(on)
+    pass_to_children()
 
 
-def _install(*, fa3: bool, legacy_unpad: bool, device: str | None) -> None:
-    served = serve(fa3=fa3, legacy_unpad=legacy_unpad)
-    if device:
-        redirect(device, hopper=served.fa3)
-    pass_to_children(fa3=served.fa3, legacy_unpad=served.legacy_unpad, device=device)
+def pass_to_children() -> None:
+    """Have every Python process that inherits this environment call `start` as it starts."""
+    paths = os.environ.get("PYTHONPATH")
+    others = [path for path in paths.split(os.pathsep) if path != str(STARTUP)] if paths else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *others])
 
 
-def pass_to_children(*, fa3: bool, legacy_unpad: bool, device: str | None) -> None:
-    """Have every Python process that inherits this environment install the alias as it starts."""
-    options = ["fa2", *["fa3"] * fa3, *["legacy_unpad"] * legacy_unpad, *[f"redirect_cuda={device}"] * bool(device)]
-    os.environ[ENVIRONMENT_VARIABLE] = ",".join(options)
-    startup, paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
-    others = [path for path in paths.split(os.pathsep) if path != startup] if paths else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
+def start() -> None:
+    """The placeholders that are installed call this by name. Our own commands do without the options that they keep."""
+    kept = "" if is_our_command() else kept_options() or ""
+    options.turn_on(options.decode(kept, options.encode(options.current())))
+    hint_on_crash()
+    before_import("pip._internal.cli", lambda: import_module(".pip.wheel", __package__).offer_to_pip())
 
 
-def install_from_parent() -> None:
-    options = dict(option.partition("=")[::2] for option in os.environ.get(ENVIRONMENT_VARIABLE, "").split(","))
-    if "fa2" in options:
-        _install(fa3="fa3" in options, legacy_unpad="legacy_unpad" in options, device=options.get("redirect_cuda"))
-        hint_on_crash(options)
+def is_our_command() -> bool:
+    """Whether this process is `python -m flash_attn_compat`."""
+    before_arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return "".join(before_arguments).endswith("mflash_attn_compat")

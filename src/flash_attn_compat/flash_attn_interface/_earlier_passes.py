@@ -27,7 +27,7 @@ _BACKWARD = {
     4: "window_size alibi_slopes deterministic rng_state",
     6: "window_size softcap alibi_slopes deterministic rng_state",
 }
-_PACKED_LSE = 6  # before it, a varlen pass's log-sum-exp was (batch, heads, max_seqlen_q)
+PACKED_LSE = 6  # before it, a varlen pass's log-sum-exp was (batch, heads, max_seqlen_q)
 
 
 def earlier_forms(function: T) -> T:
@@ -51,19 +51,7 @@ def earlier_forms(function: T) -> T:
         given["window_size_left"], given["window_size_right"] = given.pop("window_size", (-1, -1))
         if is_backward:
             return _backward(function, given)
-        return _eight_results(function(**given), given, padded=minor < _PACKED_LSE)
-
-    return disguised(translate, function)
-
-
-def as_in_release(function: T, minor: int) -> T:
-    """A private pass for callers that are known to expect flash-attn 2.`minor`, even if they give no window."""
-    place = list(inspect.signature(function).parameters).index("window_size_left")
-    defaults = {"window_size": (-1, -1), "softcap": 0.0} if minor >= _PACKED_LSE else {"window_size": (-1, -1)}
-
-    def translate(*args: Any, **kwargs: Any) -> Any:
-        is_earlier = len(args) <= place and "window_size_left" not in kwargs
-        return function(*args, **(defaults | kwargs if is_earlier else kwargs))
+        return _eight_results(function(**given), given, padded=minor < PACKED_LSE)
 
     return disguised(translate, function)
 

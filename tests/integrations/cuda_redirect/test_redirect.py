@@ -1,4 +1,4 @@
-"""Turning the redirection on: `run`, `install()`, child processes, and the hints after a crash."""
+"""Turning the redirection on: `run`, `install()` and child processes."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flash_attn_compat import install
-from flash_attn_compat._integrations import cuda_redirect, hints, installation
+from flash_attn_compat._integrations import cuda_redirect, options
 from flash_attn_compat._tools.cli import run
 from tests.support.programs import python, write
 
@@ -75,7 +75,7 @@ def test_a_device_that_is_missing(sandbox, capsys, name):
     finders = list(sys.meta_path)
     with pytest.raises(ValueError, match="this machine has cpu"):
         install(redirect_cuda=name)
-    assert sys.meta_path == finders and not os.environ[installation.ENVIRONMENT_VARIABLE]
+    assert sys.meta_path == finders and not os.environ[options.ENVIRONMENT_VARIABLE]
 
 
 def test_a_bad_or_second_choice(monkeypatch):
@@ -84,47 +84,3 @@ def test_a_bad_or_second_choice(monkeypatch):
     monkeypatch.setattr(cuda_redirect, "_target", "mps")
     with pytest.raises(ValueError, match="already goes to mps"):
         install(redirect_cuda="cpu")
-
-
-def asserts_cuda():
-    q = torch.ones(1)
-    assert q.is_cuda
-
-
-def raises(error):
-    def crash():
-        raise error
-
-    return crash
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("options", "crash", "hint"),
-    [
-        ([], lambda: torch.ones(1).cuda(), "run --redirect-cuda"),
-        ([], lambda: torch.ones(1).to(0), "run --redirect-cuda"),
-        ([], lambda: torch.cuda.set_device(0), "run --redirect-cuda"),
-        ([], lambda: torch.cuda.Event().record(), "run --redirect-cuda"),
-        ([], asserts_cuda, "run --redirect-cuda"),
-        ([], raises(RuntimeError("Distributed package doesn't have NCCL built in")), "run --redirect-cuda"),
-        ([], raises(FileNotFoundError("/data/gpu/cuda.json")), None),
-        ([], lambda: torch.ones(2) @ torch.ones(3), None),
-        (["redirect_cuda"], asserts_cuda, None),
-        (["redirect_cuda"], lambda: __import__("selective_scan_cuda"), "selective_scan_cuda is compiled for CUDA"),
-        (["redirect_cuda"], raises(ImportError("libcudart.so.12: cannot open")), "libcudart.so.12 is compiled"),
-        (
-            ["redirect_cuda"],
-            raises(AssertionError("Torch not compiled with CUDA enabled")),
-            "not one that is redirected",
-        ),
-    ],
-)
-def test_the_hint_after_a_crash(monkeypatch, capsys, options, crash, hint):
-    monkeypatch.setattr(sys, "excepthook", lambda *error: None)
-    hints.hint_on_crash(options)
-    with pytest.raises(Exception) as caught:
-        crash()
-    sys.excepthook(caught.type, caught.value, caught.tb)
-    lines = capsys.readouterr().err.splitlines()
-    assert [hint in line for line in lines] == [True] * bool(hint)

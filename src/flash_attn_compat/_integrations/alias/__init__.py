@@ -1,14 +1,12 @@
 """Serving `import flash_attn` from this package."""
 
 import sys
-from importlib import import_module
 
 from ..after_import import after_import
 from ..hub_kernels import serve_hub_kernels
 from ..transformers.availability import serve_transformers
 from .fallbacks import FallbackFinder
 from .finder import Finder
-from .late import warn_if_late
 from .ring import correct_ring_attention
 from .spared import spare_libraries
 
@@ -27,18 +25,9 @@ def serve(*, fa3: bool = False, legacy_unpad: bool = False) -> Finder:
     return finder
 
 
-def become_the_alias() -> None:
-    """The placeholder's package calls this, in a Python that was already running when it was installed."""
-    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
-        del sys.modules["flash_attn"]
-        serve()
-        import_module("flash_attn")
-
-
 def _start() -> Finder:
     sys.meta_path.insert(0, finder := Finder())
     sys.meta_path.append(FallbackFinder(finder))
-    warn_if_late(real_is_imported=bool(finder.real))
     serve_transformers(2, 4)
     spare_libraries(finder)
     correct_ring_attention()

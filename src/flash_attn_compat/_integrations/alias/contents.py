@@ -6,14 +6,13 @@ from typing import Any
 
 from packaging.version import Version
 
-from ..._backends.real_flash_attn import import_real
-from ...flash_attn_interface._earlier_passes import as_in_release
-from ..placeholder import placeholder_version
+from ..._backends.real_flash_attn import import_real, real_version
+from ..pip.placeholder import kept_options, placeholder_version
 from .fused import FUSED_MODULES, by_device
 from .modules import torch_ops
 from .names import FA2_VERSION, FA3_VERSION
+from .releases import changed_in
 
-_PRIVATE_PASSES = [f"_flash_attn{layout}_{way}" for layout in ("", "_varlen") for way in ("forward", "backward")]
 _FA4_PASSES = ("_flash_attn_fwd", "_flash_attn_bwd")  # the real ones take options that ours lack
 
 
@@ -28,20 +27,23 @@ def fill(module: ModuleType, sources: tuple[str, ...], *, has_real: bool, legacy
     if modules:
         names.update({key: value for key, value in vars(modules[0]).items() if key in ("__all__", "__doc__")})
 
-    version = placeholder_version() or FA2_VERSION
-    before_2_7 = Version(version) < Version("2.7")
-    if name == "flash_attn.flash_attn_interface" and before_2_7:
-        names.update({key: as_in_release(names[key], Version(version).minor) for key in _PRIVATE_PASSES})
+    version = _claimed_version()
+    names.update(changed_in((version.major, version.minor, version.micro), name, names))
     if name == "flash_attn":
-        names["__version__"] = version
+        names["__version__"] = version.public
         interface = import_module("flash_attn.flash_attn_interface")
         names.update({key: getattr(interface, key) for key in interface.__all__ if key.startswith("flash_attn_")})
     elif name == "flash_attn.flash_attn_interface" and real is None:
         torch_ops.register()
     elif name in ("flash_attn_3", "flash_attn_interface"):
         names["__version__"] = FA3_VERSION
-    elif name == "flash_attn.bert_padding" and (legacy_unpad or before_2_7):
+    elif name == "flash_attn.bert_padding" and legacy_unpad:
         names["unpad_input"] = names["unpad_input_legacy"]
+
+
+def _claimed_version() -> Version:
+    """Where `provide` found a real flash-attn that cannot be imported, it is that one's."""
+    return Version(placeholder_version() or (kept_options() and real_version("flash-attn")) or FA2_VERSION)
 
 
 def _real(name: str) -> ModuleType | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from ..placeholder import placeholder_version
+from ..pip.placeholder import kept_options, placeholder_version
 from .names import FA2_VERSION, FA3_VERSION, PACKAGE
 
 
@@ -30,7 +30,7 @@ def announced(context: metadata.DistributionFinder.Context | None, fa3: bool) ->
     if context.path is not sys.path:  # an installer asks folder by folder, and is told the truth
         return
     wanted = context.name and context.name.lower().replace("-", "_").replace(".", "_")
-    if wanted in (None, "flash_attn") and placeholder_version() is None:
+    if wanted in (None, "flash_attn") and placeholder_version() is None and kept_options() is None:
         yield _Distribution("flash_attn", FA2_VERSION, "flash_attn")
     if wanted in (None, "flash_attn_3") and fa3:
         yield _Distribution("flash_attn_3", FA3_VERSION, "flash_attn_3", "flash_attn_interface")

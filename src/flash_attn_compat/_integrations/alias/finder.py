@@ -12,12 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from ..after_import import find_behind
-from ..placeholder import is_placeholder_package
+from ..pip.placeholder import is_placeholder_package
 from .names import FA2, FA2_EXTENSION, FA3, is_package, source_file
 
 
 class Finder:
-    """Finds and loads the alias's modules. backends/real_flash_attn.py knows it by its first attribute."""
+    """Finds and loads the alias's modules. _backends/real_flash_attn.py knows it by its first attribute."""
 
     is_flash_attn_compat_alias = True
 

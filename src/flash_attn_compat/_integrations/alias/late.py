@@ -4,6 +4,8 @@ import sys
 import warnings
 from types import ModuleType
 
+from .finder import Finder
+
 # What libraries call the outcome of their import-time search for flash-attn. None or False means that it failed.
 _VERDICTS = {
     "flash_attn",
@@ -17,17 +19,19 @@ _VERDICTS = {
 }
 
 
-def warn_if_late(real_is_imported: bool) -> None:
+def warn_if_late() -> None:
+    if any(isinstance(finder, Finder) for finder in sys.meta_path):
+        return
     late = [name for name, module in list(sys.modules.items()) if _found_none(name, module)]
     problems = [f"{', '.join(late)} already decided that flash-attn is missing"] if late else []
-    if real_is_imported:
+    if sys.modules.get("flash_attn"):
         problems.append("the real flash-attn is already imported, and whatever imported it keeps it")
     if problems:
         warnings.warn(
             f"flash_attn_compat.install() came too late: {'; '.join(problems)}. Call it before your other imports, "
             "or start the program with `python -m flash_attn_compat run`.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=3,
         )
 
 

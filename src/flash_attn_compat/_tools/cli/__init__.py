@@ -1,11 +1,10 @@
 """`python -m flash_attn_compat`. Each command is a module of this package, imported only when it runs."""
 
 import argparse
+import os
 from importlib import import_module
 
-from ..._backends import cpu
-from ..._core.dispatch.router import current_pin
-from ..diagnostics.verification import from_environment
+from ..._integrations.options import ENVIRONMENT_VARIABLE
 
 _PROGRAM = "python -m flash_attn_compat"
 _COMMANDS = {
@@ -14,7 +13,7 @@ _COMMANDS = {
     "replay": "run a call that verify mode saved",
     "bench": "time the kernels against their peers",
     "run": "run a program with `import flash_attn` served by this package",
-    "provide": "install a placeholder named flash-attn, so that pip and `import flash_attn` are satisfied",
+    "provide": "install a placeholder named flash-attn, and keep the options of `run` for this environment",
 }
 
 
@@ -46,6 +45,12 @@ def main(argv: list[str]) -> int:
 
 
 def _check_environment() -> None:
+    if not any(name.startswith("FLASH_ATTN_COMPAT_") and name != ENVIRONMENT_VARIABLE for name in os.environ):
+        return  # and `run` has not imported torch
+    from ..._backends import cpu
+    from ..._core.dispatch.router import current_pin
+    from ..diagnostics.verification import from_environment
+
     current_pin(None)
     from_environment()
     if cpu.instruction_sets():

@@ -5,10 +5,9 @@ import json
 import textwrap
 from typing import Any
 
-from ..._integrations.placeholder import LOCAL_VERSION
+from ..._integrations.options import decode, flags
+from ..._integrations.pip.placeholder import kept_options, placeholder_version
 from ..diagnostics.machine import describe
-
-_PLACEHOLDER = "flash-attn is the placeholder that `provide` installed; `pip uninstall flash-attn` removes it"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    machine = describe()
+    machine = describe() | {"provide": {"version": placeholder_version(), "options": decode(kept_options() or "")}}
     print(json.dumps(machine, indent=2) if args.json else render(machine, evidence=True))
     return 0
 
@@ -26,7 +25,7 @@ def render(machine: dict[str, Any], evidence: bool) -> str:
         ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
         f"Python {machine['python']} on {machine['platform']}",
         *(f"{name}={value}" for name, value in machine["environment"].items()),
-        *[_PLACEHOLDER] * machine["versions"].get("flash-attn", "").endswith(f"+{LOCAL_VERSION}"),
+        *_provided(),
         "",
         "Devices",
         *(_entry(device, name) for device, name in machine["devices"].items()),
@@ -38,6 +37,14 @@ def render(machine: dict[str, Any], evidence: bool) -> str:
             if not state["unavailable"]:
                 lines += [_entry("", note) for note in (*state["details"], *[state["verified"]] * evidence)]
     return "\n".join(lines)
+
+
+def _provided() -> list[str]:
+    version, kept = placeholder_version(), kept_options()
+    if not (version or kept):
+        return []
+    what = "flash-attn is the placeholder that `provide` installed" if version else "`provide` has hidden flash-attn"
+    return [f"{what}, with {flags(decode(kept or '')) or 'no options'}; `provide --undo` undoes that"]
 
 
 def _status(state: dict[str, Any]) -> str:

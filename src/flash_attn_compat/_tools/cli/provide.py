@@ -1,119 +1,88 @@
 """`provide`: install a placeholder named flash-attn, so that installers find the requirement satisfied."""
 
 import argparse
-import base64
-import hashlib
-import shutil
 import sys
 import sysconfig
-import uuid
-from importlib.machinery import PathFinder
 from pathlib import Path
 
-from packaging.version import Version
-
-from ..._backends.real_flash_attn import real_version
-from ..._integrations.alias.names import FA2_VERSION, PACKAGE
-from ..._integrations.placeholder import LOCAL_VERSION, MARKER, is_placeholder_package
-
-_STARTUP = "_flash_attn_compat_startup"
-_METADATA = """\
-Metadata-Version: 2.1
-Name: flash_attn
-Version: {version}
-Summary: A local placeholder, not the real flash-attn: flash_attn_compat serves `import flash_attn`
-Classifier: Private :: Do Not Upload
-
-`python -m flash_attn_compat provide` wrote this distribution, and `pip uninstall flash-attn` removes it.
-"""
-_PACKAGE = '''\
-"""A placeholder for flash-attn, written by `python -m flash_attn_compat provide`."""
-
-from flash_attn_compat._integrations.alias import become_the_alias
-
-become_the_alias()
-'''
+from ..._backends.real_flash_attn import import_real, real_version
+from ..._integrations.alias.names import FA2_VERSION
+from ..._integrations.options import Options, encode, flags
+from ..._integrations.pip import releases
+from ..._integrations.pip.wheel import Files, has_real_package, installed, replace_installed, wheel
+from .install_options import add_options, chosen_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--version", type=release, default=FA2_VERSION, metavar="V",
-        help="the release of flash-attn to stand for (default: %(default)s)",
+        "--version", type=_release, metavar="V",
+        help=f"the release of flash-attn to stand for (default: what this folder's project asks for, or {FA2_VERSION})",
     )  # fmt: skip
+    parser.add_argument("--undo", action="store_true", help="remove the placeholder and its options")
+    add_options(parser)
 
 
-def release(text: str) -> str:
-    version = Version(text)
-    if version.local not in (None, LOCAL_VERSION):
-        raise argparse.ArgumentTypeError(f"{text} names someone's build; give the release alone, {version.public}")
-    return version.public
+def _release(text: str) -> str:
+    try:
+        return releases.checked(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def main(args: argparse.Namespace) -> int:
-    site = Path(sysconfig.get_path("purelib"))
-    if real := _real_flash_attn():
-        return _refuse(f"a real flash-attn is installed ({real}). Use `run` or `install()` beside it, or uninstall it")
     try:
-        _install(_wheel(args.version), site)
-    except OSError as error:
-        return _refuse(f"cannot write to {site} ({error.strerror}). Use a virtual environment of your own, or `run`")
-    print(
-        f"Installed the placeholder flash-attn {args.version}+{LOCAL_VERSION}. In this environment, "
-        "`import flash_attn` now gives flash_attn_compat. `pip uninstall flash-attn` undoes this."
-    )
+        options = chosen_options(args)
+        if args.undo and (options or args.version):
+            raise ValueError("--undo takes no other option")
+        print(_undo() if args.undo else provide(args.version, options))
+    except ValueError as error:
+        print(f"error: {error}. Nothing was changed.", file=sys.stderr)
+        return 1
     return 0
 
 
-def _refuse(reason: str) -> int:
-    print(f"error: {reason}. Nothing was changed.", file=sys.stderr)
-    return 1
+def provide(version: str | None, options: Options) -> str:
+    """Says what it did. A ValueError is a refusal."""
+    real = real_version("flash-attn")
+    if real or has_real_package():
+        _check_real(real, version)
+        version, done = None, "The installed flash-attn cannot be imported, and stays as it is."
+    else:
+        wanted, file = (not version and releases.wanted_in(Path())) or (version or FA2_VERSION, None)
+        version = releases.checked(wanted)
+        done = f"Installed the placeholder flash-attn {version}{f', which {file} asks for' if file else ''}."
+    _write(wheel(version, encode(options)))
+    return (
+        f"{done} In this environment, `import flash_attn` now gives flash_attn_compat"
+        f"{f', with {flags(options)}' if options else ''}. `python -m flash_attn_compat provide --undo` undoes this."
+    )
 
 
-def _real_flash_attn() -> str | None:
-    """Its version, or its place if it was built there and has no metadata."""
-    spec = PathFinder.find_spec("flash_attn")
-    return real_version("flash-attn") or (spec.origin if spec and not is_placeholder_package(spec) else None)
-
-
-def _wheel(version: str) -> dict[str, bytes]:
-    """The files of the wheel, by path."""
-    info = f"flash_attn-{version}+{LOCAL_VERSION}.dist-info"
-    texts = {
-        # These come first, because theirs is the one folder that may exist already and be closed to us.
-        f"flash_attn/{MARKER}": version,
-        "flash_attn/__init__.py": _PACKAGE,
-        f"{_STARTUP}.py": (PACKAGE / "_integrations" / "startup" / f"{_STARTUP}.py").read_text(encoding="utf-8"),
-        # transformers decides that there is no flash-attn without importing it, so the alias starts with Python.
-        # Python runs these files in alphabetical order, and an earlier one may be what puts our package on the path.
-        "zz_flash_attn_placeholder.pth": f"import {_STARTUP}; {_STARTUP}.call('alias', 'serve')\n",
-        f"{info}/METADATA": _METADATA.format(version=f"{version}+{LOCAL_VERSION}"),
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: flash_attn_compat\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/INSTALLER": "flash_attn_compat\n",
-        f"{info}/top_level.txt": "flash_attn\n",
-    }
-    files = {path: text.encode() for path, text in texts.items()}
-    record = [f"{path},sha256={_digest(content)},{len(content)}\n" for path, content in files.items()]
-    return files | {f"{info}/RECORD": "".join([*record, f"{info}/RECORD,,\n"]).encode()}
-
-
-def _digest(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-
-
-def _install(files: dict[str, bytes], site: Path) -> None:
-    """Unpacks the wheel itself, because an environment made by uv has no pip. Nothing moves until all is written."""
-    earlier = set(site.glob(f"flash_attn-*+{LOCAL_VERSION}.dist-info"))
-    # Not tempfile's folder. On Windows it retries for hours where it may not write, and what it holds stays private.
-    staging = site / f"~flash_attn-{uuid.uuid4().hex}"
-    staging.mkdir()
+def _check_real(real: str | None, version: str | None) -> None:
+    """We stand only in front of a flash-attn that cannot be imported, and behave as its release."""
     try:
-        for path, content in files.items():
-            (staging / path).parent.mkdir(exist_ok=True)
-            (staging / path).write_bytes(content)
-        for path in files:
-            (site / path).parent.mkdir(exist_ok=True)
-            (staging / path).replace(site / path)
-    finally:
-        shutil.rmtree(staging)
-    for folder in earlier - {(site / path).parent for path in files}:
-        shutil.rmtree(folder)
+        import_real("flash_attn")
+    except Exception:  # a build for another torch or CUDA raises all kinds
+        claimed = releases.checked(real or FA2_VERSION)
+        if has_real_package() and version in (None, claimed, claimed.partition("+")[0]):
+            return
+    raise ValueError(
+        f"a real flash-attn is installed ({real or 'built in place'}). Use `run` or `install()` beside it, or "
+        "uninstall it"
+    )
+
+
+def _undo() -> str:
+    if not installed(Path(sysconfig.get_path("purelib"))):
+        return "This environment has no placeholder."
+    _write({})
+    return "Removed the placeholder and its options."
+
+
+def _write(files: Files) -> None:
+    site = Path(sysconfig.get_path("purelib"))
+    try:
+        replace_installed(files, site)
+    except OSError as error:
+        advice = "Use a virtual environment of your own, or `run`"
+        raise ValueError(f"cannot write to {site} ({error.strerror}). {advice}") from None

@@ -9,9 +9,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
-from ..._integrations.cuda_redirect import choose
 from ..._integrations.installation import pass_to_children
+from ..._integrations.options import ENVIRONMENT_VARIABLE, OPTIONS, decode, encode
+from ..._integrations.pip.placeholder import STARTUP, kept_options, placeholder_version
+from .install_options import add_options, chosen_options
 
 
 def main(argv: list[str]) -> int:
@@ -21,27 +24,22 @@ def main(argv: list[str]) -> int:
         description="Run a Python program, and the processes that it starts, with `import flash_attn` served by us.",
         allow_abbrev=False,
     )
-    parser.add_argument("--fa3", action="store_true", help="serve FlashAttention-3's flash_attn_interface too")
-    parser.add_argument("--legacy-unpad", action="store_true", help="unpad_input returns four values, as before 2.7")
-    parser.add_argument(
-        "--redirect-cuda", nargs="?", const=True, default=False, metavar="DEVICE",
-        help="where there is no CUDA, use this device in its place (default: the best that there is)",
-    )  # fmt: skip
+    add_options(parser)
     start = next((i for i in range(len(argv)) if not _is_ours(argv, i)), len(argv))
-    options, unknown = parser.parse_known_args([word for word in argv[:start] if word != "--"])
-    try:
-        device = choose(options.redirect_cuda)
-    except ValueError as error:
-        parser.error(str(error))
+    args, unknown = parser.parse_known_args([word for word in argv[:start] if word != "--"])
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        known = ", ".join(option.flag for option in OPTIONS.values())
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}; the options are {known}")
     if start == len(argv):
         parser.error("there is nothing to run; give a script, a command, or -m and a module")
-    command = _command(argv[start:])
-    if flag := _isolating_flag(command):
-        parser.error(f"{flag} stops Python from loading the alias; call flash_attn_compat.install() instead")
+    try:
+        options = chosen_options(args)
+        command = _for_installer(_for_python(_command(argv[start:])))
+    except ValueError as error:
+        parser.error(str(error))
 
-    pass_to_children(fa3=options.fa3, legacy_unpad=options.legacy_unpad, device=device)
+    os.environ[ENVIRONMENT_VARIABLE] = encode(options)
+    pass_to_children()
     if sys.platform == "win32":  # exec there does not wait for the new program
         # The console sends Ctrl-C and Ctrl-Break to the program too, which may need time to save its work.
         for key in signal.SIGINT, signal.SIGBREAK:
@@ -57,7 +55,8 @@ def _is_ours(argv: list[str], i: int) -> bool:
     word = argv[i]
     if i and argv[i - 1] == "--redirect-cuda" and re.fullmatch(r"\w+(:\d+)?", word):
         return not os.path.exists(word) and not _find(word)
-    return word.startswith("--") or word == "-h"
+    is_name = i > 0 and any(option.choices and argv[i - 1] == option.flag for option in OPTIONS.values())
+    return is_name or word.startswith("--") or word == "-h"
 
 
 def _find(name: str) -> str | None:
@@ -73,17 +72,37 @@ def _command(words: list[str]) -> list[str]:
     return [sys.executable, *words]
 
 
-def _isolating_flag(command: list[str]) -> str | None:
-    """-E, -I or -S among Python's own options, which may be clustered, as in -uI."""
-    words = iter(command[1:] if os.path.basename(command[0]).startswith("python") else [])
-    for word in words:
-        if not (option := re.fullmatch(r"-(?!$)([^cmWX]*)([cmWX]?)(.*)", word, re.DOTALL)):
-            break
-        flags, takes_value, value = option.groups()
+def _for_python(command: list[str]) -> list[str]:
+    """Refuses the options that isolate a Python, and goes round the `._pth` file that does the same."""
+    python, *words = command
+    if not os.path.basename(python).startswith("python"):
+        return command
+    own = []
+    while words and (option := re.fullmatch(r"-(?![-]|$)([^cmWX]*)([cmWX]?)(.*)", words[0], re.DOTALL)):
+        flags, letter, value = option.groups()  # they may be clustered, as in -uIm
         if found := re.search("[EIS]", flags):
-            return f"-{found[0]}"
-        if takes_value in ("c", "m"):
+            raise ValueError(f"-{found[0]} stops Python from loading the alias; call flash_attn_compat.install()")
+        if letter in ("c", "m"):
+            own += [f"-{flags}"] * bool(flags)
+            words[:1] = [f"-{letter}", *[value] * bool(value)]
             break
-        if takes_value and not value:
-            next(words, None)
-    return None
+        count = 2 if letter and not value else 1
+        own, words = own + words[:count], words[count:]
+    if words and any(Path(python).parent.glob("*._pth")):
+        return [python, *own, str(STARTUP / "_flash_attn_compat_launch.py"), *words]
+    return command
+
+
+def _for_installer(command: list[str]) -> list[str]:
+    """uv and poetry build flash-attn unless the very version that they want is installed, so this provides it."""
+    words = command[2:] if command[1:2] == ["-m"] else [Path(command[0]).stem, *command[1:]]
+    if words[:1] not in (["uv"], ["poetry"]) or sys.prefix == sys.base_prefix:
+        return command
+    from ..._integrations.pip.releases import wanted_in
+    from ..._integrations.pip.wheel import has_real_package
+    from .provide import provide
+
+    if (wanted := wanted_in(Path())) and wanted[0] != placeholder_version() and not has_real_package():
+        print(provide(None, decode(kept_options() or "")), file=sys.stderr)
+    # Or else uv would remove this package, which the project does not list.
+    return [*command, "--inexact"] if words[:2] == ["uv", "sync"] and "--inexact" not in words else command

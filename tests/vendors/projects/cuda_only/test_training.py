@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from flash_attn_compat._integrations.installation import ENVIRONMENT_VARIABLE
+from flash_attn_compat._integrations.options import ENVIRONMENT_VARIABLE
 from tests.support.ranks import torchrun
 
 HERE = Path(__file__).parent

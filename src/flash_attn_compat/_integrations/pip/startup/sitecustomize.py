@@ -14,7 +14,8 @@ def _run_the_one_we_hide() -> None:
 
 
 if __name__ == "sitecustomize":
-    startup = import_module("_flash_attn_compat_startup")
+    startup = import_module("_flash_attn_compat_start")
     sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
-    startup.call("installation", "install_from_parent")
+    if os.environ.get("FLASH_ATTN_COMPAT_INSTALL"):
+        startup.start()
     _run_the_one_we_hide()
