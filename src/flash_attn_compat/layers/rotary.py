@@ -83,13 +83,13 @@ def apply_rotary_emb_qkv_(
     check_tensor("qkv", qkv)
     if qkv.dim() != 4:
         check_shape("qkv", qkv, batch=None, seqlen=None, three=3, heads=None, head_dim=None)
-        q, k, v = qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2]
+        q, k, v = qkv.unbind(2)
     else:
         heads = qkv.shape[2]
         if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
             raise ValueError(f"num_heads_q is {num_heads_q}; it must leave k and v equal shares of qkv's {heads} heads")
         heads_k = (heads - num_heads_q) // 2
-        q, k, v = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:-heads_k], qkv[:, :, -heads_k:]
+        q, k, v = qkv.split([num_heads_q, heads_k, heads_k], dim=2)
     angles_q = angles_k = angles(q, cos, sin, seqlen_offsets)
     if cos_k is not None or sin_k is not None:
         angles_k = angles(k, cos if cos_k is None else cos_k, sin if sin_k is None else sin_k, seqlen_offsets)
@@ -102,13 +102,13 @@ def apply_rotary_emb_kv_(
     """Rotate the k of kv (batch, seqlen, 2, heads, head_dim) in place."""
     check_tensor("kv", kv)
     check_shape("kv", kv, batch=None, seqlen=None, two=2, heads=None, head_dim=None)
-    k, v = kv[:, :, 0], kv[:, :, 1]
+    k, v = kv.unbind(2)
     return _repack(kv, [(k, apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved))], v)
 
 
 def _repack(packed: Tensor, parts: list[tuple[Tensor, Tensor]], v: Tensor) -> Tensor:
     """Overwrite each part with its rotated form. Where history is kept, one write of the whole is simpler to follow."""
-    if parts[0][1].requires_grad or not runs_eagerly([packed]):
+    if packed.requires_grad or not runs_eagerly([packed]):
         join = torch.stack if packed.dim() == 5 else torch.cat
         return overwrite(packed, join([*(values for _, values in parts), v], dim=2))
     for part, values in parts:

@@ -16,7 +16,7 @@ CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**26
 
 
 def repays_blocks(x: Tensor, *others: Tensor | None) -> bool:
-    return runs_eagerly(t for t in (x, *others) if t is not None) and x.numel() > CPU_BLOCK // 2
+    return runs_eagerly(t for t in (x, *others) if t is not None) and x.numel() > CPU_BLOCK
 
 
 def rows_per_block(x: Tensor, width: int) -> int:

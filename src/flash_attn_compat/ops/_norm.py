@@ -65,7 +65,7 @@ def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     if x.is_cuda:
         return torch.native_dropout(x, p, True)
     mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    return x.where(mask, 0) * (1 / (1 - p)), mask
+    return (x * mask).mul_(1 / (1 - p)), mask
 
 
 def normalize(

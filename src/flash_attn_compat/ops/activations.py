@@ -42,7 +42,8 @@ def bias_gelu_back(g: Tensor, y: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def relu_bwd(g: Tensor, x: Tensor) -> Tensor:
-    return g.where(x >= 0, 0).to(x.dtype)
+    below_zero = -torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps  # upstream passes the gradient at 0
+    return torch.ops.aten.threshold_backward(g.to(x.dtype), x, below_zero)
 
 
 def sqrelu_fwd(x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Merging attention over disjoint sets of keys."""
 
 import torch
-from einops import reduce
 from torch import Tensor
+
+from ..dispatch.tensors import runs_eagerly
 
 
 def combine(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,5 +18,8 @@ def combine(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     logits = lses.to(exact).masked_fill(empty, -torch.inf).masked_fill(nothing, 0)
     lse = logits.logsumexp(0)
     # Weights taken from a large LSE would carry its rounding, and would not add up to 1.
-    weighted = outs.masked_fill(empty[..., None], 0) * logits.softmax(0)[..., None]
-    return reduce(weighted, "part ... -> ...", "sum").contiguous(), lse.masked_fill(nothing, -torch.inf)
+    weights = logits.softmax(0)[..., None]
+    # Masking is the slowest step, and most calls have no empty part.
+    if not (lses.is_cpu and runs_eagerly([lses])) or empty.any():
+        outs = outs.masked_fill(empty[..., None], 0)
+    return (outs * weights).sum(0).contiguous(), lse.masked_fill(nothing, -torch.inf)

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ..dispatch.tensors import runs_eagerly
 from .indexing import Index, take
 
 
@@ -54,13 +55,26 @@ def read_tokens(stored: Tensor, scale: Tensor | None, index: Index, dtype: torch
 
 
 def decode(stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    if stored.dtype == torch.int32:
+    if stored.dtype in (torch.int32, torch.float8_e4m3fn) and stored.is_cpu and runs_eagerly([stored]):
+        stored = _unpack_on_cpu(stored)
+    elif stored.dtype == torch.int32:
         units, masks = _nibble_places(stored.device)
         nibbles = (stored[..., None] & masks).float().div_(units)
         signed = nibbles.add_(8).remainder_(16).sub_(8)
         stored = rearrange(signed, "... word nibble -> ... (word nibble)")
     exact = torch.promote_types(dtype, torch.float32)
     return (stored.to(exact) * scale.to(exact)).to(dtype)
+
+
+def _unpack_on_cpu(stored: Tensor) -> Tensor:
+    """PyTorch converts fp8 one element at a time there, and is as slow along an axis of eight nibbles."""
+    codes = stored.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    if stored.dtype == torch.int32:  # each nibble goes to the top of a byte of its own, whose shift extends the sign
+        pairs = codes.short()
+        pairs = (pairs & 15) << 4 | (pairs >> 4) << 12
+        return (pairs.view(torch.int8) >> 4).view(unpacked_shape(stored))
+    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(stored.dtype).float()
+    return table.index_select(0, codes.int()).view(stored.shape)
 
 
 def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
