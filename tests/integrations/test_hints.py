@@ -53,6 +53,10 @@ def raises(error):
         ([], raises(FileNotFoundError("/data/gpu/cuda.json")), None),
         ([], lambda: torch.ones(2) @ torch.ones(3), None),
         (["redirect_cuda"], asserts_cuda, None),
+        (["redirect_cuda"], lambda: __import__("amp_C"), "amp_C is compiled for CUDA"),
+        (["redirect_cuda"], lambda: __import__("yaml_extras"), None),
+        (["redirect_cuda"], lambda CUDA_HOME=None: CUDA_HOME + "/bin", "compiles CUDA code"),
+        (["redirect_cuda"], raises(OSError("nvcc cannot be redirected")), None),
         (["redirect_cuda"], lambda: __import__("selective_scan_cuda"), "selective_scan_cuda is compiled for CUDA"),
         (["redirect_cuda"], raises(ImportError("libcudart.so.12: cannot open")), "libcudart.so.12 is compiled"),
         (

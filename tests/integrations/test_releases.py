@@ -75,6 +75,9 @@ def test_2_5_has_its_order_of_arguments_and_its_lse(interface):
 def test_2_6_has_its_results(interface):
     q = torch.randn(5, 2, 8)
     results = interface("2.6.3")._flash_attn_varlen_forward(q, q, q, CU, CU, 3, 3, 0.0, 0.5, causal=False)
-    assert len(results) == 8
+    direct = import_module("flash_attn_2_cuda").fwd(
+        *[q[None]] * 3, None, None, 0.0, 0.5, False, -1, -1, 0.0, False, None
+    )
+    assert len(results) == len(direct) == 8
     assert_close(results[4], today.flash_attn_varlen_func(q, q, q, CU, CU, 3, 3, softmax_scale=0.5))
     assert len(import_module("flash_attn.bert_padding").unpad_input(q, torch.ones(5, 2))) == 4

@@ -33,11 +33,17 @@ _SYMPTOMS = {
 }
 _BEFORE_2_7 = r"ValueError: not enough values to unpack \(expected 8, got 4.*(_flash_attn_\w*forward|fwd)"
 # With CUDA redirected already: the symptom, and the way round.
+_COMPILED = (
+    r"lib(?:cu[bdfs]|nv|nccl)[\w.]*|[\w.]*_cuda[\w.]*|(?<=')[\w.]+(?:[._]C|_kernels|_ext)(?=')"
+    r"|(?<=')(?:apex|cupy|pycuda|transformer_engine|deep_ep|grouped_gemm|megablocks)\b"
+)
+_PLAIN_PATH = (
+    "cannot be redirected. Turn on the program's plain PyTorch path, which is usually an option that turns fused or "
+    "custom kernels off."
+)
 _LIMITS = {
-    r"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?(lib(?:cu[bdfs]|nv|nccl)[\w.]*|[\w.]*_cuda[\w.]*)": (
-        "{} is compiled for CUDA and cannot be redirected. Turn on the program's plain PyTorch path, which is usually "
-        "an option that turns fused or custom kernels off."
-    ),
+    rf"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?({_COMPILED})": f"{{}} is compiled for CUDA and {_PLAIN_PATH}",
+    r"(nvcc|CUDA_HOME)": f"this program compiles CUDA code, which {_PLAIN_PATH}",
     r"Could not run '([\w:.]+)' with arguments from the '(?!CUDA)": "PyTorch has {} for CUDA, but not for this device.",
     r"No module named '(triton)'": "this program's kernels can run in Triton's interpreter, once {} is installed.",
     r"(not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|attribute '_cuda_)": (
@@ -65,23 +71,22 @@ def hint_on_crash() -> None:
 
 def hints(error: BaseException, options: Collection[str], question: str | None = None) -> Iterator[str]:
     """`options` are those that are on."""
-    text = "\n" + "".join(traceback.format_exception(error))
-    with_names = f"{text}\n# {_names_in_last_frame(error)}"
-    causes = {name: cause for name, (symptom, cause) in _SYMPTOMS.items() if re.search(symptom, with_names, re.DOTALL)}
+    text = "".join(["\n", *traceback.format_exception(error), f"\n# {_names_in_last_frame(error)}"])
+    causes = {name: cause for name, (symptom, cause) in _SYMPTOMS.items() if re.search(symptom, text, re.DOTALL)}
     if question and not causes:
         causes["redirect_cuda"] = f"{question} asked for CUDA and found none, which may be why this failed"
     for name, cause in causes.items():
         if name not in options and not (name == "redirect_cuda" and _has_cuda()):
             flag = OPTIONS[name].flag
             yield f"{cause}. Start it with `python -m flash_attn_compat run {flag}`, or give `provide` that option."
-    if re.search(_BEFORE_2_7, with_names, re.DOTALL):
+    if re.search(_BEFORE_2_7, text, re.DOTALL):
         yield (
             "this code expects the private functions of flash-attn 2.6. To get them, run "
             "`python -m flash_attn_compat provide --version 2.6.3` once."
         )
-    for symptom, advice in _LIMITS.items():
-        if "redirect_cuda" in options and (found := re.search(symptom, text)):
-            yield advice.format(found[1])
+    if "redirect_cuda" in options and "cannot be redirected" not in text:  # such an error explains itself
+        limits = ((re.search(symptom, text), advice) for symptom, advice in _LIMITS.items())
+        yield from [advice.format(found[1]) for found, advice in limits if found][:1]
     imported_fa3 = sys.modules.keys() & {"flash_attn_interface", "flash_attn_3.flash_attn_interface"}
     if "fa3" in options and imported_fa3 and not isinstance(error, OSError | ImportError):
         yield _BECAUSE_OF_FA3

@@ -51,7 +51,7 @@ def earlier_forms(function: T) -> T:
         given["window_size_left"], given["window_size_right"] = given.pop("window_size", (-1, -1))
         if is_backward:
             return _backward(function, given)
-        return _eight_results(function(**given), given, padded=minor < PACKED_LSE)
+        return eight_results(function(**given), given, padded=minor < PACKED_LSE)
 
     return disguised(translate, function)
 
@@ -73,7 +73,7 @@ def added_later(*newest_first: dict[str, Any]) -> Callable[[T], T]:
             if "dout" in given:
                 _pack_lse(given)
             results = function(*(given[name] for name in names))
-            return results if "dout" in given else list(_eight_results(results, given, padded="softcap" in absent))
+            return results if "dout" in given else list(eight_results(results, given, padded="softcap" in absent))
 
         return disguised(translate, function)
 
@@ -98,7 +98,7 @@ def _release(rest: tuple[Any, ...], kwargs: dict[str, Any], needs_window: bool) 
     return 0 if len(rest) <= 1 and (needs_window or any(isinstance(x, bool) for x in rest)) else None
 
 
-def _eight_results(results: Any, given: dict[str, Any], *, padded: bool) -> tuple[Tensor, ...]:
+def eight_results(results: Any, given: dict[str, Any], *, padded: bool = False) -> tuple[Tensor, ...]:
     out, lse, *others = results
     if padded and "cu_seqlens_q" in given:
         lse = padded_lse(lse, given["cu_seqlens_q"], integer("max_seqlen_q", given["max_seqlen_q"]))

@@ -31,12 +31,16 @@ def test_flux_and_its_gradients(backend):
         assert_close(run(), native, atol=1e-5, rtol=1e-4)
 
 
-def test_flash_varlen_honours_a_key_mask():
+@pytest.mark.parametrize("backend", ["flash_varlen", "_flash_varlen_3"])
+def test_flash_varlen_honours_a_key_mask_and_refuses_any_other(backend):
     q, k, v = torch.randn(2, 5, 3, 16), *torch.randn(2, 2, 9, 3, 16)
-    mask = (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 0, 1, 0, 1, 0, 0, 0]]).bool()[:, None, None]
     native = dispatch_attention_fn(q, k, v, mask)
-    with attention_backend("flash_varlen"):
+    with attention_backend(backend):
         assert_close(dispatch_attention_fn(q, k, v, mask), native)
+        assert_close(dispatch_attention_fn(q, k, v, mask.expand(2, 3, 5, 9)), native)
+        with pytest.raises(ValueError, match="the same for every query"):
+            dispatch_attention_fn(q, k, v, torch.ones(1, 1, 5, 9).tril().bool())
 
 
 def test_xformers_imports_and_chooses_as_it_would_without_the_alias():

@@ -5,6 +5,7 @@ import sys
 from ..after_import import after_import
 from ..hub_kernels import serve_hub_kernels
 from ..transformers.availability import serve_transformers
+from .diffusers import correct_diffusers_masks
 from .fallbacks import FallbackFinder
 from .finder import Finder
 from .ring import correct_ring_attention
@@ -31,4 +32,5 @@ def _start() -> Finder:
     serve_transformers(2, 4)
     spare_libraries(finder)
     correct_ring_attention()
+    correct_diffusers_masks()
     return finder

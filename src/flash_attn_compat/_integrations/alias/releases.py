@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import flash_attn_interface as ours
 from ..._core.mirror.earlier_releases import disguised
-from ...flash_attn_interface._earlier_passes import PACKED_LSE, padded_lse
+from ...flash_attn_interface._earlier_passes import PACKED_LSE, eight_results, padded_lse
 
 Release = tuple[int, ...]
 Function = Callable[..., Any]
@@ -48,8 +48,8 @@ def changed_in(release: Release, module: str, names: dict[str, Any]) -> dict[str
         return {"unpad_input": names["unpad_input_legacy"]}
     if module == "flash_attn.flash_attn_interface":
         return _interface(release, names)
-    if module == "flash_attn_2_cuda" and release < _LAST_ALIGNED:
-        return {name: _square_only(names[name], release) for name in ("fwd", "bwd", "varlen_fwd", "varlen_bwd")}
+    if module == "flash_attn_2_cuda":
+        return _extension(release, names)
     if module == "flash_attn.modules.mha" and release < _LAST_ALIGNED:
         layers = {name: names[name] for name in ("CrossAttention", "FlashCrossAttention")}
         return {
@@ -67,11 +67,28 @@ def _interface(release: Release, names: dict[str, Any]) -> dict[str, Any]:
         changed |= {name: _square_only(changed[name], release) for name in _PASSES}
         for name, function in _CLASSES.items():
             changed[name] = type(name, (names[name],), {"apply": staticmethod(changed[function])})
+    if names["flash_attn_gpu"] is ours.flash_attn_gpu:
         extension = changed["flash_attn_cuda"] = changed["flash_attn_gpu"] = ModuleType("flash_attn_2_cuda")
-        vars(extension).update(changed_in(release, extension.__name__, vars(ours.flash_attn_gpu)))
+        vars(extension).update(_extension(release, vars(ours.flash_attn_gpu)))
     if release < (2,):
         changed["flash_attn_func"] = _flash_attn_func_1(changed["flash_attn_func"])
     return changed
+
+
+def _extension(release: Release, names: dict[str, Any]) -> dict[str, Any]:
+    changed = {name: _eight_results(names[name]) for name in ("fwd", "varlen_fwd")}
+    changed |= {name: names[name] for name in ("bwd", "varlen_bwd", "fwd_kvcache")}
+    return {name: _square_only(one, release) for name, one in changed.items()} if release < _LAST_ALIGNED else changed
+
+
+def _eight_results(function: Function) -> Function:
+    """2.6's extension took today's arguments, so a call does not show that it expects more results."""
+
+    def call(*args: Any) -> Any:
+        results = function(*args)
+        return results if len(results) == 8 else list(eight_results(results, dict(zip("qkv", args, strict=False))))
+
+    return disguised(call, function)
 
 
 def _order(function: Function, release: Release) -> list[str]:
