@@ -73,6 +73,13 @@ def test_run_leaves_the_programs_own_flags_alone(sandbox, monkeypatch, argv):
     assert started == [*([shutil.which("sh")] if first == "sh" else [sys.executable, first]), *rest]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such scripts")
+def test_run_takes_a_program_by_its_path(tmp_path):
+    os.chmod(script := write(tmp_path, "train", "#!/bin/sh\nexit 7"), 0o755)
+    for words in [script], [shutil.which("sh"), script]:
+        assert python("-m", "flash_attn_compat", "run", *words).returncode == 7
+
+
 @pytest.mark.parametrize("option", ["--fa3", "--redirect-cuda", "--redirect-cuda=cpu"])
 def test_run_does_not_import_torch(option):
     result = python("-X", "importtime", "-m", "flash_attn_compat", "run", option, "-c", "pass")

@@ -42,7 +42,7 @@ _PLAIN_PATH = (
     "custom kernels off."
 )
 _LIMITS = {
-    rf"(?:ImportError|ModuleNotFoundError|OSError): [^\n]*?({_COMPILED})": f"{{}} is compiled for CUDA and {_PLAIN_PATH}",
+    rf"(?:Import|ModuleNotFound|OS)Error: [^\n]*?({_COMPILED})": f"{{}} is compiled for CUDA and {_PLAIN_PATH}",
     r"(nvcc|CUDA_HOME)": f"this program compiles CUDA code, which {_PLAIN_PATH}",
     r"Could not run '([\w:.]+)' with arguments from the '(?!CUDA)": "PyTorch has {} for CUDA, but not for this device.",
     r"No module named '(triton)'": "this program's kernels can run in Triton's interpreter, once {} is installed.",

@@ -66,10 +66,19 @@ def _find(name: str) -> str | None:
 
 
 def _command(words: list[str]) -> list[str]:
-    is_script = os.path.exists(words[0]) and not words[0].lower().endswith((".exe", ".bat", ".cmd"))
-    if not is_script and (program := _find(words[0])):
+    if not _is_script(Path(words[0])) and (program := _find(words[0])):
         return [program, *words[1:]]
     return [sys.executable, *words]
+
+
+def _is_script(path: Path) -> bool:
+    """Whether it is for Python to run, and not a program or a script of the shell's."""
+    if not os.path.isfile(path) or path.suffix in (".py", ".pyc", ".pyz", ".zip"):
+        return os.path.exists(path)
+    with path.open("rb") as file:
+        first = file.readline(200)
+    is_program = b"\0" in first or (first.startswith(b"#!") and b"python" not in first)
+    return not is_program and path.suffix.lower() not in (".exe", ".bat", ".cmd")
 
 
 def _for_python(command: list[str]) -> list[str]:
