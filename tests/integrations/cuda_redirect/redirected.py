@@ -5,6 +5,8 @@ import inspect
 import io
 import pickle
 import re
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,7 +45,7 @@ def test_every_way_to_place_a_tensor(device):
     ]  # fmt: skip
     for y in placed:
         assert (y.is_cuda, y.device, y.get_device(), y.tolist()) == (True, torch.device("cuda:0"), 0, [1, 1])
-        assert y.is_cpu
+        assert not y.is_cpu and as_seen_by("torch", "y.is_cpu", y=y)
 
 
 def test_every_factory_of_this_release_is_covered():
@@ -89,31 +91,12 @@ def test_the_programs_own_operators_and_subclasses():
 
     x = torch.ones(1).cuda()
     assert fill(x, x.device).item() == 2
-    assert torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, device=x.device).is_cpu
+    assert torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, device=x.device).is_cuda
 
 
 def test_threads():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: torch.ones(1, device="cuda").is_cuda and torch.cuda.is_available()).result()
-
-
-def test_moves_between_host_and_device_copy():
-    weight = torch.zeros(2, device="cuda")
-    snapshots = [weight.cpu(), weight.to("cpu")]
-    assert weight.cuda() is weight and weight.to(weight.device) is weight
-    weight += 1
-    for snapshot in snapshots:
-        assert (snapshot.tolist(), snapshot.is_cuda, snapshot.device.type) == ([0, 0], False, "cpu")
-        assert snapshot.cpu() is snapshot and snapshot.to(weight).is_cuda and snapshot.type_as(weight).is_cuda
-
-    staging = torch.zeros(4, pin_memory=True)
-    batch = staging[:2].cuda(non_blocking=True)
-    staging += 1
-    assert staging.is_pinned() and batch.tolist() == [0, 0]
-    module = nn.Module()
-    module.register_buffer("table", torch.zeros(2, device="cpu"))
-    assert not module.table.is_cuda and module.to("cuda").table.is_cuda
-    assert nn.Linear(2, 2).cuda()(weight).cpu().grad_fn is not None
 
 
 def test_default_device_and_legacy_types():
@@ -128,7 +111,7 @@ def test_default_device_and_legacy_types():
     try:
         assert torch.ones(1).type() == "torch.cuda.HalfTensor"
     finally:
-        torch.set_default_dtype(torch.float32)
+        torch.set_default_tensor_type(torch.FloatTensor)
     x = torch.cuda.LongTensor([1, 2])
     assert x.type(torch.cuda.FloatTensor).dtype == x.type("torch.cuda.FloatTensor").dtype == torch.float32
 
@@ -239,7 +222,9 @@ def test_the_gpu_and_its_memory(monkeypatch):
     assert torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] > before + block.nbytes // 2
     assert torch.cuda.device_memory_used() > before + block.nbytes // 2
     del block
-    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.ones(2**27, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated() + 2**26 * (sys.platform == "linux") - 1
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     assert (torch.cuda.device_count(), torch.cuda.mem_get_info(1)[1]) == (2, total // 2)
@@ -309,6 +294,7 @@ def test_autocast_takes_the_mixed_dtypes_that_it_takes_on_cuda(compute, dtype):
     "compute",
     [
         lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.multi_margin_loss(x[0, 0], torch.arange(4, device="cuda")),
         lambda x: F.interpolate(x, (3, 3), mode="bicubic", antialias=True),
         lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True),
     ],
@@ -324,10 +310,53 @@ def test_operators_that_the_cpu_has_only_in_fp32(compute):
 def test_operators_that_only_cuda_has():
     counts = torch.histc(torch.tensor([1, 2, 1], device="cuda"), bins=4, min=0, max=3)
     torch.testing.assert_close(counts, torch.tensor([0, 2, 1, 0]))
-    if hasattr(torch.ops.aten.mm, "dtype"):
-        x = torch.full((1, 1), 300.0, device="cuda").half()
-        assert torch.mm(x, x, out_dtype=torch.float32).item() == 90000
-        assert torch.addmm(x, x, x, out_dtype=torch.float32, beta=2).item() == 90600
+    assert torch.histc(counts, 3, 0, 3, out=counts.new_empty(0)).tolist() == [2, 1, 1]
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten.mm, "dtype"), reason="this release has no out_dtype")
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm"])
+def test_every_form_of_a_product_with_out_dtype(name):
+    x = torch.full((1,) * (3 if "b" in name else 2), 300.0, device="cuda").half()
+    total = torch.full_like(x, 7, dtype=torch.float32)
+    operands, expected = ((total, x, x), 90007) if "add" in name else ((x, x), 90000)
+    assert getattr(torch, name)(*operands, out_dtype=torch.float32).item() == expected
+    assert getattr(torch, name)(*operands, out_dtype=torch.float32, out=total) is total and total.item() == expected
+    with pytest.raises(RuntimeError, match="out_dtype"):
+        getattr(torch, name)(*operands, out_dtype=torch.bfloat16)
+
+
+def test_a_product_with_int4_weights():
+    levels, x = torch.randint(16, (8, 64), device="cuda"), torch.randn(3, 64, device="cuda")
+    scales, zeros = torch.rand(2, 2, 8, device="cuda")
+    packed = torch.ops.aten._convert_weight_to_int4pack((levels[:, ::2] << 4 | levels[:, 1::2]).byte(), 2)
+    got = torch.ops.aten._weight_int4pack_mm(x, packed, 32, torch.stack([scales, zeros], -1))
+    weight = (levels.T - 8) * scales.repeat_interleave(32, 0) + zeros.repeat_interleave(32, 0)
+    torch.testing.assert_close(got, x @ weight)
+
+
+def test_cudnns_operators():
+    x, weight, bias = (torch.randn(size, device="cuda") for size in ((1, 2, 5, 5), (2, 1, 3, 3), 2))
+    aten, stride, padding, one, tuning = torch.ops.aten, [2, 2], [1, 0], [1, 1], [False] * 3
+    y = F.conv2d(x, weight, None, stride, padding, groups=2)
+    biased, theta = y + bias[:, None, None], torch.randn(1, 2, 3, device="cuda")
+    normalised = F.batch_norm(x, None, None, bias, bias, True, eps=1)
+    grid = F.affine_grid(theta, x.shape, align_corners=True)
+    for got, expected in [
+        (aten.cudnn_convolution(x, weight, padding, stride, one, 2, *tuning, out=x.new_empty(0)), y),
+        (aten._conv_depthwise2d(x, weight, [3, 3], bias, stride, padding, one), biased),
+        (aten.cudnn_convolution_relu(x, weight, bias, stride, padding, one, 2), biased.relu()),
+        (aten.cudnn_convolution_add_relu(x, weight, y, 2, bias, stride, padding, one, 2), (biased + 2 * y).relu()),
+        (
+            aten.cudnn_convolution_transpose(x, weight, padding, one, stride, one, 2, *tuning),
+            F.conv_transpose2d(x, weight, None, stride, padding, one, 2),
+        ),
+        (aten.cudnn_affine_grid_generator(theta, *x.shape), grid),
+        (aten.cudnn_grid_sampler(x, grid), F.grid_sample(x, grid, align_corners=True)),
+        (aten.cudnn_batch_norm(x, bias, bias, None, None, True, 0, 1)[0], normalised),
+    ]:  # fmt: skip
+        torch.testing.assert_close(got, expected)
+    with pytest.raises(NotImplementedError, match=r"aten::_cslt_compress .* cannot be redirected"):
+        aten._cslt_compress(x)
 
 
 def test_a_programs_own_operators_for_cuda():
@@ -366,7 +395,11 @@ def test_a_graph_decodes_as_the_eager_program_does(mode):
         return out.transpose(0, 2).reshape(-1).mul_(2)
 
     with mode():
-        x, cache, lengths = torch.zeros(2, 16).cuda(), torch.randn(2, 2, 8, 2, 8).cuda(), torch.tensor([0, 3]).int()
+        x, cache, lengths = (
+            torch.zeros(2, 16).cuda(),
+            torch.randn(2, 2, 8, 2, 8).cuda(),
+            torch.tensor([0, 3]).int().cuda(),
+        )
         eager_state, graph = (cache.clone(), lengths.clone()), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=torch.cuda.graph_pool_handle()):
             assert torch.cuda.is_current_stream_capturing()
@@ -439,29 +472,35 @@ def test_a_choice_of_cudas_attention_kernels():
             torch.testing.assert_close(F.scaled_dot_product_attention(q, q, q), expected)
 
 
-def test_deepspeed_is_given_pytorchs_adam(tmp_path, monkeypatch):
-    folder = tmp_path / "deepspeed" / "runtime"
-    folder.mkdir(parents=True)
-    for package in folder, folder.parent:
-        (package / "__init__.py").touch()
-    (folder / "config.py").write_text("def get_optimizer_params(c): return c.get('optimizer', {}).get('params')")
-    monkeypatch.syspath_prepend(tmp_path)
-    from deepspeed.runtime.config import get_optimizer_params
-
-    assert get_optimizer_params({"optimizer": {"type": "AdamW", "params": {"lr": 1}}}) == {"lr": 1, "torch_adam": True}
-    assert get_optimizer_params({"optimizer": {"type": "SGD", "params": {"lr": 1}}}) == {"lr": 1}
-    assert get_optimizer_params({}) is None
-
-
 def test_what_cannot_be_redirected_says_so():
     from torch.utils import cpp_extension
 
-    for build in (
+    builds = [
         lambda: cpp_extension.load("wkv", ["op.cpp", "kernel.cu"]),
         lambda: cpp_extension.load_inline(name="wkv", cpp_sources="", cuda_sources="__global__ void f() {}"),
-    ):
-        with pytest.raises(NotImplementedError, match=r"extension 'wkv'.*plain PyTorch"):
+        lambda: torch.cuda.jiterator._create_jit_fn("template <typename T> T f(T x) { return x; }")(torch.ones(1)),
+        lambda: subprocess.check_output(["/no/cuda/bin/nvcc", "-V"]),
+    ]
+    if hasattr(torch.cuda, "_compile_kernel"):
+        builds.append(lambda: torch.cuda._compile_kernel("__global__ void f() {}", "f"))
+    for build in builds:
+        with pytest.raises((NotImplementedError, FileNotFoundError), match=r"cannot be redirected.*plain PyTorch"):
             build()
+
+
+def test_no_function_of_torch_cuda_reaches_the_runtime():
+    public = [name for name in torch.cuda.__all__ if not name.endswith(("Storage", "Tensor", "Context"))]
+    for function in filter(callable, [getattr(torch.cuda, name) for name in public]):
+        try:
+            function()
+        except Exception as error:
+            assert not re.search("driver|not compiled with|CUDA error", str(error)), function
+    torch.cuda._lazy_init()
+    assert torch.ops.aten.arange(2, device="cuda").tolist() == [0, 1]
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()), torch.cuda.stream(torch.cuda.ExternalStream(0)):
+        assert torch.ones(1, device="cuda").is_cuda
+    with pytest.raises(NotImplementedError, match="needs the CUDA runtime"):
+        torch.cuda.default_stream.__wrapped__()
 
 
 def cuda_only(q):
@@ -510,9 +549,10 @@ def test_flex_attention_has_gradients(compiled):
     torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), (q, k, v))) for y in (got, expected)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 def test_torchscript():
     @torch.jit.script
     def shifted(x: torch.Tensor, device: torch.device):
-        return x.to(x.device) + torch.arange(2, device=x.device)
+        return x.to(x.device) + torch.arange(2, device=x.device) + torch.zeros(2, device="cuda")
 
     assert shifted(torch.ones(2).cuda(), torch.device("cuda")).tolist() == [1, 2]

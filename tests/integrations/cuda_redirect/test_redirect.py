@@ -17,9 +17,32 @@ RUN = "-m", "flash_attn_compat", "run"
 
 
 def test_what_a_program_sees():
-    tests = Path(__file__).with_name("redirected.py")
-    result = python(*RUN, "--redirect-cuda=cpu", "-m", "pytest", "-q", "--show-capture=no", tests)
+    tests = [Path(__file__).with_name(name) for name in ("redirected.py", "sides.py")]
+    result = python(*RUN, "--redirect-cuda=cpu", "-m", "pytest", "-q", "--show-capture=no", *tests)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="a process for each name would take too long")
+def test_a_private_name_of_pytorchs_may_disappear(tmp_path):
+    program = """
+        import os, pkgutil, sys, torch, flash_attn_compat
+
+        for names in sys.argv[1:]:
+            if not os.fork():
+                for owner, _, name in (name.rpartition(".") for name in names.split()):
+                    delattr(pkgutil.resolve_name(f"torch{owner}"), name)
+                flash_attn_compat.install(redirect_cuda="cpu")
+                os._exit(not (torch.nn.Linear(1, 1).cuda()(torch.ones(1, device="cuda")).is_cuda))
+            assert os.wait()[1] == 0, names
+    """
+    names = (
+        "._disable_dynamo ._TorchCompileInductorWrapper .jit._builtins._find_builtin .utils._device.DeviceContext"
+        " .utils._python_dispatch.TorchDispatchMode ._C._nn._parse_to .nn.parameter.UninitializedTensorMixin",
+        "._C._current_autograd_node .utils._device._device_constructors ._C._len_torch_function_stack",
+        "._C._dispatch_keys ._C._dispatch_get_all_op_names ._C._dispatch_has_kernel_for_dispatch_key",
+    )
+    result = python(write(tmp_path, "main.py", program), *names)
+    assert result.returncode == 0 and "is not redirected with this release" in result.stderr, result.stderr
 
 
 def test_install_reaches_children_and_speaks_once(tmp_path):

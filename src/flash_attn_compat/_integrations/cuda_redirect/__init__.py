@@ -12,9 +12,13 @@ from importlib import import_module
 from types import ModuleType
 
 from ..after_import import after_import
+from .callers import attempt
 
 _PREFERENCE = ("npu", "xpu", "mps", "cpu")
-_PARTS = ("placement", "runtime", "precision", "operators", "kernels", "distributed", "batch_norm", "private")
+_PARTS = """
+    host placement legacy_types loading generators runtime graphs precision operators kernels extensions distributed
+    parallel internals compiled
+"""
 
 _target: str | None = None
 
@@ -52,11 +56,11 @@ def redirect(device: str, *, hopper: bool) -> None:
     after_import("torch", describe)
     if _target is None:
         _target = device
-        after_import("torch", lambda torch: _patch(*_PARTS))
+        after_import("torch", lambda torch: _patch(*_PARTS.split()))
         if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
             after_import("triton", lambda triton: _patch("triton_interpreter"))
 
 
 def _patch(*parts: str) -> None:
     for part in parts:
-        import_module(f".{part}", __name__).patch()
+        attempt(lambda name: import_module(f".{name}", __name__).patch(), part)

@@ -2,10 +2,13 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from dis import opname
 from types import ModuleType
 from typing import Any
+
+from ..after_import import after_import
 
 Function = Callable[..., Any]
 
@@ -15,8 +18,24 @@ _TOLD_THE_TRUTH = (
     "safetensors.", "tilelang.", "torch_npu.", "torchao.", "torchaudio.", "torchvision.", "triton.", "xformers.",
     "deepspeed.ops.op_builder.", "transformers.generation.continuous_batching.", "transformers.integrations.moe.",
 )  # fmt: skip
-_PROGRAMS_TOO = ("torch.distributed.run", "triton.testing")  # one counts the GPUs, the other times with CUDA events
+# These print the device, count the GPUs, insist on one, save its generator and autocast, or time with CUDA events.
+_PROGRAMS_TOO = (
+    "torch._tensor_str",
+    "torch.distributed.run",
+    "torch.nn.modules.batchnorm",
+    "torch.random",
+    "torch.utils.checkpoint",
+    "triton.testing",
+)
+# To these the CPU is the device that they compute on, and never a host.
+_WITHOUT_A_HOST = (
+    "flash_attn_compat.", "torch._decomp.", "torch._dynamo.", "torch._functorch.", "torch._higher_order_ops.",
+    "torch._inductor.", "torch._prims", "torch._refs.", "torch._subclasses.", "torch.amp.", "torch.distributed.",
+    "torch.fx.", "triton.",
+)  # fmt: skip
 _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+REPLACED: dict[Function, Function] = {}  # the original of each replacement
+PRETENDED: dict[Function, Function] = {}  # for those that `for_program` made, what the program gets
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -27,9 +46,34 @@ def always(value: Any) -> Function:
     return lambda *args, **kwargs: value
 
 
+def attempt(step: Function, *args: Any) -> None:
+    """A name that another release of a library lacks costs one step of the redirection, and never the import."""
+    try:
+        step(*args)
+    except (AttributeError, ImportError, TypeError) as error:
+        message = f"flash_attn_compat: a part of CUDA is not redirected with this release of PyTorch or Triton: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def on_import(name: str, step: Function) -> None:
+    after_import(name, functools.partial(attempt, step))
+
+
 def is_program(module_globals: dict[str, Any]) -> bool:
-    name = module_globals.get("__name__")
+    return _is_program(module_globals.get("__name__"))
+
+
+@functools.cache
+def _is_program(name: str | None) -> bool:
     return name in _PROGRAMS_TOO or not f"{name}.".startswith(_TOLD_THE_TRUTH)
+
+
+def has_a_host() -> bool:
+    """Whether the CPU is the host to the nearest caller outside the redirection."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", __package__).startswith(__package__):
+        frame = frame.f_back
+    return not f"{frame.f_globals.get('__name__')}.".startswith(_WITHOUT_A_HOST)
 
 
 def program_asks(depth: int = 1) -> bool:
@@ -41,10 +85,7 @@ def program_asks(depth: int = 1) -> bool:
 
 
 def program_reads() -> bool:
-    """The same for a property, which may also be read for someone else while the program is making a call.
-
-    torch.compile's guards do that, and so does a `__torch_function__` that passes on what it is given.
-    """
+    """The same for a module's attribute, which torch.compile's guards also read while the program is making a call."""
     if not program_asks(depth=2):
         return False
     frame = sys._getframe(2)
@@ -58,6 +99,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> None
         if isinstance(owner, ModuleType):  # pickle finds a function by these
             new.__module__, new.__qualname__ = owner.__name__, name
         setattr(owner, name, new)
+        REPLACED[new] = real
 
 
 def for_all(owner: Any, name: str, pretended: Function) -> None:
@@ -68,6 +110,8 @@ def for_all(owner: Any, name: str, pretended: Function) -> None:
 def for_program(owner: Any, name: str, pretended: Function) -> None:
     """Replace a function for the program's calls alone."""
     wrap(owner, name, lambda real: lambda *args, **kwargs: (pretended if program_asks() else real)(*args, **kwargs))
+    if hasattr(owner, name):
+        PRETENDED[getattr(owner, name)] = pretended
 
 
 def show(module: ModuleType, values: dict[str, Any]) -> None:

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..after_import import after_import
-from .callers import Function, for_program, nothing, program_asks, wrap
+from .callers import Function, for_program, program_asks, wrap
 from .gpu import GPU, converting
 from .private import finished_work, is_coalescing
 
@@ -32,20 +31,18 @@ def patch() -> None:
     if not dist.is_available():
         return
     backend, group_backend = (converting(_backend, "backend", position) for position in (0, 2))
-    bound = converting(_bound_device, "device_id")
+    bound = converting(GPU.bound, "device_id")
     options = converting(lambda given: None if isinstance(given, ProcessGroupNCCL.Options) else given, "pg_options")
     for owner in dist, dist.distributed_c10d:
         wrap(owner, "init_process_group", lambda real: _noting_backend(backend(bound(options(real))), 0))
         wrap(owner, "new_group", lambda real: _noting_backend(group_backend(bound(options(real))), 2))
         wrap(owner, "get_backend", _as_asked)
-        wrap(owner, "barrier", converting(_indices, "device_ids", 2))
+        wrap(owner, "barrier", converting(GPU.indices, "device_ids", 2))
         for_program(owner, "is_nccl_available", lambda: True)
     if not hasattr(dist, "ProcessGroupNCCL"):
         vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
     for name in "broadcast_object_list", "send_object_list", "recv_object_list":
         wrap(dist, name, converting(GPU.place, "device", 3))
-    for wrapper in converting(_indices, "device_ids", 2), converting(_bound_device, "output_device", 3):
-        wrap(torch.nn.parallel.DistributedDataParallel, "__init__", wrapper)
     if GPU.real.type not in _BACKENDS:
         wrap(dist, "all_reduce", _averaging)
         wrap(dist, "batch_isend_irecv", _with_own_rank)
@@ -57,8 +54,6 @@ def patch() -> None:
         wrap(dist, "all_to_all", lambda real: _in_any_dtype(_all_to_all))
         for name in "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "_reduce_scatter_base":
             for_program(dist, name, _reduce_scatter)
-    after_import("torch.distributed.device_mesh", _patch_meshes)
-    after_import("torch.distributed.fsdp", _patch_fsdp)
 
 
 def _backend(name: Any) -> Any:
@@ -89,14 +84,6 @@ def _as_asked(real: Function) -> Function:
         return asked if "nccl" in asked and program_asks() else backend
 
     return get_backend
-
-
-def _bound_device(device: Any) -> Any:
-    return GPU.place(device) if GPU.indexed else None
-
-
-def _indices(devices: Any) -> Any:
-    return [GPU.index(device) for device in devices] if devices and GPU.indexed else None
 
 
 def _averaging(real: Function) -> Function:
@@ -191,17 +178,3 @@ def _reduce_scatter(
     shares = whole.view(ranks, output.numel()) if len(parts) == 1 else whole.split([part.numel() for part in parts])
     output.detach().copy_(shares[dist.get_rank(group)].view(output.shape))
     return finished_work([output]) if async_op else None
-
-
-def _patch_meshes(device_mesh: Any) -> None:
-    wrap(device_mesh, "init_device_mesh", converting(GPU.kind, "device_type", 0))
-    wrap(device_mesh.DeviceMesh, "__init__", converting(GPU.kind, "device_type", 1))
-
-
-def _patch_fsdp(fsdp: Any) -> None:
-    def on_the_real_device(real: Function) -> Function:
-        return lambda *args, device_id="cuda", **kwargs: real(*args, device_id=GPU.place(device_id or 0), **kwargs)
-
-    if GPU.real.type == "cpu" and not hasattr(torch.cpu.Stream, "synchronize"):  # FSDP calls it when it offloads
-        torch.cpu.Stream.synchronize = nothing  # type: ignore[attr-defined]
-    wrap(fsdp.FullyShardedDataParallel, "__init__", on_the_real_device)

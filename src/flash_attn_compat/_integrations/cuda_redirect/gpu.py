@@ -16,6 +16,25 @@ class Gpu:
     real: Device = Device("cpu")  # noqa: RUF009 (it is immutable)
     capability: tuple[int, int] = (8, 0)
     current: int = 0  # as the program set it
+    is_split: bool = False  # whether the real device is the CPU, and host.py tells the two sides apart
+    is_default: bool = False  # as `set_default_tensor_type` makes it
+    is_started: bool = False
+    capture: Any = None  # of a graph
+
+    def start(self) -> None:
+        if not torch.compiler.is_compiling():
+            self.is_started = True
+
+    def wait(self, what: str) -> None:
+        """For all that makes the host wait for a GPU."""
+        if self.capture is not None and self.capture.is_active():
+            self.refuse_in_capture(what)
+
+    def refuse_in_capture(self, what: str) -> None:
+        raise RuntimeError(
+            f"CUDA error: operation not permitted when stream is capturing: {what} waits for the device, which runs "
+            "nothing until the graph is replayed. Move it out of the capture."
+        )
 
     @property
     def module(self) -> Any:
@@ -41,6 +60,7 @@ class Gpu:
 
     def select(self, device: Any) -> None:
         if (index := self.index(device)) >= 0:
+            self.start()
             self.current = index
             if self.indexed:
                 self.module.set_device(index)
@@ -49,8 +69,16 @@ class Gpu:
         """The real device for a CUDA one, in any spelling. Any other value comes back as it is."""
         if not names_cuda(device):
             return device
+        self.start()
         index = self.index(device)  # which refuses a malformed name
         return Device(self.real.type, index) if self.indexed else self.real
+
+    def bound(self, device: Any) -> Any:
+        """The same, where PyTorch takes only a device that has an index, or None."""
+        return self.place(device) if self.indexed else None
+
+    def indices(self, devices: Any) -> list[int] | None:
+        return [self.index(device) for device in devices] if devices and self.indexed else None
 
     def kind(self, device_type: Any) -> Any:
         """The same, where PyTorch takes a device's type."""

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import torch.nn.attention
 
-from ..after_import import after_import
-from .callers import Function, for_program, nothing, wrap
+from .callers import Function, for_program, nothing, on_import, wrap
 from .gpu import GPU, converting
 from .private import fall_back
 
@@ -24,39 +23,8 @@ def patch() -> None:
     # The profiler refuses to start with nothing to record.
     wrap(torch.profiler.profile, "__init__", converting(_activities, "activities"))
     for_program(torch.autograd.profiler, "emit_nvtx", lambda *args, **kwargs: nullcontext())
-    after_import("torch.utils.cpp_extension", _refuse_extensions)
     # transformers fetches the Hub's compiled kernels for the device that it is shown.
-    after_import("kernels", lambda kernels: wrap(kernels, "kernelize", converting(GPU.kind, "device")))
-    after_import("deepspeed.runtime.config", lambda config: wrap(config, "get_optimizer_params", _with_pytorchs_adam))
-
-
-def _with_pytorchs_adam(real: Function) -> Function:
-    """DeepSpeed compiles its own Adam for CUDA, unless its configuration asks for PyTorch's."""
-
-    def get_optimizer_params(param_dict: dict[str, Any]) -> Any:
-        params, kind = real(param_dict), str(param_dict.get("optimizer", {}).get("type"))
-        return {**(params or {}), "torch_adam": True} if kind.lower() in ("adam", "adamw") else params
-
-    return get_optimizer_params
-
-
-def _refusing_cuda_sources(real: Function) -> Function:
-    def build(name: str, *args: Any, **kwargs: Any) -> Any:
-        sources = kwargs.get("sources", args[:1])
-        inline = real.__name__ == "load_inline" and (kwargs.get("cuda_sources") or any(args[1:2]))
-        if real.__name__ == "CUDAExtension" or kwargs.get("with_cuda") or inline or ".cu'" in repr(sources):
-            raise NotImplementedError(
-                f"the CUDA extension {name!r} cannot be redirected to {GPU.real}. Turn on the program's plain PyTorch "
-                "path, which is usually an option that turns fused or custom kernels off."
-            )
-        return real(name, *args, **kwargs)
-
-    return build
-
-
-def _refuse_extensions(cpp_extension: Any) -> None:
-    for name in "load", "load_inline", "CUDAExtension":
-        wrap(cpp_extension, name, _refusing_cuda_sources)
+    on_import("kernels", lambda kernels: wrap(kernels, "kernelize", converting(GPU.kind, "device")))
 
 
 def _kinds(device_types: Any) -> Any:

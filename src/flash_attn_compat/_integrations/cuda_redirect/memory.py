@@ -1,6 +1,9 @@
 """The answers to `torch.cuda`'s questions about memory."""
 
+import sys
 from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -8,10 +11,19 @@ import psutil
 from .gpu import GPU
 
 
+def _system_peak() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class Memory:
     """This process's part of the real device's memory."""
 
-    peak = 0  # the most that was found allocated, since the last reset
+    peak = 0  # the most that was allocated since the last reset
+    system_peak = 0  # the operating system's figure at that reset
 
     def free_and_total(self, device: Any = None) -> tuple[int, int]:
         if GPU.real.type in ("npu", "xpu"):
@@ -27,6 +39,8 @@ class Memory:
             allocated = int(GPU.module.memory_allocated(GPU.place(GPU.index(device))))
         else:
             allocated = psutil.Process().memory_info().rss
+            if (system_peak := _system_peak()) > self.system_peak:
+                self.peak = max(self.peak, system_peak)
         self.peak = max(self.peak, allocated)
         return allocated
 
@@ -34,7 +48,9 @@ class Memory:
         return max(self.allocated(device), self.peak)
 
     def reset_peak(self, device: Any = None) -> None:
-        self.peak = 0
+        with suppress(OSError):  # only Linux can reset its figure
+            Path("/proc/self/clear_refs").write_text("5")
+        self.peak, self.system_peak = 0, _system_peak()
 
     def stats(self, device: Any = None) -> dict[str, int]:
         values = {"current": self.allocated(device), "peak": self.peak}

@@ -1,14 +1,16 @@
 """Autocast and gradient scaling on the real device."""
 
-import warnings
-from functools import reduce
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from .callers import Function, always, wrap
+from .callers import Function, always, for_program, has_a_host, wrap
 from .gpu import GPU, converting, names_cuda
-from .private import aten_operators, has_kernel, map_tensors, tensors_in
+from .host import AUTOCAST
+from .private import aten_operators, has_kernel, map_tensors, operators_with_kernel, override, tensors_in
 
 # CUDA's autocast casts the arguments of these, and the CPU's does not. Without that, fp16 would overflow here where it
 # does not there, and arguments of mixed dtypes would be refused.
@@ -37,8 +39,48 @@ def patch() -> None:
     wrap(torch.GradScaler, "__init__", _scaler)
     for name in "custom_fwd", "custom_bwd":
         wrap(torch.amp, name, converting(GPU.kind, "device_type"))
+    if GPU.is_split:
+        _keep_the_hosts_apart()
     if GPU.real.type == "cpu":
         _follow_cudas_rules()
+
+
+def _keep_the_hosts_apart() -> None:
+    """The CPU's autocast is the device's. The host's is that of its tensors' keys, and borrows the CPU's kernels."""
+    key, cpu_key = f"Autocast{AUTOCAST.upper()}", torch._C.DispatchKey.AutocastCPU
+
+    def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with _state("cpu", True, torch.get_autocast_dtype(AUTOCAST)), _state(AUTOCAST, False):
+            return aten_operators(name)[0]._op_dk(cpu_key, *args, **kwargs)
+
+    _libraries.extend([everywhere := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
+    everywhere.fallback(torch.library.fallthrough_kernel, key)
+    for name in operators_with_kernel("AutocastCPU") - {*_LEFT_ALONE.split()}:
+        aten.impl(name, partial(kernel, name), key)
+    torch.set_autocast_dtype(AUTOCAST, torch.bfloat16)
+    for verb in "is_autocast{}_enabled", "get_autocast{}_dtype", "set_autocast{}_enabled", "set_autocast{}_dtype":
+        real = getattr(torch, verb.format(""))
+        for_program(torch, verb.format("_cpu"), partial(real, AUTOCAST))
+        for_program(torch, verb.format(""), partial(_for_its_side, real))
+
+
+def _for_its_side(real: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Reads or sets the state of an autocast. With no device's type, it is CUDA's."""
+    args = (*args, *kwargs.values())
+    kind, *value = args if args and isinstance(args[0], str) else ("cuda", *args)
+    if kind == "cuda" and value:
+        real("cpu", *value)
+    return real(AUTOCAST if kind == "cpu" else kind, *value)
+
+
+@contextmanager
+def _state(kind: str, enabled: bool, dtype: torch.dtype | None = None) -> Iterator[None]:
+    before = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+    _set_state(kind, enabled, dtype or before[1])
+    try:
+        yield
+    finally:
+        _set_state(kind, *before)
 
 
 def _follow_cudas_rules() -> None:
@@ -52,16 +94,16 @@ def _follow_cudas_rules() -> None:
         for operator in aten_operators(names):
             if has_kernel(operator, "AutocastCUDA") and not has_kernel(operator, "AutocastCPU"):  # in this release
                 library.impl(operator, _casting(operator, policy), "AutocastCPU")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for operator in aten_operators(_LEFT_ALONE):
-            library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
+    for operator in aten_operators(_LEFT_ALONE):
+        override(library, operator, torch.library.fallthrough_kernel, "AutocastCPU")
 
 
 def _init(real: Function) -> Function:
     def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
         if names_cuda(device_type):
             dtype = dtype or torch.get_autocast_dtype("cuda")
+        elif device_type == "cpu" and GPU.is_split and has_a_host():
+            device_type = AUTOCAST
         # Only CUDA's class accepts float32, to cast half-precision operands up, but the kernels can do it anywhere.
         real(self, GPU.kind(device_type), torch.float16 if dtype == torch.float32 else dtype, enabled, cache_enabled)
         self.fast_dtype = dtype or self.fast_dtype
@@ -76,7 +118,7 @@ def _enter(real: Function) -> Function:
         self.cuda_state = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         result = real(self)
         if self.device == GPU.real.type:
-            _set_cuda_state(torch.is_autocast_enabled(self.device), self.fast_dtype)
+            _set_state("cuda", torch.is_autocast_enabled(self.device), self.fast_dtype)
         return result
 
     return enter
@@ -84,15 +126,15 @@ def _enter(real: Function) -> Function:
 
 def _exit(real: Function) -> Function:
     def leave(self: Any, *error: Any) -> Any:
-        _set_cuda_state(*self.cuda_state)
+        _set_state("cuda", *self.cuda_state)
         return real(self, *error)
 
     return leave
 
 
-def _set_cuda_state(enabled: bool, dtype: torch.dtype) -> None:
-    torch.set_autocast_enabled("cuda", enabled)
-    torch.set_autocast_dtype("cuda", dtype)
+def _set_state(kind: str, enabled: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled(kind, enabled)
+    torch.set_autocast_dtype(kind, dtype)
 
 
 def _scaler(real: Function) -> Function:

@@ -1,90 +1,14 @@
-"""The parts of the redirection that touch PyTorch's private names."""
+"""Small services that PyTorch has only under private names. Each is looked up as it is used, and never on import."""
 
-import inspect
-import sys
+import warnings
 from contextlib import suppress
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch
-from torch.jit._builtins import _find_builtin, _register_builtin
-from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
-from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..after_import import after_import
-from .callers import Function, for_all, for_program, is_program, nothing, wrap
-from .flex import unfused_in_training
-from .gpu import GPU, converting
-from .placement import FACTORIES
-
-# `torch.compiler.disable` imports dynamo at once, and Triton's import may itself be part of dynamo's.
-uncompiled = torch._disable_dynamo
-
-
-class DispatchMode(TorchDispatchMode):
-    def is_active(self) -> bool:
-        """False while it handles an operator, and in other threads."""
-        return self in _get_current_dispatch_mode_stack()
-
-
-def patch() -> None:
-    # `Module.to(0)`. It passes the device on to `Tensor.to`, which needs to know that CUDA was meant.
-    wrap(torch._C._nn, "_parse_to", converting(lambda x: f"cuda:{x}" if type(x) is int else x, "device", 0))
-    # The default device, of both `set_default_device` and `with torch.device(...)`.
-    wrap(DeviceContext, "__init__", converting(GPU.place, "device", 1))
-
-    # A tensor subclass passes on the device that it was shown.
-    for_wrappers = converting(GPU.place, "device")(torch.Tensor._make_wrapper_subclass)
-    torch.Tensor._make_wrapper_subclass = staticmethod(for_wrappers)  # type: ignore[method-assign]
-    # `with torch.cuda.device(...)` in compiled code, where nothing depends on the index.
-    for name in "_exchange_device", "_maybe_exchange_device":
-        for_all(torch.cuda, name, lambda index: GPU.current)
-    # Megatron sets its generators' states through these.
-    for_program(torch.cuda, "_lazy_init", nothing)
-    for_program(torch.cuda, "_lazy_call", lambda function, **options: function())
-
-    # These only manage the allocator.
-    for name in "_record_memory_history", "_set_allocator_settings":
-        for_program(torch.cuda.memory, name, nothing)
-    for name in "_cuda_clearCublasWorkspaces", "_cuda_emptyCache", "_host_emptyCache":
-        vars(torch._C).setdefault(name, nothing)
-    # An optimizer that is to be captured in a graph computes its step size on the device, which any device can do.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.optim."):
-            wrap(module, "_get_capturable_supported_devices", _with_the_real_device)
-
-    # These tables know functions by identity, and must know both the replacements and the originals.
-    UninitializedTensorMixin._allowed_methods += [
-        getattr(torch.Tensor, name) for name in ("cpu", "cuda", "to", "get_device")
-    ]
-    constructors = _device_constructors()
-    for owner, names in FACTORIES.items():
-        for new in (getattr(owner, name) for name in names.split()):
-            real = inspect.unwrap(new)
-            if new in constructors or real in constructors:
-                constructors |= {new, real}
-            if operator := _find_builtin(real):
-                _register_builtin(new, operator)
-    after_import("torch._dynamo", _patch_dynamo)
-    # FSDP refuses to broadcast a module that is on the CPU, which gloo can do.
-    check = "_check_module_states_for_sync_module_states"
-    after_import("torch.distributed.fsdp._init_utils", lambda module: for_all(module, check, nothing))
-    if GPU.real.type == "cpu":
-        # These refuse what batch_norm.py and flex.py provide.
-        for_all(torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", nothing)
-        after_import("torch.nn.attention.flex_attention", _allow_flex_gradients)
-        wrap(torch._TorchCompileInductorWrapper, "__call__", unfused_in_training)
-
-
-def _allow_flex_gradients(flex: Any) -> None:
-    wrap(flex, "_validate_device", lambda real: lambda q, k, v: None if q.is_cpu else real(q, k, v))
-
-
-def _with_the_real_device(real: Function) -> Function:
-    return lambda *args, **kwargs: [*real(*args, **kwargs), GPU.real.type]
+from .callers import Function
+from .gpu import GPU
 
 
 def aten_operators(names: str) -> list[Any]:
@@ -94,15 +18,40 @@ def aten_operators(names: str) -> list[Any]:
     return [operator for operator in found if operator is not None]
 
 
+def operators_with_kernel(*dispatch_keys: str) -> set[str]:
+    """The names of aten's operators that have a kernel for any of the keys."""
+    names = (name for key in dispatch_keys for name in torch._C._dispatch_get_registrations_for_dispatch_key(key))
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def operators_without_kernel(dispatch_key: str) -> list[str]:
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    lacking = (
+        name for name in names if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, dispatch_key)
+    )
+    return [name.removeprefix("aten::") for name in lacking]
+
+
+def out_arguments(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments if argument.is_out]
+
+
 def has_kernel(operator: Any, dispatch_key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), dispatch_key)
 
 
+def override(library: torch.library.Library, operator: Any, kernel: Function, dispatch_key: str) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(operator, kernel, dispatch_key)
+
+
 def before_backend(library: torch.library.Library, operator: Any, kernel: Function) -> None:
     """Run `kernel(backend, *arguments)` in the place of each device's own kernel, which `backend` calls."""
+    own_key = torch._C.DispatchKey.BackendSelect
 
     def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return kernel(partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect)), *args, **kwargs)
+        return kernel(partial(operator.redispatch, keys.remove(own_key)), *args, **kwargs)
 
     library.impl(operator, select, "BackendSelect", with_keyset=True)
 
@@ -111,7 +60,7 @@ def fall_back(library: torch.library.Library, operator: Any, kernel: Function) -
     """Run `kernel` wherever the operator, or the one of that name, would find none for the real device."""
     name = operator if isinstance(operator, str) else operator.name()
     packet, _, overload = name.rpartition("::")[2].partition(".")
-    key = torch._C._dispatch_key_for_device(GPU.real.type)
+    key = GPU.real.type.upper().replace("NPU", "PrivateUse1")
 
     def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
         found = getattr(getattr(getattr(torch.ops, library.ns), packet), overload or "default")
@@ -125,29 +74,28 @@ def fall_back(library: torch.library.Library, operator: Any, kernel: Function) -
         library.impl(operator, select, "BackendSelect", with_keyset=True)
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
-
-
 def map_tensors(function: Function, tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, function, tree)
+    """For an operator's arguments or results."""
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)([map_tensors(function, item) for item in tree])
+    if isinstance(tree, dict):
+        return {name: map_tensors(function, item) for name, item in tree.items()}
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
 
 
-def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The tensors among the arguments that the operator writes to."""
-    return tensors_in([
-        args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    ])  # fmt: skip
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, tree)
+    return found
 
 
-def returns_new_tensors(operator: Any) -> bool:
-    return any(returned.alias_info is None for returned in operator._schema.returns)
-
-
-def returns_nothing(operator: Any) -> bool:
-    return not operator._schema.returns
+def default_device() -> torch.device | None:
+    """That of `set_default_device` or `with torch.device(...)`. The public function finds it by making a tensor."""
+    with suppress(AttributeError):
+        for place in reversed(range(torch._C._len_torch_function_stack())):
+            if type(mode := torch._C._get_function_stack_at(place)).__name__ == "DeviceContext":
+                return mode.device
+    return None
 
 
 def finished_work(result: list[torch.Tensor]) -> Any:
@@ -160,35 +108,3 @@ def finished_work(result: list[torch.Tensor]) -> Any:
 def is_coalescing(group: Any) -> bool:
     """Whether the group's collectives are being queued until a `_coalescing_manager` block ends."""
     return (group or torch.distributed.group.WORLD) in torch.distributed.distributed_c10d._world.pg_coalesce_state
-
-
-def _patch_dynamo(dynamo: Any) -> None:
-    """Compiled code reads attributes from dynamo's record of a tensor. The program's source gets the same answers."""
-
-    def answering(answer: Function) -> Function:
-        def wrapper(real: Function) -> Function:
-            def read(tensor: Any, tracer: Any) -> Any:
-                if tensor.device is None or not is_program(tracer.f_globals):
-                    return real(tensor, tracer)
-                return dynamo.variables.ConstantVariable.create(answer(GPU.shown(tensor.device)))
-
-            return read
-
-        return wrapper
-
-    wrap(dynamo.variables.TensorVariable, "method_attr_device", answering(lambda device: device))
-    wrap(dynamo.variables.TensorVariable, "method_attr_is_cuda", answering(lambda device: device.type == "cuda"))
-
-    # After a graph break, dynamo would compile our replacements as frames of their own, and hide their callers.
-    def skip(code: CodeType) -> None:
-        dynamo.eval_frame.skip_code(code)
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                skip(constant)
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith(f"{__package__}."):
-            owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
-            for function in (value for owner in owners for value in vars(owner).values()):
-                if inspect.isfunction(function) and function.__module__ == name:
-                    skip(function.__code__)

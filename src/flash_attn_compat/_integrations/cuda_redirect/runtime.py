@@ -1,8 +1,7 @@
 """`torch.cuda`: the table of its names, and what stands in for each."""
 
-import warnings
-from collections import defaultdict
 from contextlib import nullcontext
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -12,11 +11,23 @@ import torch.cuda.nccl
 
 from .callers import Function, always, for_all, for_program, nothing, show, stand_in
 from .gpu import GPU
-from .graphs import Capturing, Graph, is_capturing, pool_handle
 from .memory import Memory
 from .streams import Event, Stream, synchronize
 
 _CUDART = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")  # each returns success
+# These initialise CUDA.
+_STARTS = """
+    init current_device current_device_index current_stream default_stream get_device_capability get_device_name
+    get_device_properties is_bf16_supported mem_get_info synchronize
+"""
+
+
+def _starting(function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        GPU.start()
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _name(device: Any = None) -> str:
@@ -40,11 +51,13 @@ class _OnDeviceOf(_OnDevice):
         super().__init__(x.device)
 
 
+class _MemoryPool:
+    id = 0, 1
+    __init__ = nothing
+
+
 def patch() -> None:
-    memory, stream = Memory(), Stream()
-    on_cpu = GPU.real.type == "cpu"
-    rng = torch.random if on_cpu else GPU.module
-    manual_seed = torch.default_generator.manual_seed if on_cpu else rng.manual_seed
+    memory, stream = Memory(), cache(Stream)
 
     def properties(device: Any = None) -> SimpleNamespace:
         major, minor = GPU.capability
@@ -55,32 +68,22 @@ def patch() -> None:
             L2_cache_size=40 * 2**20, regs_per_multiprocessor=2**16, shared_memory_per_block=48 * 2**10,
             shared_memory_per_block_optin=163 * 2**10, shared_memory_per_multiprocessor=164 * 2**10,
             uuid=UUID(int=GPU.index(device)), gcnArchName=_name(), is_multi_gpu_board=0,
-            max_threads_per_block=1024,
+            max_threads_per_block=1024, pci_bus_id=GPU.index(device), pci_device_id=0, pci_domain_id=0,
         )  # fmt: skip
-
-    def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-        if len(new_state) == len(rng.get_rng_state()):
-            rng.set_rng_state(new_state)
-        else:  # from a checkpoint that was saved on CUDA, where the state is a seed and an offset
-            warnings.warn(
-                f"{GPU.real} cannot continue CUDA's random stream, and starts one from its state", stacklevel=3
-            )
-            manual_seed(sum(new_state.view(torch.int64).tolist()) % 2**63)
 
     # PyTorch calls these too, with or without CUDA, and acts on the answer.
     for_the_program: dict[str, Function] = {
-        "is_available is_initialized is_bf16_supported": always(True),
+        "is_available is_bf16_supported": always(True),
+        "is_initialized": lambda: GPU.is_started,
         "current_accelerator": always(torch.device("cuda")),
         "device_count": GPU.count,
         "get_device_properties": properties,
         "get_arch_list": lambda: ["sm_{}{}".format(*GPU.capability)],
-        "manual_seed manual_seed_all": lambda seed: nothing(manual_seed(int(seed))),
-        "seed seed_all": lambda: nothing(torch.seed()),
         "memory_allocated memory_reserved memory_cached device_memory_used": memory.allocated,
         "max_memory_allocated max_memory_reserved max_memory_cached": memory.most_allocated,
         "memory_stats": memory.stats,
         "memory_stats_as_nested_dict": memory.nested_stats,
-        "current_stream default_stream": always(stream),
+        "current_stream default_stream": lambda device=None: stream(),
         "empty_cache": getattr(GPU.module, "empty_cache", nothing),
     }
     for_everyone: dict[str, Function] = {
@@ -91,42 +94,38 @@ def patch() -> None:
         "mem_get_info get_memory_info": memory.free_and_total,
         "memory_summary": lambda device=None, abbreviated=False: f"{memory.allocated(device):,} bytes are in use",
         "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": memory.reset_peak,
-        "get_rng_state": lambda device=None: rng.get_rng_state(),
-        "set_rng_state": set_rng_state,
-        "get_rng_state_all": lambda: [rng.get_rng_state() for _ in range(GPU.count())],
-        "set_rng_state_all": lambda new_states: set_rng_state(new_states[GPU.current % len(new_states)]),
-        "initial_seed": torch.initial_seed,
         "synchronize": synchronize,
-        "stream": lambda stream: nullcontext(),
-        "is_current_stream_capturing": is_capturing,
+        "stream use_mem_pool": lambda *args, **kwargs: nullcontext(),
+        "is_current_stream_capturing": lambda: GPU.capture is not None,
         "can_device_access_peer": always(False),
         "make_graphed_callables": lambda callables, *args, **kwargs: callables,
-        "graph_pool_handle": pool_handle,
         "get_allocator_backend": always("native"),
         "get_per_process_memory_fraction": always(1.0),
         # Programs log these readings from the driver.
         "utilization memory_usage power_draw temperature clock_rate": always(0),
+        "current_blas_handle current_solver_handle get_sync_debug_mode": always(0),
         "check_error": nothing,
         "cudart": always(SimpleNamespace(**dict.fromkeys(_CUDART, always(0)))),
         # These manage or annotate the GPU, and change no result.
-        "init ipc_collect set_stream set_per_process_memory_fraction set_sync_debug_mode": nothing,
+        "init": nothing,
+        "ipc_collect set_stream set_per_process_memory_fraction set_sync_debug_mode": nothing,
         "reset_accumulated_memory_stats range_push range_pop range_start range_end mark start stop": nothing,
     }
-    owners = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.cuda.nvtx, torch.cuda.profiler
+    owners = torch.cuda, torch.cuda.memory, torch.cuda.graphs, torch.cuda.nvtx, torch.cuda.profiler
     for replace, table in (for_program, for_the_program), (for_all, for_everyone):
         for names, function in table.items():
             for name in names.split():
+                pretended = _starting(function) if name in _STARTS.split() else function
                 for owner in owners:
-                    replace(owner, name, function)
-                for_program(torch.accelerator, name, function)
+                    replace(owner, name, pretended)
+                for_program(torch.accelerator, name, pretended)
 
-    classes = {"Event": Event, "Stream": Stream, "CUDAGraph": Graph, "graph": Capturing}
-    classes |= {"device": _OnDevice, "device_index": _OnDevice, "device_of": _OnDeviceOf}
-    for owner in torch.cuda, torch.cuda.streams, torch.cuda.graphs, torch.accelerator:
+    classes = {"Event": Event, "Stream": Stream, "device_of": _OnDeviceOf}
+    classes |= {"device": _OnDevice, "device_index": _OnDevice, "MemPool": _MemoryPool}
+    classes["ExternalStream"] = stand_in(Stream, lambda stream_ptr, device=None, **options: Stream(device))
+    for owner in torch.cuda, torch.cuda.memory, torch.cuda.streams, torch.accelerator:
         show(owner, dict(classes))
     show(torch, {"Stream": Stream, "Event": stand_in(Event, lambda device=None, **options: Event(**options))})
-    if on_cpu:
-        show(torch.cuda, {"default_generators": defaultdict(always(torch.default_generator))})
     device_module = torch.get_device_module
     for_program(torch, "get_device_module", lambda device=None: device_module("cuda" if device is None else device))
     show(torch.version, {"cuda": "12.8"})

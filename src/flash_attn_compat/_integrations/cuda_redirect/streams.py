@@ -10,6 +10,7 @@ from .gpu import GPU
 
 
 def synchronize(device: Any = None) -> None:
+    GPU.wait("synchronize()")
     GPU.module.synchronize()
 
 
@@ -22,7 +23,7 @@ class Event:
 
     def record(self, stream: Any = None) -> None:
         if self._timed:
-            synchronize()
+            GPU.module.synchronize()
             self._seconds = time.perf_counter()
 
     def elapsed_time(self, end_event: "Event") -> float:
@@ -42,6 +43,7 @@ class Stream:
     cuda_stream = 0
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        GPU.start()
         self.device, self.priority = torch.device("cuda", GPU.index(device)), priority
         self.device_index = self.device.index
 

@@ -1,6 +1,7 @@
 """What Triton's interpreter lacks for a program's own kernels: bfloat16, libdevice, autotuning and a driver."""
 
 import ast
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +14,9 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import Autotuner, driver, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
-from ..after_import import after_import
-from .callers import Function, nothing, wrap
+from .callers import Function, nothing, on_import, wrap
 from .gpu import GPU
 from .graphs import captured
-from .private import uncompiled
 
 _LIBDEVICE: dict[str, Function] = {
     "erf": torch.erf, "exp fast_expf": torch.exp, "exp2": torch.exp2, "expm1": torch.expm1, "log fast_logf": torch.log,
@@ -41,9 +40,11 @@ def patch() -> None:
     for names, function in _LIBDEVICE.items():
         for module in libdevice, cuda_libdevice:
             vars(module).update(dict.fromkeys(names.split(), _elementwise(function)))
-    after_import("fla.ops.utils.softplus", _without_assembly)
+    on_import("fla.ops.utils.softplus", _without_assembly)
+    wrap(InterpretedFunction, "run", _announced)
     # torch.compile would trace the interpreter itself.
-    wrap(InterpretedFunction, "run", uncompiled)
+    # The public function imports dynamo at once, and Triton's import may itself be part of dynamo's.
+    wrap(InterpretedFunction, "run", getattr(torch, "_disable_dynamo", torch.compiler.disable))
     wrap(InterpretedFunction, "run", captured)
     # There is nothing to time, and every configuration gives the same result.
     wrap(Autotuner, "prune_configs", lambda real: lambda self, kwargs: real(self, kwargs)[:1])
@@ -62,6 +63,23 @@ def patch() -> None:
             clear_cache=nothing,
         )
     )
+
+
+def _announced(real: Function) -> Function:
+    is_first = True
+
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
+        if is_first and not kwargs.get("warmup"):
+            is_first = False
+            print(
+                f"flash_attn_compat: the program's Triton kernels, such as {kernel.fn.__name__}, run in Triton's "
+                "interpreter, which is very slow. If an option turns fused or custom kernels off, use it.",
+                file=sys.stderr,
+            )
+        return real(kernel, *args, **kwargs)
+
+    return run
 
 
 def _floats_as_tensors(real: Function) -> Function:

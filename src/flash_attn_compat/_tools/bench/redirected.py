@@ -29,6 +29,8 @@ def decode(shape: Shape) -> Workload:
 
 def _build(shape: Shape, device: str) -> Call:
     torch.manual_seed(0)
+    if device == "cuda":  # whose seed gives other numbers than the host's
+        torch.cuda.set_rng_state(torch.get_rng_state())
     with torch.device(device):
         step = models.decode(shape).ours
     return lambda: [step() for _ in range(_STEPS)][-1]

@@ -60,15 +60,15 @@ assert received.tolist() == [[0, 1, 2, 3], [2, 3, 4, 5]]
 torch.manual_seed(rank)
 first = FullyShardedDataParallel(nn.Linear(4, 2), device_id=rank, sync_module_states=True)
 dist.all_gather_into_tensor(stacked, first(mean).detach())
-assert torch.equal(*stacked)
+assert torch.equal(*stacked) and next(first.parameters()).is_cuda
 
 offloaded = FullyShardedDataParallel(nn.Linear(4, 2, bias=False), device_id=rank, cpu_offload=CPUOffload(True))
 offloaded(mine).sum().backward()
 assert next(offloaded.parameters()).grad.tolist() == [1, 2, 3, 4]
 
-second = fully_shard(nn.Linear(4, 2, device="cuda"), mesh=init_device_mesh("cuda", (2,)))
-second(mine).sum().backward()
-assert second.weight.is_cuda and second.weight.grad.full_tensor().tolist() == [[1, 2, 3, 4]] * 2
+second = fully_shard(nn.Linear(4, 2), mesh=init_device_mesh("cuda", (2,)))
+second(mine.cpu()).sum().backward()
+assert second.weight.to_local().is_cuda and second.weight.grad.full_tensor().tolist() == [[1, 2, 3, 4]] * 2
 
 batch, weights = torch.arange(30.0).view(5, 2, 3).sin().requires_grad_(), torch.arange(30.0).view(5, 2, 3).cos()
 whole, rows = nn.BatchNorm1d(2), slice(2) if rank == 0 else slice(2, 5)

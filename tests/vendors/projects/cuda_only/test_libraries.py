@@ -29,7 +29,7 @@ def test_generation(llama, device_map):
     with verify() as verifier:
         tokens = model.generate(TOKENS.cuda(), max_new_tokens=4)
     assert model.device.type == "cuda" and verifier.calls == 4
-    assert torch.equal(tokens, llama("eager").generate(TOKENS, max_new_tokens=4))
+    assert torch.equal(tokens, llama("eager").generate(TOKENS, max_new_tokens=4).cuda())
 
 
 @pytest.mark.parametrize("options", [{"bf16": True, "tf32": True}, {"fp16": True, "gradient_checkpointing": True}])
@@ -46,15 +46,13 @@ def test_diffusers_offloading():
     blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"], "block_out_channels": [32]}
     pipeline = DDPMPipeline(UNet2DModel(4, layers_per_block=1, **blocks), DDPMScheduler())
 
-    def image(device):
-        return pipeline(
-            generator=torch.Generator(device).manual_seed(0), num_inference_steps=2, output_type="np"
-        ).images
+    def image():
+        return pipeline(generator=torch.Generator().manual_seed(0), num_inference_steps=2, output_type="np").images
 
-    expected = image("cpu")
-    assert (pipeline.to("cuda").device.type, (image("cuda") == expected).all()) == ("cuda", True)
+    expected = image()
+    assert (pipeline.to("cuda").device.type, (image() == expected).all()) == ("cuda", True)
     pipeline.unet.enable_group_offload(torch.device("cuda"), offload_type="leaf_level", use_stream=True)
-    assert (image("cuda") == expected).all()
+    assert (image() == expected).all()
 
 
 def test_scgpt():
