@@ -47,12 +47,13 @@ Tensor result_from(nb::handle object) {
 }
 
 // The name is interned once: making it anew for each field would cost a small call more than its arithmetic.
-#define FAC_FIELD(name)                                                   \
-  nb::getattr(request, [] {                                               \
+#define FAC_FIELD(from, name)                                             \
+  nb::getattr(from, [] {                                                  \
     static const nb::handle interned = PyUnicode_InternFromString(#name); \
     return interned;                                                      \
   }())
-#define FAC_GET(name) assign(problem.name, FAC_FIELD(name))
+#define FAC_OPEN(name) part = FAC_FIELD(request, name)
+#define FAC_GET(name) assign(problem.name, FAC_FIELD(part, name))
 
 void assign(Tensor& tensor, nb::handle object) { tensor = tensor_from(object); }
 
@@ -63,21 +64,19 @@ void assign(Number& number, nb::handle object) {
 
 Problem problem_from(nb::handle request, Index precision, const Tensor& out, nb::handle lse) {
   Problem problem;
-  FAC_REQUEST_FIELDS(FAC_GET);
+  nb::object part = nb::borrow(request);
+  FAC_REQUEST_FIELDS(FAC_OPEN, FAC_GET);
   problem.precision = precision;
   problem.out = out;
   problem.lse = tensor_from(lse);
   return problem;
 }
 
-void add_new_tokens(Problem& problem, nb::handle request) { FAC_NEW_TOKEN_FIELDS(FAC_GET); }
-
-// Both passes return false, with nothing written, if an index would lead out of a tensor.
+// These three return false, with nothing written, if an index would lead out of a tensor.
 
 bool forward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
-             nb::handle lse, nb::handle new_tokens) {
+             nb::handle lse) {
   Problem problem = problem_from(request, precision, result_from(out), lse);
-  if (!new_tokens.is_none()) add_new_tokens(problem, new_tokens);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
   find_extents(problem, threads);
@@ -87,13 +86,23 @@ bool forward(std::string_view instruction_set, int threads, nb::handle request, 
   return true;
 }
 
+// `rotated` is for the queries, if there is a rotary table.
+bool append(std::string_view, int threads, nb::handle request, Index precision, nb::handle rotated) {
+  Problem problem = problem_from(request, precision, tensor_from(rotated), nb::none());
+  const nb::gil_scoped_release release;
+  if (!find_sequences(problem)) return false;
+  append_and_forward(problem, threads, copy_queries);
+  return true;
+}
+
 bool backward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
-              nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv) {
+              nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv, nb::handle dbias) {
   Problem problem = problem_from(request, precision, tensor_from(out), lse);
   problem.dout = tensor_from(dout);
   problem.dq = result_from(dq);
   problem.dk = result_from(dk);
   problem.dv = result_from(dv);
+  problem.dbias = tensor_from(dbias);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
   find_extents(problem, threads);
@@ -112,7 +121,7 @@ nb::list backward_task_costs(int threads, nb::handle request, nb::handle out) {
   return costs;
 }
 
-DeltaProblem delta_problem_from(nb::handle request, nb::list offsets) {
+DeltaProblem delta_problem_from(nb::handle part, nb::list offsets) {
   DeltaProblem problem;
   FAC_GET(q), FAC_GET(k), FAC_GET(v), FAC_GET(g), FAC_GET(beta), FAC_GET(initial_state);
   FAC_GET(scale), FAC_GET(l2norm);
@@ -184,13 +193,14 @@ NB_MODULE(_kernels, module) {
     share_pool(reinterpret_cast<TorchParallelFor>(torch_parallel_for), reinterpret_cast<GompParallel>(gomp_parallel));
   });
   module.def("shares_pool", shares_pool);
-  module.def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none());
-  module.def("backward", backward);
+  const nb::arg given;
+  const auto optional = nb::arg().none();
+  module.def("forward", forward, given, given, given, given, given, optional);
+  module.def("append", append, given, given, given, given, optional);
+  module.def("backward", backward, given, given, given, given, given, given, given, given, given, given, optional);
   module.def("backward_task_costs", backward_task_costs);
-  module.def("delta_rule", delta_rule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
-  module.def("delta_rule_backward", delta_rule_backward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg());
+  module.def("delta_rule", delta_rule, given, given, given, given, given, optional);
+  module.def("delta_rule_backward", delta_rule_backward, given, given, given, given, given, optional, given);
   module.def(
       "peak_gflops",
       [](std::string_view name, int threads, Index precision) {

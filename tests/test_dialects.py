@@ -75,6 +75,8 @@ def test_descales(backend, dtypes, given):
     out = fa3.flash_attn_func(*tensors, **{f"{name}_descale": x for name, x in descales.items()})
     values = [
         x.float() * descales.get(name, torch.ones(3, 2)).repeat_interleave(x.shape[2] // 2, 1)[:, None, :, None]
+        if x.dtype is FP8
+        else x
         for name, x in zip("qkv", tensors, strict=True)
     ]
     want = expected(*values)[0]
@@ -84,7 +86,8 @@ def test_descales(backend, dtypes, given):
 
 def test_a_descale_broadcasts():
     q, k, v = dense()
-    assert_close(fa3.flash_attn_func(q, k, v, k_descale=torch.tensor(2.0)), fa.flash_attn_func(q, k * 2, v))
+    k = k.to(FP8)
+    assert_close(fa3.flash_attn_func(q, k, v, k_descale=torch.tensor(2.0)), fa.flash_attn_func(q, k.float() * 2, v))
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -237,6 +240,7 @@ def test_combine_equals_one_call_and_skips_empty_parts(empty):
 )
 def test_vllm_names_what_it_cannot_honour(bad):
     q, k_pages, v_pages, table = paged()
+    k_pages, v_pages = k_pages.to(FP8), v_pages.to(FP8)
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=rf"\b{next(iter(bad))} "):
         vllm.flash_attn_varlen_func(q, k_pages, v_pages, 9, CU, 11, block_table=table, **{"seqused_k": LENGTHS} | bad)
 

@@ -112,18 +112,15 @@ struct Problem {
   void locate(const Sequence& sequence, const int32_t* keys, Index count, Slot* slots) const;
 };
 
-// Applies FIELD to the name of each field that comes from the Request.
-#define FAC_REQUEST_FIELDS(FIELD)                                                                                 \
-  FIELD(q), FIELD(k), FIELD(v), FIELD(qv), FIELD(block_table), FIELD(k_scale), FIELD(v_scale), FIELD(qk_descale), \
-      FIELD(v_descale), FIELD(alibi_slopes), FIELD(s_aux), FIELD(block_indices), FIELD(block_mask), FIELD(seed),  \
-      FIELD(cu_seqlens_q), FIELD(cu_seqlens_k), FIELD(seqused_q), FIELD(seqused_k), FIELD(cache_leftpad),         \
-      FIELD(cache_batch_idx), FIELD(softmax_scale), FIELD(softcap), FIELD(dropout_p), FIELD(window_left),         \
-      FIELD(window_right), FIELD(attention_chunk), FIELD(block_q), FIELD(block_k), FIELD(num_splits),             \
-      FIELD(max_seqlen_q), FIELD(max_seqlen_k)
-
-// The same for NewTokens.
-#define FAC_NEW_TOKEN_FIELDS(FIELD)                                                                                 \
-  FIELD(k_new), FIELD(v_new), FIELD(cu_seqlens_k_new), FIELD(rotary_cos), FIELD(rotary_sin), FIELD(rotary_seqlens), \
-      FIELD(rotary_interleaved)
+// Applies FIELD to each field that comes from the Request, after PART to the name of the part that holds it.
+#define FAC_REQUEST_FIELDS(PART, FIELD)                                                                              \
+  FIELD(q), FIELD(k), FIELD(v), FIELD(qv), PART(layout), FIELD(cu_seqlens_q), FIELD(cu_seqlens_k), FIELD(seqused_q), \
+      FIELD(seqused_k), FIELD(cache_leftpad), FIELD(cache_batch_idx), FIELD(block_table), FIELD(max_seqlen_q),       \
+      FIELD(max_seqlen_k), PART(mask), FIELD(attn_mask), FIELD(key_ranges), FIELD(tree_mask), FIELD(block_indices),  \
+      FIELD(block_mask), FIELD(window_left), FIELD(window_right), FIELD(attention_chunk), FIELD(block_q),            \
+      FIELD(block_k), PART(scores), FIELD(alibi_slopes), FIELD(attn_bias), FIELD(s_aux), FIELD(seed),                \
+      FIELD(softmax_scale), FIELD(softcap), FIELD(dropout_p), PART(storage), FIELD(k_scale), FIELD(v_scale),         \
+      FIELD(qk_descale), FIELD(v_descale), PART(options), FIELD(num_splits), PART(new), FIELD(k_new), FIELD(v_new),  \
+      FIELD(cu_seqlens_k_new), FIELD(rotary_cos), FIELD(rotary_sin), FIELD(rotary_seqlens), FIELD(rotary_interleaved)
 
 }  // namespace fac

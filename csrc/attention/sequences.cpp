@@ -18,7 +18,7 @@ class Offsets {
  public:
   Offsets(const Tensor& offsets, Index total) : offsets_(offsets), total_(total) {}
 
-  bool starts_at_zero() const { return !offsets_ || element(offsets_, 0) == 0; }
+  bool start() { return read_up_to(offsets_, 0, total_, end_); }
 
   // Moves on to sequence i.
   bool next(Index i, Index& start, Index& length) {
@@ -62,9 +62,25 @@ bool has_its_pages(const Problem& problem, const Sequence& sequence, Index added
   return true;
 }
 
-Index longest_allowed(Index max_seqlen, const Tensor& block_mask, int axis, Index block_size) {
-  const Index most = max_seqlen < 0 ? std::numeric_limits<Index>::max() : max_seqlen;
-  return block_mask ? std::min(most, block_mask.shape[axis] * block_size) : most;
+// The longest sequence that the caller's bound and the masks allow. Axis 2 holds the queries, and axis 3 the keys.
+Index longest_allowed(const Problem& p, Index max_seqlen, int axis, Index block_size) {
+  Index most = max_seqlen < 0 ? std::numeric_limits<Index>::max() : max_seqlen;
+  if (p.block_mask) most = std::min(most, p.block_mask.shape[axis] * block_size);
+  if (p.tree_mask && axis == 2) most = std::min(most, p.tree_mask.shape[2]);
+  for (const Tensor* x : {&p.attn_mask, &p.attn_bias}) {
+    if (x->shape[axis] != 1) most = std::min(most, x->shape[axis]);
+  }
+  return most;
+}
+
+bool holds_its_ranges(const Tensor& key_ranges, const Sequence& s) {
+  for (Index query = s.q_start; query < s.q_start + s.seqlen_q; ++query) {
+    for (Index side : {0, 1}) {
+      const Index key = key_ranges.integer(0, s.q_row, query, side);
+      if (key < 0 || key > s.seqlen_k) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -74,13 +90,13 @@ bool find_sequences(Problem& problem) {
   const Tensor& table = p.block_table;
   const Index batch = p.cu_seqlens_q ? p.cu_seqlens_q.shape[3] - 1 : p.q.shape[0];
   const Index capacity = p.capacity(), k_rows = table ? table.shape[2] : p.k.shape[0];
-  const Index most_q = longest_allowed(p.max_seqlen_q, p.block_mask, 2, p.block_q);
-  const Index most_k = longest_allowed(p.max_seqlen_k, p.block_mask, 3, p.block_k);
+  const Index most_q = longest_allowed(p, p.max_seqlen_q, 2, p.block_q);
+  const Index most_k = longest_allowed(p, p.max_seqlen_k, 3, p.block_k);
   // Beside a table, the offsets of the keys give only their lengths.
   Offsets queries(p.cu_seqlens_q, p.q.shape[1]);
   Offsets keys(p.cu_seqlens_k, table ? std::numeric_limits<Index>::max() : capacity);
   Offsets new_tokens(p.cu_seqlens_k_new, p.k_new.shape[1]);
-  if (!queries.starts_at_zero() || !keys.starts_at_zero() || !new_tokens.starts_at_zero()) return false;
+  if (!queries.start() || !keys.start() || !new_tokens.start()) return false;
 
   problem.sequences.resize(batch);
   for (Index i = 0; i < batch; ++i) {
@@ -99,6 +115,7 @@ bool find_sequences(Problem& problem) {
     s.seqlen_k -= leftpad;
     if (p.k_new && !add_new_tokens(problem, i, new_tokens)) return false;
     if (s.seqlen_q > most_q || s.seqlen_k > most_k) return false;
+    if (p.key_ranges && !holds_its_ranges(p.key_ranges, s)) return false;
     if (table && !has_its_pages(p, s, p.k_new ? p.additions[i].count : 0)) return false;
   }
   return true;
@@ -108,15 +125,19 @@ void clear_padding(const Problem& problem) {
   const Tensor &out = problem.out, &lse = problem.lse;
   const Index row_bytes = out.shape[3] * (out.dtype == Dtype::float32 ? 4 : 2), count = problem.sequences.size();
   const float no_keys = -std::numeric_limits<float>::infinity();
-  for (Index i = 0; i < count; ++i) {
-    const Sequence& s = problem.sequences[i];
-    const Index end = problem.cu_seqlens_q && i + 1 < count ? problem.sequences[i + 1].q_start : out.shape[1];
-    for (Index token = s.q_start + s.seqlen_q; token < end; ++token) {
+  const auto clear = [&](Index row, Index first, Index end) {
+    for (Index token = first; token < end; ++token) {
       for (Index head = 0; head < out.shape[2]; ++head) {
-        std::memset(out.at(s.q_row, token, head), 0, row_bytes);
-        if (lse) std::memcpy(lse.at(0, s.q_row, head, token), &no_keys, sizeof no_keys);
+        std::memset(out.at(row, token, head), 0, row_bytes);
+        if (lse) std::memcpy(lse.at(0, row, head, token), &no_keys, sizeof no_keys);
       }
     }
+  };
+  for (Index i = 0; i < count; ++i) {
+    const Sequence& s = problem.sequences[i];
+    if (i == 0) clear(0, 0, s.q_start);
+    const Index end = problem.cu_seqlens_q && i + 1 < count ? problem.sequences[i + 1].q_start : out.shape[1];
+    clear(s.q_row, s.q_start + s.seqlen_q, end);
   }
 }
 

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from ._core.attention import dialects
-from ._core.attention.arguments import Window, make_request, unpack
+from ._core.attention.arguments import BlockSize, Window, cache_layout, make_request, packed_layout, unpack
 from ._core.attention.combine import combine
 from ._core.attention.dialects import attend_dialect, splits
-from ._core.attention.kv_cache import cache_lengths
-from ._core.attention.new_tokens import NewTokens
-from ._core.attention.outputs import check_buffer
+from ._core.attention.parts import Layout, NewTokens
 from ._core.attention.passes import backward_pass
 from ._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
+from ._core.dispatch.buffers import check_buffer
 from ._core.dispatch.tensors import check_readable
 from ._core.mirror.later_fa3 import later_arguments
 
@@ -52,19 +51,26 @@ def flash_attn_func(
     *,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
     backend: str | None = None,
 ) -> Any:
     """Attention of q (batch, seqlen_q, heads, head_dim) over k and v (batch, seqlen_k, heads_k, head_dim).
 
-    `qv` is a second query, scored against v. The descales, (batch, heads_k), multiply q, k and v. With
+    `qv` is a second query, scored against v. The descales, (batch, heads_k), multiply an fp8 q, k or v. With
     `attention_chunk`, a query sees only the chunk of keys that holds its own position. fp8 input gives bf16 output.
 
     Returns the output, or (out, softmax_lse) with `return_attn_probs`.
     """
     request = make_request(
-        q, k, v, qv=qv, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-        attention_chunk=attention_chunk, softcap=softcap, num_splits=splits(num_splits),
-        deterministic=deterministic, needs_lse=return_attn_probs, s_aux=s_aux, backend=backend,
+        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic,
+        s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, None, None, backend,
+        qv=qv, attention_chunk=attention_chunk, num_splits=splits(num_splits), needs_lse=return_attn_probs,
     )  # fmt: skip
     out, lse = attend_dialect(request, (q_descale, k_descale, v_descale))
     return (out, lse) if return_attn_probs else out
@@ -96,6 +102,13 @@ def flash_attn_varlen_func(
     *,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
     backend: str | None = None,
 ) -> Any:
     """`flash_attn_func` for sequences laid end to end. A side whose `cu_seqlens` is None keeps its batch axis.
@@ -103,12 +116,10 @@ def flash_attn_varlen_func(
     `seqused_q` and `seqused_k`, (batch,), count the tokens in use at the start of each sequence.
     """
     request = make_request(
-        q, k, v, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
-        max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-        max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, attention_chunk=attention_chunk,
-        softcap=softcap, num_splits=splits(num_splits), deterministic=deterministic, needs_lse=return_attn_probs,
-        s_aux=s_aux, backend=backend,
+        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic,
+        s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, None, None, backend,
+        layout=_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k),
+        qv=qv, attention_chunk=attention_chunk, num_splits=splits(num_splits), needs_lse=return_attn_probs,
     )  # fmt: skip
     out, lse = attend_dialect(request, (q_descale, k_descale, v_descale))
     return (out, lse) if return_attn_probs else out
@@ -174,6 +185,13 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: BlockSize = None,
     backend: str | None = None,
 ) -> Any:
     """Write k and v into the caches at `cache_seqlens`, in place, then attend to the caches. For inference only.
@@ -184,15 +202,14 @@ def flash_attn_with_kvcache(
     Returns the output, or (out, softmax_lse, None, None) with `return_softmax_lse`: there are no split accumulators.
     """
     request = make_request(
-        q, k_cache, v_cache, qv=qv, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q, cu_seqlens_q),
-        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-        block_table=page_table, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, attention_chunk=attention_chunk,
-        softcap=softcap, num_splits=splits(num_splits), needs_lse=return_softmax_lse,
-        s_aux=s_aux, backend=backend, dialect="fa3",
+        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, None, False,
+        s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, None, None, backend,
+        layout=cache_layout(q, cache_seqlens, cache_leftpad, cache_batch_idx, page_table, cu_seqlens_q, max_seqlen_q),
+        new=_new_tokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved),
+        qv=qv, attention_chunk=attention_chunk, num_splits=splits(num_splits), needs_lse=return_softmax_lse,
+        dialect="fa3",
     )  # fmt: skip
-    new = _new_tokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), new)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale))
     return (out, lse, None, None) if return_softmax_lse else out
 
 
@@ -290,18 +307,17 @@ def _flash_attn_forward(
     """Returns (out, softmax_lse, None, None)."""
     if k_new is not None and cu_seqlens_k is not None:
         raise ValueError("k_new needs a cache with a batch or page axis; it cannot go with cu_seqlens_k")
-    request = make_request(
-        q, k, v, autocast=False, qv=qv, from_cache=k_new is not None,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
-        max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-        max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
-        block_table=page_table, cache_batch_idx=kv_batch_idx, cache_leftpad=leftpad_k,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-        attention_chunk=attention_chunk, softcap=softcap, num_splits=splits(num_splits),
-        needs_lse=True, dialect="fa3 private",
+    layout = _layout(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k,
+        leftpad_k, kv_batch_idx, page_table, k_new is not None,
     )  # fmt: skip
-    new = _new_tokens(k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved)
-    return *attend_dialect(request, (q_descale, k_descale, v_descale), new, out), None, None
+    request = make_request(
+        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, layout=layout,
+        new=_new_tokens(k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved),
+        qv=qv, attention_chunk=attention_chunk, num_splits=splits(num_splits), needs_lse=True,
+        dialect="fa3 private", autocast=False,
+    )  # fmt: skip
+    return *attend_dialect(request, (q_descale, k_descale, v_descale), out), None, None
 
 
 @later_arguments(last_required="softmax_lse", returns=itemgetter(3))
@@ -330,23 +346,22 @@ def _flash_attn_backward(
 ) -> tuple[Tensor, ...]:
     """Fills dq, dk and dv from the given `out` and `softmax_lse`. Returns (dq, dk, dv, softmax_d)."""
     request = make_request(
-        q, k, v, autocast=False,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=sequed_q, seqused_k=sequed_k,
-        max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-        max_seqlen_k=None if cu_seqlens_k is None else max_seqlen_k,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        deterministic=deterministic,
+        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, deterministic=deterministic, autocast=False,
+        layout=_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k),
     )  # fmt: skip
     gradients, softmax_d = backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))
     return *gradients, softmax_d
 
 
+def _layout(cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: Any, max_seqlen_k: Any, *others: Any) -> Layout[Tensor]:
+    """As upstream, a bound counts only beside its offsets."""
+    bounds = None if cu_seqlens_q is None else max_seqlen_q, None if cu_seqlens_k is None else max_seqlen_k
+    return packed_layout(cu_seqlens_q, cu_seqlens_k, *bounds, *others)
+
+
 def _new_tokens(k: Any, v: Any, cu_seqlens: Any, cos: Any, sin: Any, positions: Any, interleaved: bool) -> NewTokens:
     # Callers pass positions whether or not there is a table to look them up in.
-    return NewTokens(
-        k, v, cu_seqlens_k_new=cu_seqlens, rotary_cos=cos, rotary_sin=sin,
-        rotary_seqlens=None if cos is None else positions, rotary_interleaved=bool(interleaved),
-    )  # fmt: skip
+    return NewTokens(k, v, cu_seqlens, cos, sin, None if cos is None else positions, bool(interleaved))
 
 
 def _split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:

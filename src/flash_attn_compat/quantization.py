@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ._core.attention.quantization import QUANTIZED, decode, encode, fit_scale, largest_magnitude, unpacked_shape
 from ._core.checks import FLOATS, check_dtype, check_scale
-from ._core.dispatch.tensors import check_readable
+from ._core.dispatch import torch_private
+from ._core.dispatch.tensors import check_readable, runs_eagerly
 
 __all__ = ["dequantize_kv", "quantize_kv"]
 
@@ -13,6 +14,11 @@ _DTYPES = {form.name: dtype for dtype, form in QUANTIZED.items()}
 # Which of the axes (..., token, head, channel) share one scale. -3 stands for the token axis and all before it.
 _SHARED_AXES = {"tensor": (-3, -2, -1), "head": (-3, -1), "channel": (-3,), "token": (-1,)}
 _SMALL, _PIECES = 2**16, 32
+_EMPTY = 'x is empty or all zeros, so no shared scale can be fitted to it; use granularity="token", or pass scale'
+_NOT_FINITE = (
+    'x holds NaN or infinity, which int8 and int4 can mark only with granularity="token"; '
+    "use that, or set unused slots to zero"
+)
 
 
 def quantize_kv(
@@ -22,6 +28,7 @@ def quantize_kv(
 
     dtype: "int8", "int4" or "fp8", or the storage dtype: torch.int8, torch.int32 or torch.float8_e4m3fn.
     granularity: one scale for each "token" and head, each "channel" of a head, each "head", or the whole "tensor".
+        Only "token" suits a cache that starts empty, because an append sets those scales and keeps the others.
     scale: a calibrated scale to use, whose shape then sets the granularity. Values beyond its range saturate.
     """
     storage = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
@@ -45,8 +52,15 @@ def quantize_kv(
         largest = x.new_zeros([1 if axis in shared else x.size(axis) for axis in range(-x.dim(), 0)], dtype=torch.float)
         targets = [largest] * count if along in shared else largest.tensor_split(count, along)
         for target, piece in zip(targets, pieces, strict=True):
+            piece = piece.nan_to_num(0, 0, 0) if storage.is_floating_point and granularity != "token" else piece
             target.copy_(target.maximum(largest_magnitude(piece, shared)))
+        if granularity != "token":
+            _require(largest.isfinite().all(), _NOT_FINITE)
+            _require(largest.any(), _EMPTY)
+            largest = largest.where(largest > 0, largest.amax())  # later tokens may use what these leave at zero
         scale = fit_scale(largest, storage)
+    elif not storage.is_floating_point:
+        _require(torch.stack([piece.isfinite().all() for piece in pieces]).all(), _NOT_FINITE)
     _check_scale(scale, x, x.shape)
     scales = scale.expand(*x.shape[:-1], -1 if scale.dim() else 1).tensor_split(count, along)
     stored = x.new_empty(*x.shape[:-1], x.shape[-1] // (8 if storage == torch.int32 else 1), dtype=storage)
@@ -63,6 +77,13 @@ def dequantize_kv(stored: Tensor, scale: Tensor, dtype: torch.dtype = torch.floa
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
     return decode(stored, scale, dtype)
+
+
+def _require(condition: Tensor, message: str) -> None:
+    if not runs_eagerly((condition,)):
+        torch_private.assert_in_graph(condition, message)
+    elif not condition:
+        raise ValueError(message)
 
 
 def _check_scale(scale: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:

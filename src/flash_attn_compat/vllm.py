@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from ._core.attention import dialects
-from ._core.attention.arguments import Window, make_request
+from ._core.attention.arguments import Window, cache_layout, make_request, packed_layout
 from ._core.attention.dialects import attend_dialect, splits
-from ._core.attention.kv_cache import cache_lengths
-from ._core.attention.new_tokens import NewTokens
 from ._core.attention.outputs import fa2_lse
+from ._core.attention.parts import NewTokens
 from ._core.checks import check_tensor
 
 __all__ = [
@@ -92,12 +91,13 @@ def flash_attn_varlen_func(
         check_tensor("q", q)
         check_tensor("q_v", q_v)
         softmax_scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    layout = packed_layout(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k=seqused_k, block_table=block_table
+    )
     request = make_request(
-        q, k, v, qv=q_v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic, num_splits=splits(num_splits),
-        needs_lse=return_softmax_lse, s_aux=s_aux, backend=backend, dialect="vllm",
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux,
+        layout=layout, qv=q_v, num_splits=splits(num_splits), needs_lse=return_softmax_lse, backend=backend,
+        dialect="vllm",
     )  # fmt: skip
     out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), out=out)
     return (out, fa2_lse(lse) if fa_version == 2 else lse) if return_softmax_lse else out
@@ -136,14 +136,12 @@ def flash_attn_with_kvcache(
     """flash-attn 2.8's function of this name, with `out` and the descales. Older releases of vLLM call it."""
     _check_version(fa_version)
     request = make_request(
-        q, k_cache, v_cache, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, num_splits=splits(num_splits), needs_lse=return_softmax_lse,
-        s_aux=s_aux, backend=backend,
+        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux=s_aux,
+        layout=cache_layout(q, cache_seqlens, cache_leftpad, cache_batch_idx, block_table),
+        new=NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)),
+        num_splits=splits(num_splits), needs_lse=return_softmax_lse, backend=backend,
     )  # fmt: skip
-    new = NewTokens(k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=bool(rotary_interleaved))
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), new, out)
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), out)
     return (out, fa2_lse(lse) if fa_version == 2 else lse) if return_softmax_lse else out
 
 

@@ -14,10 +14,10 @@ BACKENDS = ["cpu", "torch", "vanilla"]
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_descales_are_multiplied_in_fp32(dtype, backend):
-    q, k, v = torch.randn(3, 1, 20, 1, 16)
+    q, k, v = torch.randn(3, 1, 20, 1, 16).to(torch.float8_e4m3fn)
     descale = torch.full((1, 1), 1.3 * 2**-13, dtype=dtype)
-    got = fa3.flash_attn_func(q / descale, k / descale, v, q_descale=descale, k_descale=descale, backend=backend)
-    assert_close(got, fa3.flash_attn_func(q, k, v))
+    got = fa3.flash_attn_func(q, k, v, 2**24, q_descale=descale, k_descale=descale, backend=backend)
+    assert_close(got, fa3.flash_attn_func(q, k, v, 2**24 * float(descale) ** 2, backend=backend))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -78,20 +78,20 @@ class Fields {
 };
 
 #define GET(name) fields.get(#name, problem.name)
+#define ALL_ARE_FLAT(part) void()
 
 Problem attention_from(Fields& fields, int threads) {
   Problem problem;
-  FAC_REQUEST_FIELDS(GET);
-  FAC_NEW_TOKEN_FIELDS(GET);
+  FAC_REQUEST_FIELDS(ALL_ARE_FLAT, GET);
   GET(precision), GET(out), GET(lse), GET(dout), GET(dq), GET(dk), GET(dv), GET(dbias);
   if (!find_sequences(problem)) throw std::invalid_argument("false");
   find_extents(problem, threads);
-  if (!problem.dout) clear_padding(problem);
   return problem;
 }
 
 void forward(const Kernels& kernels, Fields& fields, int threads) {
   Problem problem = attention_from(fields, threads);
+  clear_padding(problem);
   problem.k_new ? append_and_forward(problem, threads, kernels.forward) : kernels.forward(problem, threads);
 }
 
@@ -112,6 +112,10 @@ void run(const CallHeader& call, Fields& fields) {
       return;
     }
     if (entry == "forward") return forward(*kernels, fields, call.threads);
+    if (entry == "append") {
+      Problem problem = attention_from(fields, call.threads);
+      return append_and_forward(problem, call.threads, copy_queries);
+    }
     if (entry == "backward") return kernels->backward(attention_from(fields, call.threads), call.threads);
     if (entry == "delta_rule") return kernels->delta_rule(delta_rule_from(fields), call.threads);
     if (entry == "delta_rule_backward") return kernels->delta_rule_backward(delta_rule_from(fields), call.threads);

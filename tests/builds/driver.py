@@ -7,9 +7,8 @@ import tempfile
 
 import torch
 
-from flash_attn_compat._core.attention.new_tokens import NewTokens
+from flash_attn_compat._core.dispatch.fields import flat
 
-NOTHING_NEW = NewTokens(None, None)
 # In the order of tensor.h's Dtype.
 DTYPES = [getattr(torch, name) for name in "float32 float16 bfloat16 float64 int8 uint8 int32 int64".split()]  # noqa: SIM905
 
@@ -30,21 +29,17 @@ class Driver:
         """With the baseline."""
         return self._call("self_check", instruction_set, {}, {})
 
-    def forward(self, instruction_set, _, request, precision, out, lse, new):
-        inputs = {**request._asdict(), **(new or NOTHING_NEW)._asdict(), "precision": precision}
-        caches = {} if new is None else {name: getattr(request, name) for name in ("k", "v", "k_scale", "v_scale")}
-        return self._call("forward", instruction_set, inputs, {"out": out, "lse": lse, **caches})
+    def forward(self, instruction_set, _, request, precision, out, lse, entry="forward"):
+        inputs = {**flat(request), "precision": precision}
+        written = () if request.new.k_new is None else ("k", "v", "k_scale", "v_scale")
+        return self._call(entry, instruction_set, inputs, {"out": out, "lse": lse} | {x: inputs[x] for x in written})
 
-    def backward(self, instruction_set, _, request, precision, out, lse, dout, dq, dk, dv):
-        inputs = {
-            **request._asdict(),
-            **NOTHING_NEW._asdict(),
-            "precision": precision,
-            "out": out,
-            "lse": lse,
-            "dout": dout,
-        }
-        return self._call("backward", instruction_set, inputs, {"dq": dq, "dk": dk, "dv": dv})
+    def append(self, instruction_set, threads, request, precision, rotated):
+        return self.forward(instruction_set, threads, request, precision, rotated, None, "append")
+
+    def backward(self, instruction_set, _, request, precision, out, lse, dout, dq, dk, dv, dbias):
+        inputs = {**flat(request), "precision": precision, "out": out, "lse": lse, "dout": dout}
+        return self._call("backward", instruction_set, inputs, {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias})
 
     def delta_rule(self, instruction_set, _, request, offsets, out, final_state):
         inputs = {**request._asdict(), "offsets": [[offset] for offset in offsets]}

@@ -7,7 +7,6 @@ from flash_attn_compat._backends import cpu
 from flash_attn_compat._backends.vanilla import attention as vanilla
 from flash_attn_compat._core.attention.features import FEATURES
 from flash_attn_compat._core.attention.op import ATTENTION
-from flash_attn_compat._core.attention.request import Request
 from flash_attn_compat._core.delta_rule import backend as linear
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from flash_attn_compat._tools.diagnostics import attention_trials, delta_rule_trials
@@ -61,7 +60,7 @@ def test_the_table_has_each_backend_and_instruction_set(command):
     ],
 )
 def test_a_dropped_argument_is_caught_in_the_loosest_dtype(command, break_vanilla, feature, field):
-    break_vanilla(before=lambda request: request._replace(**{field: Request._field_defaults[field]}))
+    break_vanilla(before=lambda request: request._replace(**{field: ATTENTION.fields[field].default}))
     run = command(*VANILLA[:-1], "bfloat16", "--feature", feature)
     assert run.code == 1 and f"FAIL attention, vanilla on cpu, {feature}, bfloat16: " in run.out
     assert "is off by" in run.out
@@ -81,8 +80,8 @@ def test_a_wrong_lse_is_caught(command, break_vanilla):
 
 def test_a_wrong_gradient_is_caught(command, monkeypatch):
     def backward(*arguments):
-        dq, dk, dv = vanilla.backward(*arguments)
-        return dq, dk * 1.01, dv
+        gradients = vanilla.backward(*arguments)
+        return gradients._replace(dk=gradients.dk * 1.01)
 
     monkeypatch.setattr(ATTENTION.reference, "backward", backward)
     run = command(*VANILLA, "--feature", "sinks")
@@ -99,7 +98,7 @@ def test_a_broken_delta_rule_is_caught(command, monkeypatch):
 
 def test_nan_and_exceptions_are_reported_in_strict_json(command, break_vanilla):
     def crash(request):
-        if request.softcap:
+        if request.scores.softcap:
             raise RuntimeError("illegal address")
         return request
 

@@ -154,7 +154,9 @@ def test_a_backend_that_hides_nan_is_reported(break_vanilla):
 def test_a_backend_with_its_own_dropout_is_not_held_to_our_mask(monkeypatch):
     backend = ATTENTION.reference
     forward = backend.forward
-    monkeypatch.setattr(backend, "forward", lambda r: forward(r._replace(seed=r.seed + 1))._replace(seed=r.seed + 1))
+    monkeypatch.setattr(
+        backend, "forward", lambda r: forward(r._replace(seed=r.scores.seed + 1))._replace(seed=r.scores.seed + 1)
+    )
     with fa.verify() as verifier:
         attend(replace(CASES["plain"], dropout=0.5))
     assert verifier.calls == 1

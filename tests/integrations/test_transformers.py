@@ -42,9 +42,9 @@ def calls(monkeypatch):
 def test_forward(implementation, calls, kind, padding):
     assert_same_tokens(*pair(implementation, kind), batch(MASKS[padding]))
     assert len(calls) == 2
-    assert (calls[0].window_left == 4) == (kind != "llama")
+    assert (calls[0].mask.window_left == 4) == (kind != "llama")
     assert (calls[0].softcap == 1.5) == (kind == "gemma2")
-    assert (calls[0].s_aux is not None) == (kind == "gpt_oss")
+    assert (calls[0].scores.s_aux is not None) == (kind == "gpt_oss")
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
@@ -69,7 +69,7 @@ def test_modernbert_has_a_two_sided_window(implementation, calls, monkeypatch, p
         functions = sys.modules[type(models[0]).__module__].MODERNBERT_ATTENTION_FUNCTION
         monkeypatch.setitem(functions, implementation, partial(functions[implementation], target_dtype=torch.float32))
     assert_same_tokens(*models, batch(MASKS[padding]))
-    assert [(call.window_left, call.window_right) for call in calls] == [(-1, -1), (3, 3)]
+    assert [(call.mask.window_left, call.mask.window_right) for call in calls] == [(-1, -1), (3, 3)]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -133,8 +133,8 @@ class TestOurName:
 
     def test_padded_decoding_reads_the_cache_in_place(self, implementation, calls):
         generated_logits(pair(implementation, "llama")[0], batch(MASKS["left"]))
-        assert calls[-1].cache_leftpad.tolist() == [0, 4, 12]
-        assert calls[-1].cache_leftpad is calls[-2].cache_leftpad, "the mask is read once for all layers"
+        assert calls[-1].layout.cache_leftpad.tolist() == [0, 4, 12]
+        assert calls[-1].layout.cache_leftpad is calls[-2].layout.cache_leftpad, "the mask is read once for all layers"
         assert calls[-1].k.transpose(1, 2).is_contiguous()
 
     def test_layers_that_share_a_mask_keep_their_own_sinks_scales_and_pins(self, implementation, calls):
@@ -144,7 +144,7 @@ class TestOurName:
         last = models[0].model.layers[3].self_attn
         last.forward = flash_attn_compat.use_backend("vanilla")(last.forward)
         assert_same_tokens(*models, batch(MASKS["left"]))
-        assert [call.backend for call in calls[2:]] == ["", "vanilla"]
+        assert [call.options.backend for call in calls[2:]] == ["", "vanilla"]
 
     def test_each_row_of_a_batch_may_be_packed(self, implementation):
         ours, eager = pair(implementation, "llama")
@@ -157,8 +157,8 @@ class TestOurName:
         positions = torch.empty(1, 5, dtype=torch.long)
         for values, offsets in ([0, 1, 0, 1, 2], [0, 2, 5]), ([0, 1, 2, 0, 1], [0, 3, 5]):
             model(tokens, position_ids=positions.copy_(torch.tensor(values)), use_cache=False)
-            assert calls[-1].cu_seqlens_q is calls[-2].cu_seqlens_q
-            assert (calls[-1].cu_seqlens_q.tolist(), calls[-1].max_seqlen_q) == (offsets, 3)
+            assert calls[-1].layout.cu_seqlens_q is calls[-2].layout.cu_seqlens_q
+            assert (calls[-1].layout.cu_seqlens_q.tolist(), calls[-1].layout.max_seqlen_q) == (offsets, 3)
 
     def test_a_window_that_only_the_mask_is_told_of(self, implementation):
         experts = {"num_local_experts": 2, "num_key_value_heads": 2, "sliding_window": 5}

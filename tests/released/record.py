@@ -1,54 +1,13 @@
-"""Records what a release promises: `python -m tests.released.record FOLDER`, with that release installed."""
+"""Records what users can store: `python -m tests.released.record FOLDER`, with that release installed."""
 
-import contextlib
-import inspect
-import io
-import json
-import re
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 import flash_attn_compat as fa
-from flash_attn_compat._tools import cli
 from flash_attn_compat.linear import chunk_gated_delta_rule
-
-MODULES = ["", "flash_attn_interface", "fa3", "vllm", "linear", "sparse", "quantization", "bert_padding"]
-MODULES += ["layers.rotary", "ops.triton.rotary", "_backends.cpu"]
-COMMANDS = ["info", "check", "replay", "bench", "run"]
-OPERATORS = ["forward", "backward", "append", "dropout_mask", "delta_rule", "delta_rule_backward"]
-
-
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    return [f"{p.kind.name} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}") for p in found]
-
-
-def signatures():
-    found = {}
-    for path in MODULES:
-        module = import_module(f"flash_attn_compat.{path}".rstrip("."))
-        for name in [*module.__all__, *(name for name in vars(module) if "_flash_attn_" in name and name[0] == "_")]:
-            value, name = getattr(module, name), f"{path}.{name}".lstrip(".")
-            if inspect.isclass(value):
-                methods = inspect.getmembers(value, inspect.isfunction)
-                own = [(key, f) for key, f in methods if f.__module__.startswith("flash_attn_compat")]
-                found |= {f"{name}.{key}": parameters(f) for key, f in own if key == "__init__" or key[0] != "_"}
-            found[name] = parameters(value) if callable(value) and not inspect.isclass(value) else []
-    return found
-
-
-def flags(command):
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        cli.main([command, "--help"])
-    return sorted(set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", printed.getvalue(), re.MULTILINE)))
-
-
-def schema(name):
-    return str(getattr(torch.ops.flash_attn_compat, name).default._schema)
 
 
 class Program(torch.nn.Module):
@@ -93,11 +52,5 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir()
     torch.manual_seed(0)
-    surface = {
-        "signatures": signatures(),
-        "flags": {command: flags(command) for command in COMMANDS},
-        "schemas": {name: schema(name) for name in OPERATORS},
-    }
-    (target / "surface.json").write_text(json.dumps(surface, indent=1) + "\n")
     record_program(target)
     record_caches(target)

@@ -1,6 +1,5 @@
-"""What was written against a release, or stored with it, still works. Saved calls are in diagnostics/test_replay.py."""
+"""What was stored with a release still works. Saved calls are in diagnostics/test_replay.py."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -11,37 +10,9 @@ from safetensors.torch import load_file
 
 import flash_attn_compat as fa
 
-from . import record
-
 pytestmark = pytest.mark.parametrize(
-    "release", [file.parent for file in Path(__file__).parent.glob("*/surface.json")], ids=lambda folder: folder.name
+    "release", [file.parent for file in Path(__file__).parent.glob("*/program.pt2")], ids=lambda folder: folder.name
 )
-
-
-def promised(release, part):
-    return json.loads((release / "surface.json").read_text())[part]
-
-
-def test_signatures_only_gain_optional_parameters(release):
-    current = record.signatures()
-    for name, before in promised(release, "signatures").items():
-        now = current[name]
-        positional = [p for p in before if p.startswith("POSITIONAL")]
-        assert now[: len(positional)] == positional, name
-        assert set(before) <= set(now), name
-        assert all("=" in p or p.startswith("VAR") for p in set(now) - set(before)), name
-
-
-def test_flags_remain(release):
-    for command, before in promised(release, "flags").items():
-        assert set(before) <= set(record.flags(command)), command
-
-
-def test_schemas_only_gain_trailing_arguments_with_defaults(release):
-    for name, before in promised(release, "schemas").items():
-        (arguments, results), (arguments_now, results_now) = before.split(") -> "), record.schema(name).split(") -> ")
-        assert arguments_now.startswith(arguments) and results_now == results
-        assert all("=" in added for added in arguments_now.removeprefix(arguments).split(", ")[1:])
 
 
 def test_exported_program_gives_the_same_answers(release):

@@ -111,7 +111,7 @@ class Machine:
             "block_indices": spec(*q_axes, 2, 4),
         }
         k, v = (spec(*k_axes, 2, size, dtype=stored or dtype) for size in sizes)
-        return Facts(spec(*q_axes, 8, sizes[0], dtype=dtype), k, v, **fields, **{x: optional[x] for x in tensors})
+        return Facts.of(spec(*q_axes, 8, sizes[0], dtype=dtype), k, v, **fields, **{x: optional[x] for x in tensors})
 
     def kernel(self, **options):
         """Which kernel serves the call, in the manual's words."""

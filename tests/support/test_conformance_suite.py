@@ -5,23 +5,25 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat._core.attention.op import ATTENTION
-from flash_attn_compat._core.attention.request import Request
+from flash_attn_compat._core.dispatch.fields import flat
 
-from .attention import CASES, prepare, run
+from .attention import CASES, MASK_CASES, prepare, run
 
 
 def test_the_cases_set_every_field_of_a_request(monkeypatch):
     requests = []
     monkeypatch.setattr(ATTENTION, "route", requests.append)
-    for case in CASES.values():
+    for case in (CASES | MASK_CASES).values():
         call, kwargs = prepare(case, torch.float32, backward=case.differentiable)
         fa.explain(call.fn, **kwargs, backend="vanilla")
-    unset = {
+    given = {
         field
-        for field, default in Request._field_defaults.items()
-        if not any(torch.is_tensor(value := getattr(request, field)) or value != default for request in requests)
+        for request in requests
+        for field, value in flat(request).items()
+        if torch.is_tensor(value) or value != ATTENTION.fields[field].default
     }
-    assert unset == {"fp8_q"}  # a hint, whose calls have a dtype of their own and are in test_dialects.py
+    # test_dialects.py has the calls with these.
+    assert ATTENTION.fields.keys() - given == {"fp8_q", "cu_seqlens_k_new", "rotary_seqlens"}
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("no-")])

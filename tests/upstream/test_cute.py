@@ -73,7 +73,8 @@ def test_latent_attention_has_the_heads_last_in_its_lse():
 
 def test_scales_and_combining():
     (q, k, v), two = torch.randn(3, 1, 4, 2, 8), torch.full((1, 2), 2.0)
-    whole = flash_attn_func(q, k, 2 * v, softmax_scale=0.4)[0]
+    k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+    whole = flash_attn_func(q, k.float(), 2 * v.float(), softmax_scale=0.4)[0]
     scales = TensorwiseScales(k=two, v=two)
     parts = [
         flash_attn_func(q, k[:, i::2], v[:, i::2], softmax_scale=0.2, scales=scales, return_lse=True) for i in (0, 1)

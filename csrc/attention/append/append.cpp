@@ -155,4 +155,10 @@ void append_and_forward(Problem& problem, int threads, void (*forward)(const Pro
   }
 }
 
+void copy_queries(const Problem& problem, int) {
+  const Tensor& q = problem.q;  // which rotating has made contiguous
+  if (problem.out)
+    copy(problem.out.data, q.data, q.shape[0] * q.shape[1] * q.shape[2] * q.shape[3] * bytes_of(q.dtype));
+}
+
 }  // namespace fac

@@ -76,7 +76,7 @@ class Token {
       store_row(to, to.at(slot.row, slot.token, head), channels_, row(head), 1);
   }
 
-  // Writes the scales that map the largest finite magnitudes to the top of the stored format.
+  // Writes the scales that map the largest magnitudes to the top of the stored format. A NaN counts as infinite.
   void fit_scales(const Tensor& to, Slot slot, Dtype stored) {
     const Index sharing = heads_ / to.shape[2], count = to.shape[3];
     for (Index head = 0; head < heads_; head += sharing) {
@@ -85,13 +85,14 @@ class Token {
         Floats largest{};
         for (Index other = head; other < head + sharing; ++other) {
           const Floats magnitude = magnitude_of(load(row(other) + c));
-          largest = maximum(magnitude < HUGE_VALF ? magnitude : 0, largest);
+          largest = maximum(magnitude < HUGE_VALF ? magnitude : HUGE_VALF, largest);
         }
         store(first_ + c, largest);
         overall = maximum(overall, largest);
       }
       if (count == 1) first_[0] = fold(overall, kMaximum);
-      for (Index c = 0; c < count; ++c) first_[c] = first_[c] > 0 ? first_[c] / limits_of(stored).highest : 1;
+      const float lift = to.dtype == Dtype::float16 ? 0x1p-25f : 0;  // rounds a tiny scale up, and never to zero
+      for (Index c = 0; c < count; ++c) first_[c] = (first_[c] > 0 ? first_[c] / limits_of(stored).highest : 1) + lift;
       char* const address = to.at(slot.row, slot.token, head);
       if (to.dtype != Dtype::float64) store_row(to, address, count, first_, 1);
       for (Index c = 0; to.dtype == Dtype::float64 && c < count; ++c) store(address + 8 * c, double(first_[c]));

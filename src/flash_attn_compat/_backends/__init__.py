@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from .._core.append.op import APPEND
 from .._core.attention.op import ATTENTION
 from .._core.delta_rule.op import DELTA_RULE
 
@@ -12,8 +13,5 @@ def _backends(module: str, *vendors: str) -> list[Any]:
 
 
 ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "triton", "vanilla"))
+APPEND.use(*_backends("append", "cpu", "vanilla"))
 DELTA_RULE.use(*_backends("delta_rule", "fla", "npu", "cpu", "vanilla"))
-
-# PyTorch's operators come first only for the calls that they take in one launch, with no copy.
-_pytorch, _triton = _backends("attention", "pytorch", "triton")
-_pytorch.successor = _triton

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import fa3
-from .._core.attention.outputs import check_buffer
 from .._core.checks import FLOATS, check_dtype, check_shape, check_tensor
+from .._core.dispatch.buffers import check_buffer
 from .._core.mirror.earlier_releases import earlier_order
 from .._core.mirror.left_out import left_out
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.attention.arguments import BlockSize, Window, make_request, unpack
+from .._core.append.op import attend_with_cache
+from .._core.attention.arguments import BlockSize, Window, cache_layout, make_request, packed_layout, unpack
 from .._core.attention.dropout_mask import dropout_mask
-from .._core.attention.kv_cache import attend_with_cache, cache_lengths
-from .._core.attention.new_tokens import NewTokens
 from .._core.attention.op import ATTENTION
 from .._core.attention.outputs import fa2_lse
+from .._core.attention.parts import NewTokens
 from .._core.attention.passes import backward_pass, forward_pass
 from .._core.attention.request import Request
 from .._core.checks import check_tensor
@@ -31,6 +31,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -42,20 +46,20 @@ def flash_attn_func(
 
     With d = i + seqlen_k - seqlen_q, query i sees keys d - left to d + right of `window_size`. A negative side is
     unbounded, and `causal` sets right to 0. Scores go through `softmax_scale` (by default head_dim ** -0.5),
-    `softcap`, `alibi_slopes` and the mask, in that order.
+    `softcap`, `alibi_slopes`, `attn_bias` and the mask, in that order.
 
-    Ours, beyond upstream's: `s_aux` (heads,) holds attention sinks. `block_indices` or `block_mask`, with
-    `block_size`, keep only some blocks of keys. `k_scale` and `v_scale` go with a quantised k and v.
-    `backend` pins a backend.
+    Ours, beyond upstream's: `s_aux` (heads,) holds attention sinks. `attn_mask`, which is true where a query sees a
+    key, and `attn_bias` broadcast to (batch, heads, seqlen_q, seqlen_k). `key_ranges` (batch, seqlen_q, 2) gives each
+    query its keys [first, end), and `tree_mask` (batch, seqlen_q, seqlen_q) those of the last seqlen_q keys that it
+    sees. `block_indices` or `block_mask`, with `block_size`, keep only some blocks of keys. `k_scale` and `v_scale` go
+    with a quantised k and v. `backend` pins a backend.
 
     Returns the output, or (out, softmax_lse, S_dmask) with `return_attn_probs`.
     """
     request = make_request(
-        q, k, v,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size,
-        k_scale=k_scale, v_scale=v_scale, backend=backend,
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, k_scale, v_scale,
+        backend,
     )  # fmt: skip
     return _with_probs(request) if return_attn_probs else ATTENTION.run(request).out
 
@@ -79,6 +83,10 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -94,12 +102,9 @@ def flash_attn_varlen_func(
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
-        q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size,
-        k_scale=k_scale, v_scale=v_scale, backend=backend,
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, k_scale, v_scale,
+        backend, layout=packed_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table=block_table),
     )  # fmt: skip
     return _with_probs(request) if return_attn_probs else ATTENTION.run(request).out
 
@@ -116,6 +121,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -126,7 +135,8 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        s_aux=s_aux, attn_mask=attn_mask, attn_bias=attn_bias, key_ranges=key_ranges, tree_mask=tree_mask,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
     )  # fmt: skip
 
 
@@ -143,6 +153,10 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -153,7 +167,8 @@ def flash_attn_kvpacked_func(
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        s_aux=s_aux, attn_mask=attn_mask, attn_bias=attn_bias, key_ranges=key_ranges, tree_mask=tree_mask,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
     )  # fmt: skip
 
 
@@ -171,6 +186,10 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -181,7 +200,8 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        s_aux=s_aux, attn_mask=attn_mask, attn_bias=attn_bias, key_ranges=key_ranges, tree_mask=tree_mask,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
     )  # fmt: skip
 
 
@@ -202,6 +222,10 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -212,7 +236,8 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
+        s_aux=s_aux, attn_mask=attn_mask, attn_bias=attn_bias, key_ranges=key_ranges, tree_mask=tree_mask,
+        block_indices=block_indices, block_mask=block_mask, block_size=block_size, backend=backend,
     )  # fmt: skip
 
 
@@ -238,6 +263,10 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: BlockSize = None,
@@ -254,15 +283,13 @@ def flash_attn_with_kvcache(
     Returns the output, or (out, softmax_lse) with `return_softmax_lse`.
     """
     request = make_request(
-        q, k_cache, v_cache, from_cache=True, seqused_k=cache_lengths(cache_seqlens, q),
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, num_splits=num_splits, needs_lse=return_softmax_lse,
-        s_aux=s_aux, block_indices=block_indices, block_mask=block_mask, block_size=block_size,
-        k_scale=k_scale, v_scale=v_scale, backend=backend,
+        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False,
+        s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, k_scale, v_scale,
+        backend, layout=cache_layout(q, cache_seqlens, cache_leftpad, cache_batch_idx, block_table),
+        new=NewTokens(k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)),
+        num_splits=num_splits, needs_lse=return_softmax_lse,
     )  # fmt: skip
-    new = NewTokens(k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=bool(rotary_interleaved))
-    result = attend_with_cache(request, new)
+    result = attend_with_cache(request)
     return (result.out, fa2_lse(result.lse)) if return_softmax_lse else result.out
 
 
@@ -285,9 +312,8 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns (out, softmax_lse, S_dmask, rng_state)."""
     request = make_request(
-        q, k, v, autocast=False,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
-        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+        q, k, v, dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes,
+        autocast=False,
     )  # fmt: skip
     return forward_pass(request, return_softmax)
 
@@ -314,16 +340,17 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns (out, softmax_lse, S_dmask, rng_state). Padding is zeroed whatever `zero_tensors` says."""
+    """Returns (out, softmax_lse, S_dmask, rng_state). The output's padding is zeroed whatever `zero_tensors` says."""
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     placeholder = block_table is not None and seqused_k is not None  # the table gives places, and seqused_k lengths
+    layout = packed_layout(
+        cu_seqlens_q, None if placeholder else cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        seqused_k=seqused_k, cache_leftpad=leftpad_k, block_table=block_table,
+    )  # fmt: skip
     request = make_request(
-        q, k, v, autocast=False, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=None if placeholder else cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
-        block_table=block_table, cache_leftpad=leftpad_k, seqused_k=seqused_k,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
-        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+        q, k, v, dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes,
+        layout=layout, autocast=False,
     )  # fmt: skip
     return forward_pass(request, return_softmax)
 
@@ -351,9 +378,8 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Fills dq, dk and dv from `out` and `softmax_lse`, which may span more keys than k. Returns softmax_d."""
     request = make_request(
-        q, k, v, autocast=False, seed=rng_state, deterministic=deterministic,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
-        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+        q, k, v, dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes,
+        deterministic, autocast=False, seed=rng_state,
     )  # fmt: skip
     return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
 
@@ -388,15 +414,14 @@ def _flash_attn_varlen_backward(
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
-        q, k, v, autocast=False, seed=rng_state, deterministic=deterministic,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
-        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
-        window_size=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+        q, k, v, dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes,
+        deterministic, autocast=False, seed=rng_state,
+        layout=packed_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
     )  # fmt: skip
     return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
 
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:
-    request = replaced(request, needs_lse=True, needs_dropout_mask=request.dropout_p > 0)
+    request = replaced(request, needs_lse=True, needs_dropout_mask=request.scores.dropout_p > 0)
     out, lse, _ = ATTENTION.run(request)
-    return out, fa2_lse(lse), dropout_mask(request) if request.needs_dropout_mask else out.new_empty(0)
+    return out, fa2_lse(lse), dropout_mask(request) if request.options.needs_dropout_mask else out.new_empty(0)

@@ -72,6 +72,8 @@ def test_random_appends(seed):
 def test_every_fp16_value_is_quantised_alike(storage, scale):
     """That includes each tie, the subnormals, the infinities and NaN."""
     values = torch.arange(2**16).short().view(torch.float16).view(1, 256, 1, 256)
+    if scale != "token" and storage != torch.float8_e4m3fn:  # which refuse them
+        values = values.nan_to_num()
 
     def make_call():
         call = {"q": values[:, :1], "k": values, "v": values.transpose(1, 3), "cache_seqlens": 0}

@@ -111,7 +111,7 @@ def test_a_large_call_yields_four_balanced_tasks_a_thread(name, count):
     batch, seqlen_q, seqlen_k, heads, heads_k, head_dim, left, right = LARGE_CALLS[name]
     q = torch.zeros(()).expand(batch, seqlen_q, heads, head_dim)
     k = torch.zeros(()).expand(batch, seqlen_k, heads_k, head_dim)
-    costs = extension.kernels.backward_task_costs(count, Request(q, k, k, window_left=left, window_right=right), q)
+    costs = extension.kernels.backward_task_costs(count, Request.of(q, k, k, window_left=left, window_right=right), q)
     assert 4 * count <= len(costs) <= batch * heads * (seqlen_q + seqlen_k) / 16
     finish = [0.0] * count
     for cost in costs:

@@ -57,9 +57,9 @@ def test_outputs_and_gradients_of_more_than_2_31_elements(huge_zeros):
     expected = flash_attn_func(*small, softmax_scale=0.1, backend="vanilla")
     gradients = torch.autograd.grad(expected, small, dout.normal_())
 
-    call = cpu.instruction_set(), 2, Request(q, k, v, softmax_scale=0.1), 24, out, torch.empty(1, 2, tokens)
-    assert cpu.extension.kernels.forward(*call, None)
-    assert cpu.extension.kernels.backward(*call, dout, dq, dk, dv)
+    call = cpu.instruction_set(), 2, Request.of(q, k, v, softmax_scale=0.1), 24, out, torch.empty(1, 2, tokens)
+    assert cpu.extension.kernels.forward(*call)
+    assert cpu.extension.kernels.backward(*call, dout, dq, dk, dv, None)
     torch.testing.assert_close([out, dq, dk, dv], [expected, *gradients])
 
 

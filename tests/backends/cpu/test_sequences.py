@@ -34,7 +34,7 @@ def random_request(rng):
         fields["cache_batch_idx"] = sometimes(2)
     if paged:
         k_shape, fields["block_table"] = (5, 4), indices(*rng.choices(range(5), k=9)).view(3, 3)
-    return Request(torch.randn(*q_shape, 2, 8), *torch.randn(2, *k_shape, 1, 8), **fields)
+    return Request.of(torch.randn(*q_shape, 2, 8), *torch.randn(2, *k_shape, 1, 8), **fields)
 
 
 def test_it_accepts_what_the_core_accepts():

@@ -114,7 +114,7 @@ def test_layouts_beyond_fa2_agree_with_vanilla(name, backward, machine):
     torch.manual_seed(0)
     shapes = (*q_axes, 4, 16), (*k_axes, 2, 16), (*k_axes, 2, 16)
     inputs = [torch.randn(shape).half().requires_grad_(backward) for shape in shapes]
-    request = Request(*inputs, s_aux=torch.randn(4), softmax_scale=0.25, needs_lse=True, **options)
+    request = Request.of(*inputs, s_aux=torch.randn(4), softmax_scale=0.25, needs_lse=True, **options)
     dout, results = torch.randn(shapes[0]).half(), []
     for backend in "torch", "vanilla":
         out, lse, _ = ATTENTION.run(request._replace(backend=backend))

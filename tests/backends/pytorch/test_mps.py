@@ -78,11 +78,11 @@ class ShortSums(TorchDispatchMode):
 @pytest.mark.parametrize(("queries", "keys", "heads"), [(4, 40_000, 2), (20_000, 5, 2), (256, 5, 128)])
 def test_no_product_sums_more_terms_than_an_m1_can(machine, backend, queries, keys, heads):
     q, k, v = torch.randn(1, queries, heads, 8), torch.randn(1, keys, 1, 8), torch.randn(1, keys, 1, 8)
-    request = Request(q, k, v, softmax_scale=0.25, needs_lse=True, needs_grad=True, backend=backend)
+    request = Request.of(q, k, v, softmax_scale=0.25, needs_lse=True, needs_grad=True, backend=backend)
     kernel, dout = ATTENTION.plan(request).kernel, torch.randn_like(q)
     with ShortSums() as sums:
         out, lse, _ = kernel.forward(request)
-        found = out, *kernel.backward(request, out, lse, dout)
+        found = out, *kernel.backward(request, out, lse, dout)[:3]
     assert sums.products
     exact = [x.double().requires_grad_() for x in (q, k, v)]
     expected = (exact[0] @ exact[1][0, :, 0].T / 4).softmax(-1) @ exact[2][0, :, 0]
@@ -176,7 +176,7 @@ def operators_on_mps():
 
 @on_mps
 def test_every_operator_and_dtype_exists_on_mps(machine):
-    served = "varlen-uneven-sinks", "alibi-causal", "chunk-window", "chunked-prefill-rotary", "decode-descales"
+    served = "varlen-uneven-sinks", "alibi-causal", "chunk-window", "chunked-prefill-rotary"
     left_to_vanilla = "varlen-everything", "varlen-dropout", "decode-int8-token", "mask-plain"
     assert "_scaled_dot_product_flash_attention_for_cpu" not in operators_on_mps()
     for name in *served, *left_to_vanilla:

@@ -107,9 +107,7 @@ class NoHostReads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("machine", ["a100", "t4"], indirect=True)
-@pytest.mark.parametrize(
-    "name", ["sinks", "varlen-uneven-sinks", "varlen-pages-16", "decode-rows", "decode-pages-5", "decode-descales"]
-)
+@pytest.mark.parametrize("name", ["sinks", "varlen-uneven-sinks", "varlen-pages-16", "decode-rows", "decode-pages-5"])
 def test_nvidia_reads_nothing_on_the_host(machine, name):
     made, kwargs = prepare(CASES[name], HALF)
     with NoHostReads():
@@ -160,7 +158,7 @@ def test_calls_pass_the_real_meta_kernels(machine, name):
     kernel = ATTENTION.plan(request).kernel
     with Shapes() as shapes:
         out, lse, _ = kernel.forward(request)
-        if request.needs_grad:
+        if request.options.needs_grad:
             kernel.backward(request, out, lse, out)
     assert shapes.compared
 

@@ -14,7 +14,7 @@ from flash_attn_compat._backends.tilelang import attention as tilelang
 from flash_attn_compat._backends.tilelang import toolchain
 from flash_attn_compat._backends.tilelang.tiles import HEAD_DIMS, choose, kernels_for
 from flash_attn_compat._core.attention.op import ATTENTION
-from flash_attn_compat._core.dispatch import op, router
+from flash_attn_compat._core.dispatch import planner, router
 from tests.support.attention import CASES, prepare
 
 Q, K = torch.zeros(2, 40, 4, 64), torch.zeros(2, 70, 2, 64)
@@ -56,7 +56,7 @@ def offered(monkeypatch):
     """The CPU stands in for a GPU, on which only tilelang and vanilla take sparse calls."""
     monkeypatch.setattr(tilelang.BACKEND, "devices", ("cpu",))
     monkeypatch.setattr(ATTENTION, "backends", (tilelang.BACKEND, ATTENTION.reference))
-    monkeypatch.setattr(op, "follow", lambda backend, route, _, pin: router.follow(backend, route, Elsewhere(), pin))
+    monkeypatch.setattr(planner, "warn_if_unfused", lambda route, _: router.warn_if_unfused(route, Elsewhere()))
     monkeypatch.setattr(router, "_warned", set())
     ATTENTION.forget_plans()
     yield

@@ -16,7 +16,7 @@ from flash_attn_compat._core.attention.request import Request
 def declines(monkeypatch, arch="sm_80", shape=(2, 8, 4, 64), dtype=torch.bfloat16, **fields):
     monkeypatch.setattr(toolchain, "gpu", lambda device: Gpu(arch, 100))
     x = torch.empty(shape, dtype=dtype, device="meta")
-    return "; ".join(attention.BACKEND.declines(ATTENTION.facts(Request(x, x, x, **fields))))
+    return "; ".join(attention.BACKEND.declines(ATTENTION.facts(Request.of(x, x, x, **fields))))
 
 
 @pytest.mark.parametrize(

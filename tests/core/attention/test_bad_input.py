@@ -75,7 +75,7 @@ DENSE = {
 VARLEN = {
     "q has shape (1, 9, 4, 8); it must be (total_q,": {"q": zeros(1, 9, 4, 8)},
     "cu_seqlens_k[2] = 4 is less than cu_seqlens_k[1] = 6; offsets must not decrease": {"cu_seqlens_k": ints(0, 6, 4)},
-    "cu_seqlens_q[0] = 4; offsets must start at 0": {"cu_seqlens_q": ints(4, 5, 9)},
+    "cu_seqlens_q[0] = -1; offsets must not be negative": {"cu_seqlens_q": ints(-1, 5, 9)},
     "cu_seqlens_q[1] = -1 is less than": {"cu_seqlens_q": ints(0, -1, 3)},
     "cu_seqlens_q[2] = 10; offsets must not exceed the 9 tokens": {"cu_seqlens_q": ints(0, 5, 10)},
     "cu_seqlens_k[2] = 1099511627776": {"cu_seqlens_k": torch.tensor([0, 5, 2**40])},

@@ -51,7 +51,9 @@ def test_varlen_passes_equal_autograd_with_every_option():
 
     dout, grads = torch.randn_like(out), nans(q, k, v)
     softmax_d = _flash_attn_varlen_backward(dout, q, k, v, out, lse, *grads, *options, False, state)
-    assert_close(grads, torch.autograd.grad(want[0], (q, k, v), dout))
+    for grad, exact, end in zip(grads, torch.autograd.grad(want[0], (q, k, v), dout), (17, 18, 18), strict=True):
+        assert_close(grad[:end], exact[:end])
+        assert grad[end:].isnan().all(), "the rows that the call leaves out keep what they held"
     assert softmax_d.shape == (6, 19 + 3 * 128)
     assert_close(softmax_d[:, 256 + 9 : 256 + 17], (out * dout).sum(-1)[9:17].T * 0.75)
     with pytest.raises(ValueError, match="rng_state is None"):
@@ -80,14 +82,14 @@ def test_the_passes_ignore_autocast():
 
 def test_fa3_passes_equal_autograd():
     q, k, v, cu, n = CALLS["varlen"].inputs(19, True)
-    used, buffer = cu.diff() - 1, torch.empty(q.shape)
+    used, buffer = cu.diff() - 1, torch.zeros(q.shape)
     with torch.no_grad():
         lengths = cu, cu, None, used, used, n, n
         out, lse, *_ = fa3._flash_attn_forward(q, k, v, None, None, None, buffer, *lengths, *[None] * 9, 0.3, True)
     want = fa3.flash_attn_varlen_func(q, k, v, cu, cu, n, n, used, used, 0.3, True)
     assert out is buffer
     assert_close(out, want)
-    dq = torch.empty(q.shape)
+    dq = torch.zeros(q.shape)
     *grads, _ = fa3._flash_attn_backward(out, q, k, v, out, lse, cu, cu, used, used, n, n, dq, None, None, 0.3, True)
     assert grads[0] is dq
     assert_close(grads, torch.autograd.grad(want, (q, k, v), out))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flash_attn_compat._backends.flash import attention as flash
-from flash_attn_compat._core.attention.arguments import make_request
+from flash_attn_compat._core.attention.arguments import make_request, packed_layout
 from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support import machines
 from tests.support.machines import COMMON_CALLS, DECODE, DROPOUT
@@ -121,7 +121,7 @@ def test_reasons(machine, gpu, packages, options, reason):
     request = call(**options)
     assert reason in "; ".join(ATTENTION.route(request).declined["flash_attn"])
     with pytest.raises(NotImplementedError) as raised:
-        ATTENTION.plan_of(request._replace(backend="flash_attn"))
+        ATTENTION.choose_plan(request._replace(backend="flash_attn"))
     assert reason in str(raised.value)
 
 
@@ -153,12 +153,12 @@ def test_a_broken_wheel_still_gets_a_fused_kernel(machine):
     call = machine("A100", fa2=BROKEN).call
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert ATTENTION.plan_of(call()).backend.name == "torch"
+        assert ATTENTION.choose_plan(call())[0].backend.name == "torch"
 
 
 def test_slower_generations_stay_unimported(machine):
     a100 = machine("A100", **ALL)
-    assert isinstance(ATTENTION.plan_of(a100.call()).kernel, flash.FA2)
+    assert isinstance(ATTENTION.choose_plan(a100.call())[0].kernel, flash.FA2)
     assert set(a100.imported) == {"flash_attn", "flash_attn.flash_attn_interface"}
 
 
@@ -205,4 +205,4 @@ def test_a_max_seqlen_on_the_device_is_read_unless_a_graph_is_being_captured(cap
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-    assert make_request(x, x, x, cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest).seqlen_q == bound
+    assert make_request(x, x, x, layout=packed_layout(offsets, offsets, longest, None)).seqlen_q == bound

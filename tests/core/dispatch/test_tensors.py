@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import bert_padding, fa3, flash_attention, flash_attn_triton, sparse
-from flash_attn_compat._core.dispatch.tensors import overlap
+from flash_attn_compat._core.dispatch.buffers import overlap
 from flash_attn_compat.flash_attn_interface import flash_attn_unpadded_func
 from flash_attn_compat.linear import chunk_gated_delta_rule
 

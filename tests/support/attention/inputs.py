@@ -72,7 +72,9 @@ def build(case, dtype):
     if case.qv:
         options["qv"] = _filled((*q_shape, heads, call.values.shape[-1]), q_places, dtype)
     if case.descales:
-        options |= {f"{name}_descale": torch.rand(batch, heads_k) + 0.4 for name in "qkv"}
+        options |= {f"{name}_descale": torch.rand(batch, heads_k) + 0.4 for name in "qkv"}  # q's is ignored
+        call.tensors |= {name: call.tensors[name].to(STORAGE["fp8"]) for name in names[1:]}
+        options |= {name: options[name].to(STORAGE["fp8"]) for name in "kv" if case.append}
     if case.rotary:
         _add_rotary(call, case, dtype)
     if case.fa3 and case.page_size:
@@ -140,6 +142,8 @@ def _filled(shape, places, dtype):
 
 def _add_keys(call, case, name, shape, dtype):
     x = _filled(shape, call.k_places, dtype)
+    if case.descales:
+        x = x.to(STORAGE["fp8"]).to(dtype)
     if not case.quantized:
         call.tensors[name], exact = x, x.double().clone()
         if case.append:

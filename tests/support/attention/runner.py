@@ -97,8 +97,8 @@ def _expected(case, call, leaves, dropout_mask):
             keep = (~dropout_mask[b, :, :seqlen_q, :seqlen_k].cpu().signbit()).double() / (1 - case.dropout)
         queries, keys, values = q[q_place], leaves["k"][k_place], leaves["v"][k_place]
         if case.descales:
-            q_descale, k_descale, v_descale = (call.options[f"{name}_descale"][b, :, None] for name in "qkv")
-            keys, values = keys * (q_descale * k_descale), values * v_descale
+            k_descale, v_descale = (call.options[f"{name}_descale"][b, :, None] for name in "kv")
+            keys, values = keys * k_descale, values * v_descale
         if case.qv:  # more channels of the query, which meet the values as more channels of the keys
             queries, keys = torch.cat([queries, call.options["qv"][q_place]], -1), torch.cat([keys, values], -1)
         out[q_place], row_lse = oracle.attention(

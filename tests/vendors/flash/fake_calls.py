@@ -77,12 +77,12 @@ def run(options):
     request = call(**options)
     if ATTENTION.route(request).backend is None:
         return False
-    kernel = ATTENTION.plan_of(ATTENTION.facts(request)).kernel
+    kernel = ATTENTION.choose_plan(ATTENTION.facts(request))[0].kernel
     out, lse, _ = kernel.forward(request)
     assert out.shape == request.out_shape and out.is_contiguous()
-    assert not (request.needs_lse or request.needs_grad) or lse.shape == request.lse_shape
-    if request.needs_grad:
-        assert [x.shape for x in kernel.backward(request, out, lse, out)] == [x.shape for x in request[:3]]
+    assert not (request.options.needs_lse or request.options.needs_grad) or lse.shape == request.lse_shape
+    if request.options.needs_grad:
+        assert [x.shape for x in kernel.backward(request, out, lse, out)[:3]] == [x.shape for x in request[:3]]
     return True
 
 

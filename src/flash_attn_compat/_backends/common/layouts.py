@@ -7,19 +7,19 @@ from torch import Tensor
 
 from ..._core.attention.request import AnyCall, Request
 from ..._core.attention.sequences import INDEX_FIELDS
-from ..._core.dispatch.fields import replaced
+from ..._core.dispatch.fields import mapped, replaced
 from .tensors import compact
 
 _INDICES = (*INDEX_FIELDS, "block_table")
 
 
 def is_dense(call: AnyCall) -> bool:
-    return all(getattr(call, field) is None for field in _INDICES)
+    return all(getattr(call.layout, field) is None for field in _INDICES)
 
 
 def has_padding(call: AnyCall) -> bool:
     """Whether some tokens of q may belong to no sequence."""
-    return call.cu_seqlens_q is not None or call.seqused_q is not None
+    return call.layout.cu_seqlens_q is not None or call.layout.seqused_q is not None
 
 
 def normalized(request: Request) -> Request:
@@ -28,27 +28,27 @@ def normalized(request: Request) -> Request:
     Pages come with one row of the table for each sequence, and with their lengths in `seqused_k` alone.
     """
     changes: dict[str, Any] = {}
-    table, rows, batch = request.block_table, request.cache_batch_idx, request.batch
+    table, rows, batch = request.layout.block_table, request.layout.cache_batch_idx, request.batch
     if table is not None:
         table = table.narrow(0, 0, batch) if rows is None else table.index_select(0, rows)
-        if request.window_left >= 0 or request.attention_chunk:
+        if request.mask.window_left >= 0 or request.mask.attention_chunk:
             # A server may have freed the pages before the window, and a kernel's first tile reaches into them.
             table = table.clamp(0, len(request.k) - 1)
         changes = {"block_table": table, "cache_batch_idx": None, "cu_seqlens_k": None}
-    elif request.cu_seqlens_k is None and rows is None:
+    elif request.layout.cu_seqlens_k is None and rows is None:
         changes = {"k": request.k.narrow(0, 0, batch), "v": request.v.narrow(0, 0, batch)}
-    if table is not None or request.cache_leftpad is not None:
+    if table is not None or request.layout.cache_leftpad is not None:
         changes["seqused_k"] = key_lengths(request)
     request = replaced(request, **changes)
-    return replaced(request, **{field: compact(x) for field in _INDICES if (x := getattr(request, field)) is not None})
+    return replaced(request, layout=mapped(request.layout, lambda _, x: compact(x)))
 
 
 def key_lengths(request: Request) -> Tensor:
     """The slots in use, left padding included."""
-    if request.seqused_k is not None:
-        return request.seqused_k
-    if request.cu_seqlens_k is not None:
-        return request.cu_seqlens_k.diff()
+    if request.layout.seqused_k is not None:
+        return request.layout.seqused_k
+    if request.layout.cu_seqlens_k is not None:
+        return request.layout.cu_seqlens_k.diff()
     return torch.full((request.batch,), request.capacity, dtype=torch.int32, device=request.k.device)
 
 
@@ -58,7 +58,7 @@ def even_offsets(count: int, size: int, device: torch.device) -> Tensor:
 
 
 def with_packed_queries(request: Request) -> Request:
-    if request.cu_seqlens_q is not None:
+    if request.layout.cu_seqlens_q is not None:
         return request
     batch, seqlen = request.q.shape[:2]
     offsets = even_offsets(batch, seqlen, request.q.device)

@@ -11,14 +11,14 @@ from .tensors import narrowed
 
 
 def reads_lse(call: AnyCall) -> bool:
-    return call.needs_lse or call.needs_grad or call.s_aux is not None
+    return call.options.needs_lse or call.options.needs_grad or call.scores.s_aux is not None
 
 
 def descaled_queries(request: Request) -> Tensor:
     """A kernel has one scale for all scores, so `qk_descale` goes into q. That is exact for a power of two."""
-    if request.qk_descale is None:
+    if request.storage.qk_descale is None:
         return request.q
-    return (request.q * _for_each_row(request, request.qk_descale)).to(request.q.dtype)
+    return (request.q * _for_each_row(request, request.storage.qk_descale)).to(request.q.dtype)
 
 
 def finished(request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | None = None) -> Result:
@@ -26,16 +26,16 @@ def finished(request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | N
 
     Where `reads_lse`, the LSE must be -inf for a query that sees no key. For padding tokens it may hold anything.
     """
-    factor = None if request.v_descale is None else _for_each_row(request, request.v_descale)
+    factor = None if request.storage.v_descale is None else _for_each_row(request, request.storage.v_descale)
     if lse is None or not reads_lse(request):
         lse = None
     else:
         padding = None
         if has_padding(request):
-            padding = padding_of(request.q, request.cu_seqlens_q, request.seqused_q).unsqueeze(-2)
+            padding = padding_of(request.q, request.layout.cu_seqlens_q, request.layout.seqused_q).unsqueeze(-2)
             lse = lse.masked_fill(padding, -torch.inf)
-        if request.s_aux is not None:
-            share, lse = _fold_sinks(lse, request.s_aux)
+        if request.scores.s_aux is not None:
+            share, lse = _fold_sinks(lse, request.scores.s_aux)
             factor = share if factor is None else share * factor
             lse = lse if padding is None else lse.masked_fill_(padding, -torch.inf)
         lse = lse.contiguous()
@@ -64,6 +64,6 @@ def _fold_sinks(lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
 def _for_each_row(request: Request, descale: Tensor) -> Tensor:
     """From (B, Hk) to a factor of q or of the output."""
     factor = descale.float().repeat_interleave(request.heads // request.heads_k, 1).unsqueeze(-1)
-    if request.cu_seqlens_q is None:
+    if request.layout.cu_seqlens_q is None:
         return factor.unsqueeze(1)
-    return factor.index_select(0, locate_tokens(request.cu_seqlens_q, len(request.q))[0])
+    return factor.index_select(0, locate_tokens(request.layout.cu_seqlens_q, len(request.q))[0])

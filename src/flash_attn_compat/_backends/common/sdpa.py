@@ -20,11 +20,11 @@ def has_operators(*names: str) -> bool:
 
 def is_causal(call: AnyCall, seqlen_q: int, seqlen_k: int) -> bool | None:
     """The `is_causal` that gives a sequence of these lengths its mask, or None. SDPA aligns it to the top left."""
-    if call.window_left >= 0 or call.attention_chunk or call.alibi_slopes is not None:
+    if call.mask.window_left >= 0 or call.mask.attention_chunk or call.scores.alibi_slopes is not None:
         return None
-    if call.window_right < 0 or seqlen_q == 1:
+    if call.mask.window_right < 0 or seqlen_q == 1:
         return False
-    return True if call.window_right == 0 and seqlen_q == seqlen_k else None
+    return True if call.mask.window_right == 0 and seqlen_q == seqlen_k else None
 
 
 def is_plain(facts: Facts) -> bool:
@@ -34,7 +34,12 @@ def is_plain(facts: Facts) -> bool:
 
 def chooses_cudnn(facts: Facts) -> bool:
     """Decoding is left out: cuDNN builds a graph for each new length."""
-    if not is_plain(facts) or facts.seqlen_q == 1 or facts.from_cache or (facts.needs_grad and facts.deterministic):
+    if (
+        not is_plain(facts)
+        or facts.seqlen_q == 1
+        or facts.layout.from_cache
+        or (facts.options.needs_grad and facts.options.deterministic)
+    ):
         return False
     # Before 2.9, SDPA does not prefer cuDNN, and the operator's LSE has another shape.
     if torch.__version__ < "2.9" or not has_operators("_fused_sdp_choice", *CUDNN_OPERATORS):
@@ -63,5 +68,5 @@ def _arguments(facts: Facts) -> tuple[Any, ...]:
         torch.empty(x.shape[-1], dtype=x.dtype, device=x.device).expand(x.shape).transpose(1, 2).detach()
         for x in (facts.q, facts.k, facts.v)
     ]
-    tensors[0].requires_grad_(facts.needs_grad)
+    tensors[0].requires_grad_(facts.options.needs_grad)
     return *tensors, None, 0.0, bool(is_causal(facts, facts.seqlen_q, facts.seqlen_k)), facts.heads != facts.heads_k

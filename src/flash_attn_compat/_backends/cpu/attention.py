@@ -1,19 +1,18 @@
 """Attention on the extension: allocating its results, and calling it."""
 
 from collections.abc import Callable
-from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from ..._core.attention.backend import Backend
-from ..._core.attention.cache_write import written_tensors
 from ..._core.attention.features import FEATURES
-from ..._core.attention.new_tokens import NewTokens, check_values
+from ..._core.attention.new_tokens import check_values
 from ..._core.attention.request import Gradients, Request, Result
-from ..._core.attention.sequences import INDEX_TENSORS, sequences
+from ..._core.attention.sequences import INDEX_FIELDS, sequences
 from . import extension
 
+_FP8 = torch.float8_e4m3fn
 _AS_PRECISE_AS = {"high": torch.float16, "tf32": torch.float16, "medium": torch.bfloat16, "bf16": torch.bfloat16}
 
 
@@ -22,6 +21,7 @@ class Cpu(Backend):
     devices = ("cpu",)
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
+    has_regimes = False
     reads_on_host = checks_appends = built_in = True
     verified = (
         "Ran natively against a float64 oracle, except for the AMX and Arm builds, "
@@ -31,40 +31,34 @@ class Cpu(Backend):
     def unavailable(self) -> str | None:
         return extension.load_error
 
-    def append_and_forward(self, request: Request, new: NewTokens) -> Result:
-        torch.autograd.graph.increment_version(written_tensors(request))
-        return self.forward(request, new)
+    def appends(self, request: Request) -> bool:
+        return True
 
-    def forward(self, request: Request, new: NewTokens | None = None) -> Result:
-        q, keeps_lse = request.q, request.needs_lse or request.needs_grad
+    def forward(self, request: Request) -> Result:
+        q, options = request.q, request.options
         out = q.new_empty(request.out_shape)
-        lse = q.new_empty(request.lse_shape, dtype=torch.float32) if keeps_lse else None
-        if request.k_scale is not None or request.v_scale is not None:
-            request = request._replace(k=_exportable(request.k), v=_exportable(request.v))
-        if not _run(extension.kernels.forward, request, out, lse, new):
-            _name_the_bad_index(request, new)
+        lse = q.new_empty(request.lse_shape, dtype=torch.float32) if options.needs_lse or options.needs_grad else None
+        launch(extension.kernels.forward, request, out, lse)
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         # The extension writes the gradients of the sequences' tokens, and leaves padding as it finds it.
-        padded = any(x is not None for x in INDEX_TENSORS(request))
-        gradients = [(x.new_zeros if padded else x.new_empty)(x.shape) for x in (request.q, request.k, request.v)]
-        if not _run(extension.kernels.backward, request, out, lse, dout, *gradients):
-            _name_the_bad_index(request, None)
-        return Gradients(*gradients)
+        padded = any(getattr(request.layout, field) is not None for field in INDEX_FIELDS)
+        dq, dk, dv = ((x.new_zeros if padded else x.new_empty)(x.shape) for x in (request.q, request.k, request.v))
+        bias = request.scores.attn_bias if request.options.needs_bias_grad else None
+        dbias = None if bias is None else bias.new_empty(bias.shape, dtype=torch.float32)
+        launch(extension.kernels.backward, request, out, lse, dout, dq, dk, dv, dbias)
+        return Gradients(dq, dk, dv, None if bias is None or dbias is None else dbias.to(bias.dtype))
 
 
-def _run(kernel: Callable[..., bool], request: Request, *others: object) -> bool:
-    """False, with nothing written, if an index would lead out of a tensor."""
-    return kernel(extension.instruction_set(), torch.get_num_threads(), request, _precision(request.q.dtype), *others)
-
-
-def _name_the_bad_index(request: Request, new: NewTokens | None) -> NoReturn:
-    if new is None:
-        sequences(request)
-    else:
-        check_values(request, new)
-    raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
+def launch(kernel: Callable[..., bool], request: Request, *others: Tensor | None) -> None:
+    """A kernel returns False, with nothing written, if an index would lead out of a tensor."""
+    call = request
+    if _FP8 in (request.k.dtype, request.v.dtype):
+        call = request._replace(k=_exportable(request.k), v=_exportable(request.v))
+    if not kernel(extension.instruction_set(), torch.get_num_threads(), call, _precision(request.q.dtype), *others):
+        (sequences if request.new.k_new is None else check_values)(request)  # which names the index
+        raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
 
 
 def _precision(dtype: torch.dtype) -> int:
@@ -78,7 +72,7 @@ def _precision(dtype: torch.dtype) -> int:
 
 def _exportable(stored: Tensor) -> Tensor:
     """Older releases of PyTorch cannot pass fp8 through DLPack."""
-    return stored.view(torch.uint8) if stored.dtype == torch.float8_e4m3fn else stored
+    return stored.view(torch.uint8) if stored.dtype == _FP8 else stored
 
 
 BACKEND = Cpu()

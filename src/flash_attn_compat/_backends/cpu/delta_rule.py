@@ -14,6 +14,7 @@ class Cpu(Backend):
     devices = ("cpu",)
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
+    has_regimes = False
     verified = (
         "The baseline, AVX2 and AVX-512 builds ran natively against the float64 recurrence, "
         "and the Arm build under emulation."

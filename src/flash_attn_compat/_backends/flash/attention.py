@@ -65,7 +65,7 @@ class FlashAttn(Backend):
 
     def declines(self, facts: Facts) -> list[str]:
         reasons = super().declines(facts)
-        if facts.softmax_scale <= 0:  # the kernels take the row maximum and the mask before they scale
+        if facts.scores.softmax_scale <= 0:  # the kernels take the row maximum and the mask before they scale
             reasons.append("softmax_scale must be positive")
         if reasons or facts.q.dtype not in self.dtypes:
             return reasons

@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ..._core.attention.new_tokens import NewTokens
+from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Request
 from .. import real_flash_attn as vendor
 from ..common.tensors import round_up
@@ -42,9 +42,9 @@ class FA3(Generation):
 
     def head_dims(self) -> tuple[int, int] | None:
         facts, gpu, package = self.facts, self.gpu, self.package
-        size, size_v = (round_up(n, 16 if facts.fp8_q else 8) for n in (facts.head_dim, facts.head_dim_v))
+        size, size_v = (round_up(n, 16 if facts.storage.fp8_q else 8) for n in (facts.head_dim, facts.head_dim_v))
         if gpu.arch == 90 and "qv" in package.parameters["forward"]:
-            if size <= 64 < size_v <= 512 and "HDIMDIFF64" not in package.disabled and not facts.fp8_q:
+            if size <= 64 < size_v <= 512 and "HDIMDIFF64" not in package.disabled and not facts.storage.fp8_q:
                 return size, size_v
             if 128 < size <= 192 and 96 < size_v <= 128 and "HDIMDIFF192" not in package.disabled:
                 return size, size_v
@@ -54,30 +54,36 @@ class FA3(Generation):
     def limits(self) -> Iterator[str]:
         facts, gpu, package = self.facts, self.gpu, self.package
         widest = max(facts.head_dim, facts.head_dim_v)
-        if _FP8 in (facts.k.dtype, facts.v.dtype) and not (facts.fp8_q and gpu.arch == 90 and facts.qv is None):
+        if _FP8 in (facts.k.dtype, facts.v.dtype) and not (facts.storage.fp8_q and gpu.arch == 90 and facts.qv is None):
             yield "supports fp8 only on sm_90, for q, k and v together, and without qv or rotary"
-        if facts.attention_chunk and "attention_chunk" not in package.parameters["forward"]:
+        if facts.mask.attention_chunk and "attention_chunk" not in package.parameters["forward"]:
             yield "is too old for attention_chunk"
         if facts.qv is not None and not (gpu.arch == 90 and facts.head_dim <= 64 and facts.head_dim_v >= 256):
             yield "supports qv only on sm_90, with a head size of at most 64 and a V head size of at least 256"
         elif facts.qv is not None and "qv" not in package.parameters["forward"]:
             yield "is too old for qv"
-        if facts.needs_grad and (facts.attention_chunk or widest > 256):
+        if facts.options.needs_grad and (facts.mask.attention_chunk or widest > 256):
             yield "has no backward pass with attention_chunk or above head size 256"
-        if facts.needs_grad and facts.deterministic and widest > 192:
+        if facts.options.needs_grad and facts.options.deterministic and widest > 192:
             yield "has no deterministic backward pass above head size 192"
-        elif facts.needs_grad and facts.deterministic and not (gpu.arch == 90 and self._is_recent()):
+        elif facts.options.needs_grad and facts.options.deterministic and not (gpu.arch == 90 and self._is_recent()):
             yield "ignores deterministic=True, except on sm_90 in builds from December 2025 on"
         if package.disabled:
-            ragged = facts.cu_seqlens_q, facts.cu_seqlens_k, facts.seqused_q, facts.seqused_k, facts.cache_leftpad
+            ragged = (
+                facts.layout.cu_seqlens_q,
+                facts.layout.cu_seqlens_k,
+                facts.layout.seqused_q,
+                facts.layout.seqused_k,
+                facts.layout.cache_leftpad,
+            )
             used = {
-                "BACKWARD": facts.needs_grad,
-                "PAGEDKV": facts.block_table is not None,
-                "VARLEN": facts.block_table is not None or any(x is not None for x in ragged),
-                "LOCAL": facts.window_left >= 0 or facts.window_right > 0 or facts.attention_chunk,
-                "SOFTCAP": facts.softcap,
+                "BACKWARD": facts.options.needs_grad,
+                "PAGEDKV": facts.layout.block_table is not None,
+                "VARLEN": facts.layout.block_table is not None or any(x is not None for x in ragged),
+                "LOCAL": facts.mask.window_left >= 0 or facts.mask.window_right > 0 or facts.mask.attention_chunk,
+                "SOFTCAP": facts.scores.softcap,
                 "FP16": facts.q.dtype == torch.float16,
-                "FP8": facts.fp8_q,
+                "FP8": facts.storage.fp8_q,
                 "SM8x": gpu.arch < 90,
             }
             yield from (f"was built with DISABLE_{flag}" for flag in used if used[flag] and flag in package.disabled)
@@ -87,32 +93,37 @@ class FA3(Generation):
         return "out_" in self.package.parameters["forward"]
 
     def native_fields(self) -> tuple[str, ...]:
-        return ("qk_descale", "v_descale") if self.facts.fp8_q else ()  # its 16-bit kernels ignore them
+        return ("qk_descale", "v_descale") if self.facts.storage.fp8_q else ()  # its 16-bit kernels ignore them
 
-    def appends(self, new: NewTokens) -> bool:
+    def takes_tokens(self, new: NewTokens) -> bool:
         facts = self.facts
-        if "APPENDKV" in self.package.disabled or facts.cu_seqlens_k is not None or facts.fp8_q:
+        if "APPENDKV" in self.package.disabled or facts.layout.cu_seqlens_k is not None or facts.storage.fp8_q:
             return False
         if new.rotary_seqlens is not None and "seqlens_rotary" not in self.package.parameters["forward"]:
             return False
         # A window decides whether the queries' positions advance, and FA3 drops wide ones by a rule of its own.
-        windowed = facts.window_right > 0 or (facts.window_left >= 0 and facts.window_right < 0)
+        windowed = facts.mask.window_right > 0 or (facts.mask.window_left >= 0 and facts.mask.window_right < 0)
         return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1)
 
     def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
         q, k_descale, v_descale = request.q, None, None
-        if request.fp8_q:
+        if request.storage.fp8_q:
             q = q.to(_FP8)
-            k_descale, v_descale = (x if x is None else x.float() for x in (request.qk_descale, request.v_descale))
+            k_descale, v_descale = (
+                x if x is None else x.float() for x in (request.storage.qk_descale, request.storage.v_descale)
+            )
         # Splitting the keys speeds up decoding. 0 lets FA3 choose the number of splits.
-        decoding = request.from_cache or request.block_table is not None
-        splits = 1 if "SPLIT" in self.package.disabled else min(request.num_splits, _MAX_SPLITS) or int(not decoding)
+        decoding = request.layout.from_cache or request.layout.block_table is not None
+        splits = (
+            1 if "SPLIT" in self.package.disabled else min(request.options.num_splits, _MAX_SPLITS) or int(not decoding)
+        )
         output = {"out_" if self._is_recent() else "out": self.zeroed_output(request)}
-        chunk = {"attention_chunk": request.attention_chunk} if request.attention_chunk else {}
+        chunk = {"attention_chunk": request.mask.attention_chunk} if request.mask.attention_chunk else {}
+        layout = request.layout
         out, lse, *_ = self.package.call(
             "forward", q=q, k=request.k, v=request.v, qv=request.qv, k_new=new.k_new, v_new=new.v_new,
-            cu_seqlens_k_new=new.cu_seqlens_k_new, seqused_q=request.seqused_q, seqused_k=request.seqused_k,
-            page_table=request.block_table, kv_batch_idx=request.cache_batch_idx, leftpad_k=request.cache_leftpad,
+            cu_seqlens_k_new=new.cu_seqlens_k_new, seqused_q=layout.seqused_q, seqused_k=layout.seqused_k,
+            page_table=layout.block_table, kv_batch_idx=layout.cache_batch_idx, leftpad_k=layout.cache_leftpad,
             rotary_cos=new.rotary_cos, rotary_sin=new.rotary_sin, seqlens_rotary=new.rotary_seqlens,
             rotary_interleaved=new.rotary_interleaved, q_descale=None, k_descale=k_descale, v_descale=v_descale,
             num_splits=splits, **output, **chunk, **self._options("forward", request),
@@ -121,19 +132,19 @@ class FA3(Generation):
 
     def run_backward(self, request: Request, lse: Tensor, **tensors: Tensor) -> None:
         self.package.call(
-            "backward", **tensors, softmax_lse=lse, deterministic=request.deterministic,
-            sequed_q=request.seqused_q, sequed_k=request.seqused_k,  # FA3's spelling
+            "backward", **tensors, softmax_lse=lse, deterministic=request.options.deterministic,
+            sequed_q=request.layout.seqused_q, sequed_k=request.layout.seqused_k,  # FA3's spelling
             **self._options("backward", request),
         )  # fmt: skip
 
     def _options(self, role: str, request: Request) -> dict[str, Any]:
         """The arguments that both passes take."""
         return {
-            "cu_seqlens_q": request.cu_seqlens_q,
-            "cu_seqlens_k": request.cu_seqlens_k,
+            "cu_seqlens_q": request.layout.cu_seqlens_q,
+            "cu_seqlens_k": request.layout.cu_seqlens_k,
             "max_seqlen_q": request.seqlen_q,
             "max_seqlen_k": request.seqlen_k,
-            "softmax_scale": request.softmax_scale,
-            "softcap": request.softcap,
-            **self.package.window(role, request.window_left, request.window_right),
+            "softmax_scale": request.scores.softmax_scale,
+            "softcap": request.scores.softcap,
+            **self.package.window(role, request.mask.window_left, request.mask.window_right),
         }

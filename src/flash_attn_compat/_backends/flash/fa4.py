@@ -7,7 +7,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ..._core.attention.new_tokens import NewTokens
+from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Request
 from .. import real_flash_attn as vendor
 from ..common.tensors import round_up
@@ -45,62 +45,69 @@ class FA4(Generation):
             return None
         if family in _BLACKWELL:
             return sizes if max(sizes) <= 128 else (192, 128) if sizes[0] <= 192 and sizes[1] <= 128 else (256, 256)
-        return (max(sizes), max(sizes)) if facts.needs_grad else sizes
+        return (max(sizes), max(sizes)) if facts.options.needs_grad else sizes
 
     def limits(self) -> Iterator[str]:
         facts, gpu = self.facts, self.gpu
-        family, paged = gpu.arch // 10, facts.block_table is not None
-        if facts.cache_batch_idx is not None and not paged:
+        family, paged = gpu.arch // 10, facts.layout.block_table is not None
+        if facts.layout.cache_batch_idx is not None and not paged:
             yield "supports cache_batch_idx only with block_table"
         if paged and (facts.head_dim % 16 or facts.head_dim_v % 16):
             yield "needs head sizes that are multiples of 16 with block_table"
-        if facts.needs_grad and family == 8:
+        if facts.options.needs_grad and family == 8:
             yield f"has no backward pass on {gpu}"
-        if facts.needs_grad and family == 12 and facts.deterministic:
+        if facts.options.needs_grad and family == 12 and facts.options.deterministic:
             yield f"has no deterministic backward pass on {gpu}"
-        if facts.needs_grad and family == 12 and max(facts.head_dim, facts.head_dim_v) > 160:
+        if facts.options.needs_grad and family == 12 and max(facts.head_dim, facts.head_dim_v) > 160:
             yield f"has no backward pass above head size 160 on {gpu}, where it exceeds the shared memory"
         if facts.qv is not None:
             if family not in _BLACKWELL or facts.heads_k > 1 or facts.heads > 128:
                 yield "supports qv only on sm_100 to sm_110, with one KV head and at most 128 query heads"
-            if facts.window_left >= 0 or facts.window_right > 0 or facts.softcap or facts.s_aux is not None:
+            if (
+                facts.mask.window_left >= 0
+                or facts.mask.window_right > 0
+                or facts.scores.softcap
+                or facts.scores.s_aux is not None
+            ):
                 yield "does not support qv with window_size, softcap or s_aux"
 
     def native_fields(self) -> tuple[str, ...]:
         return ("s_aux",)
 
     def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        sinks = request.s_aux
+        sinks = request.scores.s_aux
         if sinks is not None and sinks.dtype is torch.float64:
             sinks = sinks.float()
         # Splitting the keys speeds up decoding. FA4 rejects most explicit numbers of splits, and 0 lets it choose.
-        decoding = request.from_cache or request.block_table is not None
-        splits = 0 if decoding and request.num_splits != 1 and self.gpu.arch // 10 in _BLACKWELL else 1
+        decoding = request.layout.from_cache or request.layout.block_table is not None
+        splits = 0 if decoding and request.options.num_splits != 1 and self.gpu.arch // 10 in _BLACKWELL else 1
         out, lse, *_ = self.package.call(
             "forward", q=request.q, k=request.k, v=request.v, qv=request.qv, out=self.zeroed_output(request),
-            page_table=request.block_table, learnable_sink=sinks, num_splits=splits,
-            return_lse=request.needs_lse or request.needs_grad, **_options(request),
+            page_table=request.layout.block_table, learnable_sink=sinks, num_splits=splits,
+            return_lse=request.options.needs_lse or request.options.needs_grad, **_options(request),
         )  # fmt: skip
         if lse is not None and request.qv is not None:  # with qv, heads come last
             lse = lse.transpose(-1, -2)
         return out, lse, None
 
     def run_backward(self, request: Request, lse: Tensor, **tensors: Tensor) -> None:
-        self.package.call("backward", **tensors, lse=lse, deterministic=request.deterministic, **_options(request))
+        self.package.call(
+            "backward", **tensors, lse=lse, deterministic=request.options.deterministic, **_options(request)
+        )
 
 
 def _options(request: Request) -> dict[str, Any]:
     """The arguments that both passes take."""
     return {
-        "cu_seqlens_q": request.cu_seqlens_q,
-        "cu_seqlens_k": request.cu_seqlens_k,
-        "seqused_q": request.seqused_q,
-        "seqused_k": request.seqused_k,
+        "cu_seqlens_q": request.layout.cu_seqlens_q,
+        "cu_seqlens_k": request.layout.cu_seqlens_k,
+        "seqused_q": request.layout.seqused_q,
+        "seqused_k": request.layout.seqused_k,
         "max_seqlen_q": request.seqlen_q,
         "max_seqlen_k": request.seqlen_k,
-        "softmax_scale": request.softmax_scale,
-        "softcap": request.softcap,
-        "causal": request.window_right == 0,
-        "window_size_left": request.window_left if request.window_left >= 0 else None,
-        "window_size_right": request.window_right if request.window_right > 0 else None,
+        "softmax_scale": request.scores.softmax_scale,
+        "softcap": request.scores.softcap,
+        "causal": request.mask.window_right == 0,
+        "window_size_left": request.mask.window_left if request.mask.window_left >= 0 else None,
+        "window_size_right": request.mask.window_right if request.mask.window_right > 0 else None,
     }

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..._core.attention.backend import Kernel
 from ..._core.attention.features import FEATURES, features_of
-from ..._core.attention.new_tokens import NewTokens
+from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Facts, Gradients, Request, Result
-from ..._core.dispatch.fields import replaced
+from ..._core.dispatch.fields import mapped, replaced
 from ..common.layouts import has_padding, normalized
 from ..common.results import descaled_queries, finished, finished_gradients
 from ..common.tensors import aligned, compact, is_aligned, round_up, widened
@@ -21,7 +21,6 @@ COMMON_FEATURES = frozenset(
     {"varlen", "causal", "window", "gqa", "head_dim_v", "softcap", "sinks", "lse", "backward", "deterministic"}
     | {"seqused_k", "batch_idx", "paged", "descale"}
 )
-_NO_TOKENS = NewTokens(None, None)
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,8 @@ class Generation(Kernel):
         """Which of the sinks and the descales the kernel applies itself."""
         return ()
 
-    def appends(self, new: NewTokens) -> bool:
-        """Whether the kernel can append such tokens, beyond the conditions in `append_and_forward`."""
+    def takes_tokens(self, new: NewTokens) -> bool:
+        """Whether the kernel can append such tokens, beyond the conditions in `appends`."""
         return False
 
     def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -79,28 +78,27 @@ class Generation(Kernel):
         sizes = facts.head_dim, facts.head_dim_v
         if padded is None:
             reasons.append(f"has no kernel for head sizes {sizes} on {self.gpu}")
-        elif padded != sizes and facts.block_table is not None:
+        elif padded != sizes and facts.layout.block_table is not None:
             reasons.append(f"needs head sizes {padded}, and padding {sizes} would copy the whole pool of pages")
         return [*reasons, *self.limits()]
 
-    def forward(self, request: Request, new: NewTokens = _NO_TOKENS) -> Result:
+    def forward(self, request: Request) -> Result:
         rest = replaced(request, **dict.fromkeys(self.native_fields()))  # what is left for us to apply
         call = self._adapted(request._replace(q=descaled_queries(rest)))
-        return finished(rest, *self.run_forward(call, new))
+        return finished(rest, *self.run_forward(call, mapped(request.new, _adapted_token)))
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         call = self._adapted(request)
         out, dout = (aligned(widened(x, call.head_dim_v)) for x in (out, dout))
-        unused_tokens = has_padding(call) or call.cu_seqlens_k is not None or call.seqused_k is not None
+        unused_tokens = has_padding(call) or call.layout.cu_seqlens_k is not None or call.layout.seqused_k is not None
         new = torch.zeros_like if unused_tokens else torch.empty_like
         dq, dk, dv = (new(x, memory_format=torch.contiguous_format) for x in (call.q, call.k, call.v))
         self.run_backward(call, lse.contiguous(), q=call.q, k=call.k, v=call.v, out=out, dout=dout, dq=dq, dk=dk, dv=dv)
         return finished_gradients(request, dq, dk, dv)
 
-    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
-        if not (self.appends(new) and self._stores_every_token(request, new) and self._takes_rotary(new)):
-            return None
-        return self.forward(request, _adapted_tokens(new))
+    def appends(self, request: Request) -> bool:
+        new = request.new
+        return self.takes_tokens(new) and self._stores_every_token(request, new) and self._takes_rotary(new)
 
     def zeroed_output(self, request: Request) -> Tensor | None:
         """For a kernel that takes a tensor to write into, and skips padding tokens."""
@@ -115,9 +113,11 @@ class Generation(Kernel):
 
     def _stores_every_token(self, request: Request, new: NewTokens) -> bool:
         """The kernels store only the tiles of keys that some query sees, and must get the cache itself, not a copy."""
-        hides_keys = (request.window_left >= 0 or request.attention_chunk) and new.k_new.shape[-3] > request.q.shape[-3]
+        hides_keys = (request.mask.window_left >= 0 or request.mask.attention_chunk) and new.k_new.shape[
+            -3
+        ] > request.q.shape[-3]
         # A sequence without queries gets no tile. With one set of offsets for both, it has no new keys either.
-        same_lengths = request.cu_seqlens_q is new.cu_seqlens_k_new and request.seqused_q is None
+        same_lengths = request.layout.cu_seqlens_q is new.cu_seqlens_k_new and request.layout.seqused_q is None
         unpadded = self.head_dims() == (request.head_dim, request.head_dim_v)
         in_place = unpadded and is_aligned(request.k) and is_aligned(request.v)
         fits = request.seqlen_q <= request.capacity and 0 not in new.k_new.shape
@@ -131,9 +131,6 @@ class Generation(Kernel):
         return same_dtype and angles > 0 and angles % 8 == 0 and positions >= self.facts.capacity
 
 
-def _adapted_tokens(new: NewTokens) -> NewTokens:
-    tensors = {}
-    for field, x in new.tensors().items():
-        x = x.contiguous() if field.startswith("rotary") else x
-        tensors[field] = aligned(x) if x.is_floating_point() else compact(x)
-    return replaced(new, **tensors)
+def _adapted_token(field: str, x: Tensor) -> Tensor:
+    x = x.contiguous() if field.startswith("rotary") else x
+    return aligned(x) if x.is_floating_point() else compact(x)

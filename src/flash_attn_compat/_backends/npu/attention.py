@@ -49,9 +49,11 @@ class Npu(Backend):
                 reasons.append(f"{what} is {size}; npu_fusion_attention takes at most {limit}")
         if torch.float8_e4m3fn in (facts.k.dtype, facts.v.dtype) and stack().chip != "950":
             reasons.append(f"an fp8 cache needs an Ascend 950, and this is the {stack().chip}; use int8")
-        if facts.qv is not None and (facts.block_k or facts.attention_chunk or facts.alibi_slopes is not None):
+        if facts.qv is not None and (
+            facts.mask.block_k or facts.mask.attention_chunk or facts.scores.alibi_slopes is not None
+        ):
             reasons.append("qv is not supported with block_indices, block_mask, attention_chunk or alibi_slopes")
-        if facts.dropout_p and (obstacle := _dropout_obstacle(facts)):
+        if facts.scores.dropout_p and (obstacle := _dropout_obstacle(facts)):
             reasons.append(f"dropout is not supported with {obstacle}")
         return reasons
 
@@ -62,10 +64,10 @@ class Npu(Backend):
         return finished(request, out.reshape(request.out_shape), lse, seed)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-        batch = read_batch(*downloaded(request, also=("seed",)))
+        batch = read_batch(downloaded(request, also=("seed",)))
         saved = Saved(flat(out), lse.transpose(-1, -2).flatten(0, -2), flat(dout))
-        with operators.determinism(request.deterministic):
-            return finished_gradients(request, *_backward(batch, saved))
+        with operators.determinism(request.options.deterministic):
+            return finished_gradients(request, *_backward(batch, saved)[:3])
 
 
 def _descaled(request: Request) -> Request:
@@ -106,14 +108,14 @@ def _channels(facts: Facts) -> int:
 
 def _max_channels(facts: Facts) -> int:
     """CANN 8.5 raised the limit for the forward pass, but not in the operator that has ALiBi."""
-    return 768 if stack().cann >= (8, 5) and not facts.needs_grad and facts.alibi_slopes is None else 512
+    return 768 if stack().cann >= (8, 5) and not facts.options.needs_grad and facts.scores.alibi_slopes is None else 512
 
 
 def _needs_tiles(batch: Batch) -> bool:
     request = batch.request
-    if request.block_k or request.attention_chunk:
+    if request.mask.block_k or request.mask.attention_chunk:
         return True
-    if request.alibi_slopes is None:
+    if request.scores.alibi_slopes is None:
         return False
     return not _has_alibi() or any(s.seqlen_q != s.seqlen_k for s in batch.live.values())
 
@@ -124,11 +126,17 @@ def _has_alibi() -> bool:
 
 def _dropout_obstacle(facts: Facts) -> str | None:
     """The backward pass gets the random state of one fused call, so dropout cannot go where a call may be split."""
-    if facts.block_k or facts.attention_chunk:
+    if facts.mask.block_k or facts.mask.attention_chunk:
         return "block_indices, block_mask or attention_chunk"
-    lengths = facts.cu_seqlens_q, facts.cu_seqlens_k, facts.seqused_q, facts.seqused_k, facts.cache_leftpad
+    lengths = (
+        facts.layout.cu_seqlens_q,
+        facts.layout.cu_seqlens_k,
+        facts.layout.seqused_q,
+        facts.layout.seqused_k,
+        facts.layout.cache_leftpad,
+    )
     dense = all(tensor is None for tensor in lengths)
-    if facts.alibi_slopes is not None:
+    if facts.scores.alibi_slopes is not None:
         if not dense or facts.seqlen_q != facts.seqlen_k:
             return "alibi_slopes, unless the call is dense with as many queries as keys"
         if stack().chip == "950":

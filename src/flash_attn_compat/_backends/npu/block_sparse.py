@@ -44,19 +44,21 @@ class _Call(NamedTuple):
 
 def fits(facts: AnyCall) -> bool:
     return (
-        facts.block_mask is not None
+        facts.mask.block_mask is not None
         and facts.q.dtype != torch.float32
-        and facts.alibi_slopes is None
+        and facts.scores.alibi_slopes is None
         and max(facts.head_dim, facts.head_dim_v) <= 128
-        and facts.block_k % 128 == 0
-        and not (_cuts_blocks(facts) and max(facts.block_q, facts.block_k) > 512)  # the cut ones would be too large
+        and facts.mask.block_k % 128 == 0
+        and not (
+            _cuts_blocks(facts) and max(facts.mask.block_q, facts.mask.block_k) > 512
+        )  # the cut ones would be too large
         and stack().cann >= (9, 0)
         and has_operator("npu_block_sparse_attention", "softmax_lse_flag")
     )
 
 
 def fits_backward(facts: AnyCall) -> bool:
-    if facts.deterministic:  # the operator makes no promise about the order of its sums
+    if facts.options.deterministic:  # the operator makes no promise about the order of its sums
         return False
     return fits(facts) and stack().chip != "950" and has_operator("npu_block_sparse_attention_backward")
 
@@ -67,8 +69,8 @@ def forward(batch: Batch) -> Rows:
     channels = 64 if max(request.head_dim, request.head_dim_v) <= 64 else 128
     call = _call(batch, channels, repeats=1 if 64 % group == 0 else group)
     out, lse = torch.ops.npu.npu_block_sparse_attention(
-        *call.qkv, call.mask, [request.block_q, request.block_k], q_input_layout=call.layout,
-        kv_input_layout=call.layout, num_key_value_heads=call.qkv[1].shape[1], scale_value=request.softmax_scale,
+        *call.qkv, call.mask, [request.mask.block_q, request.mask.block_k], q_input_layout=call.layout,
+        kv_input_layout=call.layout, num_key_value_heads=call.qkv[1].shape[1], scale_value=request.scores.softmax_scale,
         inner_precise=4 if stack().chip == "950" else 0, actual_seq_lengths=call.lengths[0],
         actual_seq_lengths_kv=call.lengths[1], softmax_lse_flag=1,
     )  # fmt: skip
@@ -87,8 +89,9 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
         out, lse, dout = Saved(*(x[call.queries] for x in saved)).without(call.empty)
         grads = torch.ops.npu.npu_block_sparse_attention_backward(
             _laid_out(dout, 128, call.layout, len(live)), *call.qkv, _laid_out(out, 128, call.layout, len(live)),
-            _laid_out(lse[..., None], 1, call.layout, len(live)), call.mask, [request.block_q, request.block_k],
-            *call.lengths, call.layout, call.layout, request.heads, request.softmax_scale,
+            _laid_out(lse[..., None], 1, call.layout, len(live)), call.mask,
+            [request.mask.block_q, request.mask.block_k], *call.lengths, call.layout, call.layout, request.heads,
+            request.scores.softmax_scale,
         )  # fmt: skip
         sizes = request.head_dim, request.head_dim, request.head_dim_v
         dq, dk, dv = (_tokens_first(grad)[..., :size] for grad, size in zip(grads, sizes, strict=True))
@@ -101,11 +104,11 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
     whole = Gradients(placed(request.q, dqs), placed(request.k, dks), placed(request.v, dvs))
     if not _cuts_blocks(request):
         return whole
-    return Gradients(*map(torch.add, tiles.backward(batch, saved, edges_only=True), whole))
+    return Gradients(*map(torch.add, tiles.backward(batch, saved, edges_only=True)[:3], whole[:3]))
 
 
 def _cuts_blocks(facts: AnyCall) -> bool:
-    return facts.window_left >= 0 or facts.window_right >= 0 or facts.attention_chunk > 0
+    return facts.mask.window_left >= 0 or facts.mask.window_right >= 0 or facts.mask.attention_chunk > 0
 
 
 def _call(batch: Batch, channels: int, repeats: int) -> _Call:
@@ -121,16 +124,16 @@ def _call(batch: Batch, channels: int, repeats: int) -> _Call:
     empty = ~mask.any(-1)
     mask[..., 0] |= empty  # the operator needs a block in every row
     run, place = spread(lengths[0])
-    run, block = upload(torch.stack([run, place // request.block_q]), mask.device)
+    run, block = upload(torch.stack([run, place // request.mask.block_q]), mask.device)
     return _Call(queries, qkv, mask.to(torch.int8).contiguous(), empty.transpose(1, 2)[run, block], lengths, layout)
 
 
 def _whole_blocks_kept(request: Request, indices: list[int], lengths_q: list[int], lengths_k: list[int]) -> Tensor:
-    mask = request.block_mask
+    mask = request.mask.block_mask
     assert mask is not None
     index, seqlen_q, seqlen_k = integers([indices, lengths_q, lengths_k], mask.device)[..., None, None, None]
-    first_query = torch.arange(0, max(lengths_q), request.block_q, device=mask.device)[:, None]
-    blocks = torch.arange(-(-max(lengths_k) // request.block_k), device=mask.device)
+    first_query = torch.arange(0, max(lengths_q), request.mask.block_q, device=mask.device)[:, None]
+    blocks = torch.arange(-(-max(lengths_k) // request.mask.block_k), device=mask.device)
     first, end = tiles.whole_blocks(request, first_query, seqlen_q, seqlen_k)
     kept = mask[index.flatten() % len(mask), :, : len(first_query), : len(blocks)] != 0
     return (kept & (blocks >= first) & (blocks < end)).repeat_interleave(request.heads // mask.shape[1], 1)

@@ -46,12 +46,12 @@ def forward(batch: Batch) -> Rows:
     request, parts = batch.request, []
     for call in _calls(batch):
         q, k, v = call.qkv
-        out, top, total, state = operators.attend(q, k, v, call.layout, request.softmax_scale, call.options)
+        out, top, total, state = operators.attend(q, k, v, call.layout, request.scores.softmax_scale, call.options)
         lse = None
         if reads_lse(request):
             lse = top + total.log()
             lse = rearrange(lse, "b h s -> (b s) h") if call.layout == "BSND" else lse.flatten()[_row_order(call)]
-        seed = integers(state, out.device) if request.dropout_p else None
+        seed = integers(state, out.device) if request.scores.dropout_p else None
         parts.append((call.queries, Rows(flat(out), lse, seed)))
     return joined(request, parts)
 
@@ -66,14 +66,16 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
             lse = rearrange(lse, "(b s) h -> b h s", b=len(q))
         else:
             lse = lse.new_empty(lse.numel()).index_put_((_row_order(call),), lse).view(lse.shape)
-        if request.dropout_p:
-            assert request.seed is not None
-            seed, offset = host_copy(request.seed).tolist()
+        if request.scores.dropout_p:
+            assert request.scores.seed is not None
+            seed, offset = host_copy(request.scores.seed).tolist()
             pairs = len(q) * q.shape[1] * k.shape[1]
             if call.layout == "TND":
                 pairs = sum(s.seqlen_q * s.seqlen_k for s in call.live.values())
             call.options.update(seed=seed, offset=offset, numels=request.heads * pairs)
-        dq, dk, dv = operators.gradients(q, k, v, out, lse, dout, call.layout, request.softmax_scale, call.options)
+        dq, dk, dv = operators.gradients(
+            q, k, v, out, lse, dout, call.layout, request.scores.softmax_scale, call.options
+        )
         keys = key_index(request, call.live)
         dqs.append((call.queries, flat(dq)))
         dks.append((keys, flat(dk)))
@@ -89,13 +91,13 @@ def _calls(batch: Batch) -> Iterator[_Call]:
         if request.qv is not None:
             q, k = torch.cat([q, flat(request.qv)[queries]], -1), torch.cat([k, v], -1)
         qkv = [q, k, v]
-        options: dict[str, Any] = {"keep_prob": 1 - request.dropout_p} if request.dropout_p else {}
-        if request.window_left == request.window_right == 0 and not is_uniform(live):
+        options: dict[str, Any] = {"keep_prob": 1 - request.scores.dropout_p} if request.scores.dropout_p else {}
+        if request.mask.window_left == request.mask.window_right == 0 and not is_uniform(live):
             # CANN's TND backward rejects this window. Each query sees one key, so it can be a sequence of its own.
             yield _Call(live, queries, [x.unsqueeze(1) for x in qkv], "BSND", options)
             continue
         options |= operators.mask_options(request, live)
-        if (slopes := request.alibi_slopes) is not None:
+        if (slopes := request.scores.alibi_slopes) is not None:
             slopes = slopes.expand(request.batch, -1)
             slopes = slopes if len(live) == request.batch else slopes[integers(live, q.device)]
             options.update(pse=slopes.float().contiguous(), pse_type=2)

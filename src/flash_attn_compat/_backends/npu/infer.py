@@ -133,8 +133,9 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
         options |= _scale_options(request, in_use)
     out, lse = _call(
         q.reshape(count, seqlen_q, -1).contiguous(), request.k[in_use].flatten(2), request.v[in_use].flatten(2),
-        input_layout="BSH", num_heads=request.heads, num_key_value_heads=request.heads_k, scale=request.softmax_scale,
-        actual_seq_lengths_kv=[s.seqlen_k for s in lined_up], softmax_lse_flag=reads_lse(request), **options,
+        input_layout="BSH", num_heads=request.heads, num_key_value_heads=request.heads_k,
+        scale=request.scores.softmax_scale, actual_seq_lengths_kv=[s.seqlen_k for s in lined_up],
+        softmax_lse_flag=reads_lse(request), **options,
     )  # fmt: skip
     lse = rearrange(lse, "b h s 1 -> (b s) h")[places] if reads_lse(request) else None
     return queries, Rows(out.view(q.shape)[places], lse)
@@ -155,7 +156,7 @@ def _format(call: AnyCall) -> str:
 
 def _granularity(request: Request) -> str:
     """The coarsest scales that can stand for both k's and v's."""
-    scales = [scale for scale in (request.k_scale, request.v_scale) if scale is not None]
+    scales = [scale for scale in (request.storage.k_scale, request.storage.v_scale) if scale is not None]
     varying = {axis for x in scales for axis in range(-x.dim(), 0) if x.shape[axis] > 1 and x.stride(axis)}
     if not varying & {-4, -3}:
         return "channel"
@@ -175,7 +176,7 @@ def _arranged_scales(request: Request, rows: slice) -> list[Tensor]:
             return scale[:, :, 0, 0] if request.page_size else scale[None, :, :, 0, 0]
         return rearrange(scale[..., 0], "row slot head -> row head slot")
 
-    return [arranged(request.k_scale), arranged(request.v_scale)]
+    return [arranged(request.storage.k_scale), arranged(request.storage.v_scale)]
 
 
 def _scale_options(request: Request, rows: slice) -> dict[str, Any]:

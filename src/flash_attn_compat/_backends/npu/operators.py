@@ -26,7 +26,7 @@ def compressed_mask(device: torch.device) -> Tensor:
 def mask_options(request: Request, live: Live) -> dict[str, Any]:
     """The window of trimmed sequences. The operators read -1 as an offset, so an unbounded side becomes a length."""
     seqlen_q, seqlen_k = longest(live)
-    left, right = request.window_left, request.window_right
+    left, right = request.mask.window_left, request.mask.window_right
     open_left, open_right = not 0 <= left < seqlen_k - 1, not 0 <= right < seqlen_q - 1
     if open_left and open_right:
         return {}

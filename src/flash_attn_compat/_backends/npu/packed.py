@@ -62,7 +62,7 @@ def _takes(batch: Batch) -> bool:
         and pages.fits_pool(request)
         and pages.can_hide_first_keys(batch)
         and pages.pool_covers(request, live)
-        and (request.window_right == 0 or longest(live)[0] == 1)  # with no mask, users report wrong prefills
+        and (request.mask.window_right == 0 or longest(live)[0] == 1)  # with no mask, users report wrong prefills
         and len(live) <= _MAX_SEQUENCES
         and sum(s.seqlen_q for s in live.values()) <= _MAX_TOKENS
         and has_operator("npu_fused_infer_attention_score", "query_rope")
@@ -85,7 +85,7 @@ def _attend_latent(request: Request, live: Live) -> Rows | None:
     if (
         request.heads > _MAX_MLA_HEADS
         or longest(live)[0] > _MAX_MLA_QUERIES
-        or request.window_left >= 0
+        or request.mask.window_left >= 0
         or (reads_lse(request) and stack().cann < (9, 0))
     ):
         return None
@@ -110,7 +110,7 @@ def _attend_latent(request: Request, live: Live) -> Rows | None:
 def _call(request: Request, live: Live, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Rows:
     out, lse = torch.ops.npu.npu_fused_infer_attention_score(
         q.contiguous(), k.flatten(2), v.flatten(2), input_layout="TND", num_heads=q.shape[1],
-        num_key_value_heads=request.heads_k, scale=request.softmax_scale, softmax_lse_flag=reads_lse(request),
+        num_key_value_heads=request.heads_k, scale=request.scores.softmax_scale, softmax_lse_flag=reads_lse(request),
         actual_seq_lengths=list(accumulate(s.seqlen_q for s in live.values())),
         actual_seq_lengths_kv=[s.seqlen_k for s in live.values()], **operators.mask_options(request, live), **options,
     )  # fmt: skip

@@ -15,7 +15,11 @@ _MAX_ELEMENTS = 2**31 - 1
 
 
 def is_plain_inference(call: AnyCall) -> bool:
-    return call.q.dtype != torch.float32 and not (call.needs_grad or call.dropout_p) and call.alibi_slopes is None
+    return (
+        call.q.dtype != torch.float32
+        and not (call.options.needs_grad or call.scores.dropout_p)
+        and call.scores.alibi_slopes is None
+    )
 
 
 def fits_pool(call: AnyCall) -> bool:
@@ -31,7 +35,7 @@ def can_hide_first_keys(batch: Batch) -> bool:
     request, live = batch
     if not request.page_size:
         return not any(s.k_start for s in live.values())
-    return request.cache_leftpad is None or not any(s.k_start % request.page_size for s in live.values())
+    return request.layout.cache_leftpad is None or not any(s.k_start % request.page_size for s in live.values())
 
 
 def from_page_starts(request: Request, live: Live) -> Live:
@@ -50,11 +54,11 @@ def pool_covers(request: Request, live: Live) -> bool:
 
 def table(request: Request, live: Live) -> torch.Tensor:
     """The pages of sequences that start where a page does."""
-    assert request.block_table is not None
+    assert request.layout.block_table is not None
     rows, starts = torch.tensor([(s.k_row, s.k_start) for s in live.values()], device="cpu").T.unsqueeze(2)
     columns = starts // request.page_size + torch.arange(-(-longest(live)[1] // request.page_size), device="cpu")
-    index = torch.stack([rows.expand_as(columns), columns.clamp(max=request.block_table.shape[1] - 1)])
-    pages = take(request.block_table, upload(index, request.q.device).unbind())
+    index = torch.stack([rows.expand_as(columns), columns.clamp(max=request.layout.block_table.shape[1] - 1)])
+    pages = take(request.layout.block_table, upload(index, request.q.device).unbind())
     return pages.clamp(0, len(request.k) - 1).int()  # an unused entry may hold anything, and the operator checks none
 
 

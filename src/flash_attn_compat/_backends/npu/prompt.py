@@ -32,8 +32,8 @@ def obstacles(facts: Facts) -> list[str]:
         reasons.append(f"{facts.q.dtype} is not supported")
     if not has_operator("npu_prompt_flash_attention"):
         reasons.append("this torch_npu lacks npu_prompt_flash_attention")
-    masked = facts.seqlen_q > 1 and max(facts.window_left, facts.window_right) >= 0
-    if masked and (is_cached(facts) or (facts.cu_seqlens_q is None and facts.seqlen_q != facts.seqlen_k)):
+    masked = facts.seqlen_q > 1 and max(facts.mask.window_left, facts.mask.window_right) >= 0
+    if masked and (is_cached(facts) or (facts.layout.cu_seqlens_q is None and facts.seqlen_q != facts.seqlen_k)):
         reasons.append("causal and window_size need one query, or as many queries as keys and no cache,")
     for what, size, limit in (
         ("the number of heads", facts.heads, _MAX_HEADS),
@@ -68,13 +68,13 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
         q = rearrange(q, "b (kv g) 1 d -> b kv g d", kv=request.heads_k)
     else:
         k, v = (x.repeat_interleave(request.heads // request.heads_k, 1) for x in (k, v))
-        if max(request.window_left, request.window_right) >= 0:
+        if max(request.mask.window_left, request.mask.window_right) >= 0:
             mask = _square_mask(request, seqlen_q, seqlen_k)
             q, k, v = (torch.nn.functional.pad(x, (0, 0, 0, len(mask) - x.shape[2])) for x in (q, k, v))
-    skips_upper_half = mask is not None and request.window_right == 0 and seqlen_q == seqlen_k
+    skips_upper_half = mask is not None and request.mask.window_right == 0 and seqlen_q == seqlen_k
     out = torch.ops.npu.npu_prompt_flash_attention(
         q.contiguous(), k.contiguous(), v.contiguous(), atten_mask=mask, num_heads=q.shape[1], input_layout="BNSD",
-        scale_value=request.softmax_scale, pre_tokens=_OPEN, next_tokens=0 if skips_upper_half else _OPEN,
+        scale_value=request.scores.softmax_scale, pre_tokens=_OPEN, next_tokens=0 if skips_upper_half else _OPEN,
     )  # fmt: skip
     out = out.reshape(len(live), request.heads, -1, channels)[:, :, :seqlen_q]
     return queries, Rows(rearrange(out, "b h s d -> (b s) h d")[..., : request.head_dim_v], None)

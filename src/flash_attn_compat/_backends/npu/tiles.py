@@ -73,7 +73,7 @@ def backward(batch: Batch, saved: Saved, edges_only: bool = False) -> Gradients:
         rows = Saved(*(x[call.tokens.clamp(max=len(x) - 1)] for x in saved)).without(call.empty)
         out, lse, dout = (_heads_first(x, call.stacked) for x in rows)
         grads = operators.gradients(q, k, v, out.to(q.dtype), lse, dout.to(q.dtype), "BNSD", call.scale, call.options)
-        unscaled = request.softmax_scale if "pse" in call.options else 1
+        unscaled = request.scores.softmax_scale if "pse" in call.options else 1
         dq[call.tokens] = _tokens_first(grads[0], call.stacked).float() * unscaled
         for total, part in (dk, grads[1]), (dv, grads[2]):
             total.index_put_(call.keys[4 - total.dim() :], part.float(), accumulate=True)
@@ -82,21 +82,21 @@ def backward(batch: Batch, saved: Saved, edges_only: bool = False) -> Gradients:
 
 def whole_blocks(request: Request, first_query: Tensor, seqlen_q: Tensor, seqlen_k: Tensor) -> tuple[Tensor, Tensor]:
     """The range of key blocks that the window leaves whole for every query of a block of queries."""
-    last_query = (first_query + request.block_q).minimum(seqlen_q) - 1
+    last_query = (first_query + request.mask.block_q).minimum(seqlen_q) - 1
     first, _ = visible_keys(request, last_query + seqlen_k - seqlen_q, seqlen_k)
     _, end = visible_keys(request, first_query + seqlen_k - seqlen_q, seqlen_k)
-    round_up = request.block_k - 1
-    return (first + round_up) // request.block_k, (end + round_up * (end == seqlen_k)) // request.block_k
+    round_up = request.mask.block_k - 1
+    return (first + round_up) // request.mask.block_k, (end + round_up * (end == seqlen_k)) // request.mask.block_k
 
 
 def _calls(batch: Batch, edges_only: bool) -> Iterator[_Call]:
     request = batch.request
     # The bytes for one key of a tile: those that are gathered, and those for each query.
     gathered = 8 * request.heads_k * max(request.head_dim, request.head_dim_v)
-    per_query = request.heads * (2 if request.alibi_slopes is None else 10)
+    per_query = request.heads * (2 if request.scores.alibi_slopes is None else 10)
     if edges_only:
-        height = request.block_q
-    elif request.block_indices is not None:
+        height = request.mask.block_q
+    elif request.mask.block_indices is not None:
         height = 1
     else:
         seqlen_q, seqlen_k = longest(batch.live)
@@ -120,12 +120,12 @@ def _table(batch: Batch, height: int, edges_only: bool) -> Tensor:
     _, end = visible_keys(request, (first_query + height).minimum(seqlen_q) - 1 + seqlen_k - seqlen_q, seqlen_k)
     gap_start = gap_length = torch.zeros_like(first)
     if edges_only:
-        gap_start, gap_end = (x * request.block_k for x in whole_blocks(request, first_query, seqlen_q, seqlen_k))
+        gap_start, gap_end = (x * request.mask.block_k for x in whole_blocks(request, first_query, seqlen_q, seqlen_k))
         gap_length = (gap_end.minimum(seqlen_k) - gap_start).clamp(min=0)
     width = end - first - gap_length
-    if request.block_indices is not None:
-        block = min(request.block_k, int(seqlen_k.max()))
-        width = (width > 0) * request.block_indices.shape[-1] * block
+    if request.mask.block_indices is not None:
+        block = min(request.mask.block_k, int(seqlen_k.max()))
+        width = (width > 0) * request.mask.block_indices.shape[-1] * block
     table = torch.stack([*columns, first_query, first, gap_start, gap_length, width])
     return table[:, width.argsort(descending=True, stable=True)[: int((width > 0).sum())]]
 
@@ -144,14 +144,14 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     visible = wanted & real & (keys >= first) & (keys < end)
     keys = keys.clamp(min=0).minimum(tiles.seqlen_k - 1)
     seen = visible.any(2)[..., None]
-    if request.block_mask is not None:
+    if request.mask.block_mask is not None:
         visible = visible & _kept(request, tiles, queries, keys)
     if visible.shape[1] > 1:
         visible = _per_head(visible, request.heads)
     empty = ~visible.any(3, keepdim=True)
 
     # An explicit bias must have the dtype of q, and 16 bits cannot tell distant keys apart.
-    dtype = request.q.dtype if request.alibi_slopes is None else torch.float32
+    dtype = request.q.dtype if request.scores.alibi_slopes is None else torch.float32
     slots = (tiles.k_start + keys)[:, :, 0]
     rows: Any
     rows, slots = key_slots(request, tiles.k_row[:, :, 0].expand_as(slots), slots)
@@ -166,9 +166,12 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     hidden[..., :1] &= ~empty  # the operator needs a key in every row
     if stacked > 1:
         hidden = hidden.expand(-1, request.heads, -1, -1).reshape(*q.shape[:3], -1)
-    scale, options = request.softmax_scale, {"atten_mask": hidden.contiguous(), "sparse_mode": operators.FULL_MASK}
-    if request.alibi_slopes is not None:
-        slopes = request.alibi_slopes.float().expand(request.batch, -1)[tiles.sequence.flatten()]
+    scale, options = (
+        request.scores.softmax_scale,
+        {"atten_mask": hidden.contiguous(), "sparse_mode": operators.FULL_MASK},
+    )
+    if request.scores.alibi_slopes is not None:
+        slopes = request.scores.alibi_slopes.float().expand(request.batch, -1)[tiles.sequence.flatten()]
         bias = -slopes[:, :, None, None] * (diagonal - _per_head(keys, request.heads)).abs().float()
         q, scale, options["pse"] = q * scale, 1.0, bias.reshape(*q.shape[:3], -1)  # the operator scales the bias too
     tokens = tokens.where(real, total_q)[:, 0, :, 0]
@@ -177,28 +180,34 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
 
 def _keys(request: Request, tiles: _Tiles, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """(n, key head or 1, 1, k): places in the sequence, and which of them are meant."""
-    if request.block_indices is None:
+    if request.mask.block_indices is None:
         steps = torch.arange(width, device=tokens.device)
         keys = tiles.first_key + steps
         return keys + tiles.gap_length * (keys >= tiles.gap_start), steps < tiles.width
-    blocks = flat(request.block_indices)[tokens.flatten()].long().clamp(-1, request.seqlen_k // request.block_k + 1)
+    blocks = (
+        flat(request.mask.block_indices)[tokens.flatten()]
+        .long()
+        .clamp(-1, request.seqlen_k // request.mask.block_k + 1)
+    )
     blocks = blocks.float().sort().values.long()  # integers sort on the NPU's slow scalar cores
     new = blocks > torch.nn.functional.pad(blocks, (1, 0), value=-1)[..., :-1]
-    keys = blocks[..., None] * request.block_k + torch.arange(width // blocks.shape[-1], device=blocks.device)
+    keys = blocks[..., None] * request.mask.block_k + torch.arange(width // blocks.shape[-1], device=blocks.device)
     wanted = new[..., None].expand(keys.shape)
     return rearrange(keys, "n h topk k -> n h 1 (topk k)"), rearrange(wanted, "n h topk k -> n h 1 (topk k)")
 
 
 def _kept(request: Request, tiles: _Tiles, queries: Tensor, keys: Tensor) -> Tensor:
     """block_mask, looked up once for each block of queries that a tile touches, then spread over its queries."""
-    mask, device = request.block_mask, keys.device
+    mask, device = request.mask.block_mask, keys.device
     assert mask is not None
-    first = tiles.first_query // request.block_q
-    rows = first + torch.arange((queries.shape[2] - 2) // request.block_q + 2, device=device)[:, None]
+    first = tiles.first_query // request.mask.block_q
+    rows = first + torch.arange((queries.shape[2] - 2) // request.mask.block_q + 2, device=device)[:, None]
     heads = torch.arange(mask.shape[1], device=device)[:, None, None]
-    kept = take(mask, (tiles.sequence % len(mask), heads, rows.clamp(max=mask.shape[2] - 1), keys // request.block_k))
+    kept = take(
+        mask, (tiles.sequence % len(mask), heads, rows.clamp(max=mask.shape[2] - 1), keys // request.mask.block_k)
+    )
     by_row = (kept != 0).transpose(1, 2).contiguous()
-    row = (queries // request.block_q - first)[:, 0, :, 0]
+    row = (queries // request.mask.block_q - first)[:, 0, :, 0]
     return take(by_row, (torch.arange(len(kept), device=device)[:, None], row)).transpose(1, 2)
 
 

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 def read_batch(request: Request) -> Batch:
     """Read and check the index tensors."""
-    found = sequences(on_host(*downloaded(request)))
+    found = sequences(on_host(downloaded(request)))
     return Batch(request, {i: s for i, s in enumerate(found) if s.seqlen_q and s.seqlen_k})
 
 
@@ -36,7 +36,7 @@ def trimmed(batch: Batch) -> Batch:
 
     Masks and ALiBi count from a sequence's end, so they mean the same afterwards.
     """
-    left, right = batch.request.window_left, batch.request.window_right
+    left, right = batch.request.mask.window_left, batch.request.mask.window_right
     live = {}
     for index, (q_row, q_start, seqlen_q, k_row, k_start, seqlen_k) in batch.live.items():
         skipped = max(0, seqlen_q - seqlen_k - right) if right >= 0 else 0
@@ -96,7 +96,7 @@ def flat(x: Tensor) -> Tensor:
 def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
     """The live keys and values end to end, (token, head, d) in q's dtype. A view if they are stored that way."""
     request, live = batch
-    plain = request.block_table is None and request.k_scale is None and request.v_scale is None
+    plain = request.layout.block_table is None and request.storage.k_scale is None and request.storage.v_scale is None
     if plain and (not is_cached(request) or (request.k.is_contiguous() and request.v.is_contiguous())):
         index = key_index(request, live)
         return flat(request.k)[index], flat(request.v)[index]
@@ -109,13 +109,17 @@ def packed_keys(batch: Batch) -> tuple[Tensor, Tensor]:
 
 def is_cached(call: AnyCall) -> bool:
     """Whether k and v may hold many more tokens than the call reads."""
-    return call.from_cache or any(x is not None for x in (call.block_table, call.seqused_k, call.cache_batch_idx))
+    return call.layout.from_cache or any(
+        x is not None for x in (call.layout.block_table, call.layout.seqused_k, call.layout.cache_batch_idx)
+    )
 
 
 def read_keys(request: Request, index: tuple[Any, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Copies of k and v at an index into (row or page, slot, head), dequantised."""
     index = index[4 - request.k.dim() :]  # a packed tensor has no row axis
-    return read_tokens(request.k, request.k_scale, index, dtype), read_tokens(request.v, request.v_scale, index, dtype)
+    return read_tokens(request.k, request.storage.k_scale, index, dtype), read_tokens(
+        request.v, request.storage.v_scale, index, dtype
+    )
 
 
 def placed(like: Tensor, parts: list[tuple[Index, Tensor]], fill: float = 0.0) -> Tensor:

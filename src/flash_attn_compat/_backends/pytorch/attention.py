@@ -9,9 +9,8 @@ from torch import Tensor
 from ..._core.attention import backend
 from ..._core.attention.features import FEATURES, features_of
 from ..._core.attention.request import Facts, Gradients, Request, Result
-from ..._core.dispatch.router import choose
 from ..common import sdpa
-from ..common.results import descaled_queries, finished, finished_gradients, reads_lse
+from ..common.results import finished, finished_gradients, reads_lse
 from ..common.tensors import VECTOR_BYTES, round_up
 from . import decode, mps, nvidia_efficient, nvidia_flash, operators
 from .operands import Method, Operands
@@ -66,7 +65,9 @@ def _method(facts: Facts) -> Method:
     lacks_dtype = machine.family == "nvidia" and machine.capability < (8, 0) and facts.q.dtype == torch.bfloat16
     # Without MKL, the CPU operator of older releases rounds its scores to 16 bits.
     rounds_scores = machine.family == "cpu" and torch.__version__ < "2.8" and not torch.backends.mkl.is_available()
-    dtype = facts.compute_dtype if lacks_dtype or rounds_scores or facts.alibi_slopes is not None else facts.q.dtype
+    dtype = (
+        facts.compute_dtype if lacks_dtype or rounds_scores or facts.scores.alibi_slopes is not None else facts.q.dtype
+    )
     as_given, for_gpu = Operands(dtype, width, 1), Operands(dtype, round_up(width, 8), VECTOR_BYTES)
     plain = sdpa.is_plain(facts) and facts.batch <= MAX_BATCH
 
@@ -77,10 +78,10 @@ def _method(facts: Facts) -> Method:
     if machine.family in ("rocm", "xpu") and plain and operators.Flash.exists() and sdpa.has_flash_kernel(facts):
         on_xpu = machine.family == "xpu"
         operands = for_gpu._replace(width=round_up(width, _XPU_CHANNELS)) if on_xpu else for_gpu
-        if not (facts.needs_grad and facts.deterministic):
+        if not (facts.options.needs_grad and facts.options.deterministic):
             return Whole(operators.Flash(contiguous=on_xpu), operands)
     if machine.family in ("nvidia", "rocm") and operators.Efficient.exists():
-        return (Whole if plain else Pieces)(operators.Efficient(facts.deterministic), for_gpu)
+        return (Whole if plain else Pieces)(operators.Efficient(facts.options.deterministic), for_gpu)
     if machine.family == "cpu" and operators.Cpu.exists():
         return (Whole if plain else Pieces)(operators.Cpu(), as_given)
     small = plain and facts.batch * facts.heads * facts.seqlen_q * facts.seqlen_k <= MAX_SCORES
@@ -91,7 +92,7 @@ def _on_nvidia(facts: Facts, machine: Hardware, operands: Operands) -> Method | 
     """The operators that take a whole call at once."""
     if facts.batch > MAX_BATCH or not _NEED_PIECES.isdisjoint(features_of(facts)):
         return None
-    if facts.needs_grad and facts.seqused_k is not None:  # no backward operator takes lengths
+    if facts.options.needs_grad and facts.layout.seqused_k is not None:  # no backward operator takes lengths
         return None
     if sdpa.chooses_cudnn(facts):
         return Whole(operators.Cudnn(), operands._replace(width=0))
@@ -105,22 +106,22 @@ class Kernel(backend.Kernel):
     method: Method
 
     def forward(self, request: Request) -> Result:
-        call = _with_positive_scale(request._replace(q=descaled_queries(request)))
+        call = _with_positive_scale(request)
         return finished(request, *self.method.forward(call))
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         call = _with_positive_scale(request)
         dq, dk, dv = self.method.backward(call, out, lse, dout)
-        dq = dq if call is request else dq * (request.softmax_scale / call.softmax_scale)
+        dq = dq if call is request else dq * (request.scores.softmax_scale / call.scores.softmax_scale)
         return finished_gradients(request, dq, dk, dv)
 
 
 def _with_positive_scale(request: Request) -> Request:
     """Kernels scale scores that are already masked to -inf, so the sign goes into q."""
-    if request.softmax_scale > 0:
+    if request.scores.softmax_scale > 0:
         return request
-    scale = -request.softmax_scale or 1.0
-    return request._replace(q=request.q * (request.softmax_scale / scale), softmax_scale=scale)
+    scale = -request.scores.softmax_scale or 1.0
+    return request._replace(q=request.q * (request.scores.softmax_scale / scale), softmax_scale=scale)
 
 
 class PyTorch(backend.Backend):
@@ -129,23 +130,21 @@ class PyTorch(backend.Backend):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset({
         "varlen", "causal", "window", "attention_chunk", "gqa", "head_dim_v", "alibi", "sinks", "dropout", "lse",
-        "backward", "deterministic", "seqused_q", "seqused_k", "leftpad", "batch_idx", "paged", "descale",
+        "backward", "deterministic", "seqused_q", "seqused_k", "leftpad", "batch_idx", "paged",
     })  # fmt: skip
     verified = (
         "Ran on the CPU against a float64 oracle. Its CUDA, ROCm, XPU and MPS calls were bound to PyTorch's "
         "operator schemas and ran over CPU stand-ins. It has not run on an accelerator."
     )
-    # It gets the calls that would be copied or cut up here, if it takes them.
-    successor: backend.Backend | None = None
 
     def declines(self, facts: Facts) -> list[str]:
         reasons, method = super().declines(facts), _choose(facts)
-        if facts.dropout_p and not method.has_dropout:
+        if facts.scores.dropout_p and not method.has_dropout:
             reasons.append(
                 "dropout needs an NVIDIA GPU, and a call that one of PyTorch's operators takes whole: no ALiBi, "
                 "and for varlen or a window, fp16 or bf16 on Ampere or later"
             )
-        if facts.needs_grad and facts.deterministic and _machine(facts).family == "rocm":
+        if facts.options.needs_grad and facts.options.deterministic and _machine(facts).family == "rocm":
             reasons.append("PyTorch's kernels on ROCm have no switch for a deterministic backward pass")
         if not method.has_lse:
             reasons += [
@@ -153,10 +152,10 @@ class PyTorch(backend.Backend):
                 for name in _NEED_AN_LSE
                 if FEATURES[name].used_by(facts)
             ]
-        if reasons or facts.backend or self.successor is None or method.is_direct(facts):
-            return reasons
-        taker, _ = choose([self.successor], facts)
-        return [f"it would copy or cut up this call, which {taker.name} takes as it is"] if taker else []
+        return reasons
+
+    def would_rather_not(self, facts: Facts) -> list[str]:
+        return [] if _choose(facts).is_direct(facts) else ["it would copy or cut up this call"]
 
     def details(self, facts: Facts | None = None) -> list[str]:
         return [] if facts is None else [_choose(facts).title]

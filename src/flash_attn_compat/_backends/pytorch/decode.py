@@ -15,11 +15,11 @@ def serves(facts: Facts) -> bool:
         facts.heads != facts.heads_k
         and len(facts.q.shape) == 4
         and facts.q.shape[1] == 1
-        and facts.window_left < 0
-        and not facts.attention_chunk
-        and not facts.dropout_p
-        and facts.alibi_slopes is None
-        and facts.seqused_q is None
+        and facts.mask.window_left < 0
+        and not facts.mask.attention_chunk
+        and not facts.scores.dropout_p
+        and facts.scores.alibi_slopes is None
+        and facts.layout.seqused_q is None
     )
 
 
@@ -43,7 +43,7 @@ class GroupsAsQueries(Method):
         return self.folded.has_lse and self.unfolded.has_lse
 
     def is_direct(self, facts: Facts) -> bool:
-        return not facts.needs_grad and self.folded.is_direct(folded(facts))
+        return not facts.options.needs_grad and self.folded.is_direct(folded(facts))
 
     def forward(self, request: Request) -> Outputs:
         batch, _, heads, head_dim = request.q.shape

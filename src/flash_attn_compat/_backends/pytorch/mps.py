@@ -26,17 +26,17 @@ _PREFILL_WIDTHS = (32, 64, 72, 80, 96, 128, 256)
 
 def method(facts: Facts) -> Method:
     width = max(facts.head_dim, facts.head_dim_v)
-    has_sinks = facts.s_aux is not None
+    has_sinks = facts.scores.s_aux is not None
     decodes = facts.seqlen_q <= _DECODE_QUERIES
     widths = _DECODE_WIDTHS if decodes else _PREFILL_WIDTHS
     in_fp32 = Operands(torch.float32, width, 1)
     # The sinks' gradient is made from the LSE. Once the scores are there for that, a kernel would only repeat them.
-    needs_lse = facts.needs_lse or (has_sinks and facts.needs_grad)
+    needs_lse = facts.options.needs_lse or (has_sinks and facts.options.needs_grad)
     if needs_lse or width > widths[-1] or torch.__version__ < "2.13":
         return Pieces(Products(), in_fp32)
 
     # The prefill kernel rounds the scale and the scaled queries to their dtype. A bias has that dtype too.
-    dtype = facts.q.dtype if decodes and not has_sinks and facts.alibi_slopes is None else torch.float32
+    dtype = facts.q.dtype if decodes and not has_sinks and facts.scores.alibi_slopes is None else torch.float32
     operands = Operands(dtype, min(size for size in widths if size >= width), 1)
     whole = is_plain(facts) and not has_sinks and facts.batch <= MAX_BATCH
     return FusedForward((Whole if whole else Pieces)(Metal(), operands), Pieces(Products(given_lse=False), in_fp32))

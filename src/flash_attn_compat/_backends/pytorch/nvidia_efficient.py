@@ -23,14 +23,14 @@ _FEW_TOKENS = 2**16  # padding up to this many costs too little memory to matter
 
 
 def serves(facts: Facts) -> bool:
-    if facts.window_left >= 0 or facts.window_right > 0 or not operators.Efficient.exists():
+    if facts.mask.window_left >= 0 or facts.mask.window_right > 0 or not operators.Efficient.exists():
         return False
     if is_dense(facts):
         return not (_causal(facts) and facts.seqlen_q > facts.seqlen_k)
     if facts.page_size and facts.batch * facts.seqlen_k > max(facts.k.shape[:2].numel(), _FEW_TOKENS):
         return False  # the gathered pages would be larger than the cache
     tokens = facts.q.shape[:-2].numel()
-    return not facts.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, _FEW_TOKENS)
+    return not facts.scores.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, _FEW_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Efficient(Method):
         if not is_dense(request):
             return *self._packed(request), None
         out, lse, seed, offset = self._forward(request, normalized(request)[:3])
-        state = torch.stack([seed, offset]).to(out.device, non_blocking=True) if request.dropout_p else None
+        state = torch.stack([seed, offset]).to(out.device, non_blocking=True) if request.scores.dropout_p else None
         return out, lse[..., : out.shape[1]], state
 
     def _packed(self, request: Request) -> tuple[Tensor, Tensor | None]:
@@ -82,13 +82,13 @@ class Efficient(Method):
 
     def _backward(self, request: Request, tensors: Any, lse: Tensor, packing: Packing | None = None) -> Inputs:
         q, k, v, out, dout = map(self.operands.fit, tensors)
-        state = lse.new_empty(2, dtype=torch.int64) if request.seed is None else request.seed
-        if request.dropout_p and state.is_cuda and not torch.cuda.is_current_stream_capturing():
+        state = lse.new_empty(2, dtype=torch.int64) if request.scores.seed is None else request.scores.seed
+        if request.scores.dropout_p and state.is_cuda and not torch.cuda.is_current_stream_capturing():
             state = state.cpu()  # where the operator reads it, outside a graph
         dq, dk, dv, _ = aten._efficient_attention_backward(
             dout, *without_groups((q, k, v)), out=out.contiguous(), logsumexp=lse, philox_seed=state[0],
-            philox_offset=state[1], bias_requires_grad=False, num_splits_key=1 if request.deterministic else None,
-            **_options(request, packing),
+            philox_offset=state[1], bias_requires_grad=False,
+            num_splits_key=1 if request.options.deterministic else None, **_options(request, packing),
         )  # fmt: skip
         return dq, sum_heads(dk, request.heads_k), sum_heads(dv, request.heads_k)
 
@@ -101,9 +101,9 @@ def _options(request: Request, packing: Packing | None) -> dict[str, Any]:
         "cu_seqlens_k": packing and packing.starts_k,
         "max_seqlen_q": request.seqlen_q,
         "max_seqlen_k": request.seqlen_k,
-        "dropout_p": request.dropout_p,
+        "dropout_p": request.scores.dropout_p,
         "custom_mask_type": BOTTOM_RIGHT if _causal(request) else NO_MASK,
-        "scale": request.softmax_scale,
+        "scale": request.scores.softmax_scale,
     }
 
 
@@ -113,7 +113,7 @@ def _pack(request: Request) -> Packing:
 
 
 def _causal(call: AnyCall) -> bool:
-    return call.window_right == 0 and call.seqlen_q > 1
+    return call.mask.window_right == 0 and call.seqlen_q > 1
 
 
 def _square(packing: Packing) -> bool:

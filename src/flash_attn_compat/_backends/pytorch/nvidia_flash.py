@@ -20,22 +20,22 @@ _LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0))
 
 
 def serves(facts: Facts, operands: Operands, capability: tuple[int, int]) -> bool:
-    widest = 192 if facts.needs_grad and capability not in _LARGE_SHARED_MEMORY else 256
+    widest = 192 if facts.options.needs_grad and capability not in _LARGE_SHARED_MEMORY else 256
     return (
         has_operators("_flash_attention_forward", "_flash_attention_backward")
         and "rng_state" in argument_names(aten._flash_attention_backward.default)  # torch 2.7 and later
         and capability >= (8, 0)
         and operands.dtype.itemsize == 2
         and operands.width <= widest
-        and not (facts.needs_grad and facts.deterministic)
-        and (facts.block_table is None or (operands.suit(facts) and _follows_pages(facts)))
+        and not (facts.options.needs_grad and facts.options.deterministic)
+        and (facts.layout.block_table is None or (operands.suit(facts) and _follows_pages(facts)))
     )
 
 
 def _follows_pages(facts: Facts) -> bool:
     """The paged kernel misplaces its LSE. With packed queries, it may even write past the end of that tensor."""
     takes_table = "block_table" in argument_names(aten._flash_attention_forward.default)
-    simple = facts.cache_leftpad is None and facts.cu_seqlens_q is None and not facts.dropout_p
+    simple = facts.layout.cache_leftpad is None and facts.layout.cu_seqlens_q is None and not facts.scores.dropout_p
     return takes_table and facts.page_size % _PAGE_MULTIPLE == 0 and simple and not reads_lse(facts)
 
 
@@ -59,9 +59,9 @@ class Flash(Method):
                 *self.operands.inputs(*packing[:3]), return_debug_mask=False, seqused_k=packing.seqlens_k, **table,
                 **_options(request, packing.cu_seqlens_q, packing.starts_k),
             )  # fmt: skip
-            out, lse = unpack(request, zero_padding(out, request.cu_seqlens_q), lse)
+            out, lse = unpack(request, zero_padding(out, request.layout.cu_seqlens_q), lse)
         lse = lse.masked_fill_(lse == torch.inf, -torch.inf) if reads_lse(request) else None
-        return out, lse, state.view(torch.int64) if request.dropout_p else None
+        return out, lse, state.view(torch.int64) if request.scores.dropout_p else None
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
         lse = lse.where(lse != -torch.inf, torch.inf)
@@ -70,12 +70,12 @@ class Flash(Method):
             packing = pack(request)
             inputs, options = packing[:3], _options(request, packing.cu_seqlens_q, packing.starts_k)
             out, lse, dout = out.flatten(0, -3), packed_lse(lse), dout.flatten(0, -3)
-        state = lse.new_empty(2, dtype=torch.int64) if request.seed is None else request.seed
+        state = lse.new_empty(2, dtype=torch.int64) if request.scores.seed is None else request.scores.seed
         dq, dk, dv = aten._flash_attention_backward(
             *map(self.operands.fit, (dout, *inputs, out)), logsumexp=lse.contiguous(), **options,
             rng_state=state.view(torch.uint64), unused=lse.new_empty((), dtype=torch.uint64),
         )  # fmt: skip
-        offsets_q, offsets_k = request.cu_seqlens_q, request.cu_seqlens_k
+        offsets_q, offsets_k = request.layout.cu_seqlens_q, request.layout.cu_seqlens_k
         return zero_padding(dq, offsets_q), zero_padding(dk, offsets_k), zero_padding(dv, offsets_k)
 
 
@@ -85,7 +85,7 @@ def _runs_dense(call: AnyCall) -> bool:
 
 
 def _windowed(call: AnyCall) -> bool:
-    return call.window_left >= 0 or call.window_right > 0
+    return call.mask.window_left >= 0 or call.mask.window_right > 0
 
 
 def _options(call: AnyCall, offsets_q: Tensor | None = None, offsets_k: Tensor | None = None) -> dict[str, Any]:
@@ -94,11 +94,11 @@ def _options(call: AnyCall, offsets_q: Tensor | None = None, offsets_k: Tensor |
         "cum_seq_q": offsets_q,
         "cum_seq_k": offsets_k,
         # Told that one query is the most, the operator assumes that every sequence has exactly one.
-        "max_q": call.seqlen_q if call.cu_seqlens_q is None else max(call.seqlen_q, 2),
+        "max_q": call.seqlen_q if call.layout.cu_seqlens_q is None else max(call.seqlen_q, 2),
         "max_k": max(call.seqlen_k, call.seqlen_q if _windowed(call) else 0),
-        "dropout_p": call.dropout_p,
-        "is_causal": call.window_right == 0,
-        "scale": call.softmax_scale,
-        "window_size_left": call.window_left,
-        "window_size_right": call.window_right or -1,
+        "dropout_p": call.scores.dropout_p,
+        "is_causal": call.mask.window_right == 0,
+        "scale": call.scores.softmax_scale,
+        "window_size_left": call.mask.window_left,
+        "window_size_right": call.mask.window_right or -1,
     }

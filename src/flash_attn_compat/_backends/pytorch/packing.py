@@ -23,19 +23,25 @@ class Packing(NamedTuple):
 
 def has_packed_keys(call: AnyCall) -> bool:
     """Otherwise `pack` flattens the rows of a cache, which copies one that is strided."""
-    return call.cu_seqlens_k is not None and call.block_table is None
+    return call.layout.cu_seqlens_k is not None and call.layout.block_table is None
 
 
 def pack(request: Request, keep_pages: bool = False) -> Packing:
     """Pages are gathered, unless the operator can follow the table itself."""
     request = with_packed_queries(normalized(request))
-    q, k, v, cu_seqlens_q, table = request.q, request.k, request.v, request.cu_seqlens_q, request.block_table
-    starts, lengths, rows = request.cu_seqlens_k, request.seqused_k, request.cache_batch_idx
+    q, k, v, cu_seqlens_q, table = (
+        request.q,
+        request.k,
+        request.v,
+        request.layout.cu_seqlens_q,
+        request.layout.block_table,
+    )
+    starts, lengths, rows = request.layout.cu_seqlens_k, request.layout.seqused_k, request.layout.cache_batch_idx
     assert cu_seqlens_q is not None
     if table is not None and keep_pages:  # offsets of keys are required, though pages ignore them
         return Packing(q, k, v, cu_seqlens_q, cu_seqlens_q, lengths, table)
     if table is not None:
-        if request.cache_leftpad is None:
+        if request.layout.cache_leftpad is None:
             table = table[:, : -(-request.seqlen_k // request.page_size)]
         table = table.clamp(0, len(k) - 1)  # entries past a sequence's end may hold anything
         k, v = k[table].flatten(1, 2), v[table].flatten(1, 2)
@@ -43,8 +49,11 @@ def pack(request: Request, keep_pages: bool = False) -> Packing:
         starts, lengths = pad(rows, (0, 1)) * k.shape[1], key_lengths(request)
     elif starts is None:
         starts = even_offsets(request.batch, k.shape[1], k.device)
-    if request.cache_leftpad is not None:
-        starts, lengths = starts + pad(request.cache_leftpad, (0, 1)), key_lengths(request) - request.cache_leftpad
+    if request.layout.cache_leftpad is not None:
+        starts, lengths = (
+            starts + pad(request.layout.cache_leftpad, (0, 1)),
+            key_lengths(request) - request.layout.cache_leftpad,
+        )
     return Packing(q, k.flatten(0, -3), v.flatten(0, -3), cu_seqlens_q, starts, lengths)
 
 
@@ -55,7 +64,7 @@ def packed_lse(lse: Tensor) -> Tensor:
 
 def unpack(request: Request, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Back to the request's layout."""
-    if request.cu_seqlens_q is not None:
+    if request.layout.cu_seqlens_q is not None:
         return out, lse
     axes = request.q.shape[:2]
     return out.unflatten(0, axes), lse if lse is None else lse.unflatten(1, axes).transpose(0, 1)

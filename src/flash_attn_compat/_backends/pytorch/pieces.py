@@ -69,7 +69,7 @@ class Whole(Method):
 
     def _arguments(self, request: Request) -> tuple[Inputs, Scores]:
         causal = bool(is_causal(request, request.seqlen_q, request.seqlen_k))
-        scores = Scores(request.softmax_scale, causal, with_lse=reads_lse(request))
+        scores = Scores(request.scores.softmax_scale, causal, with_lse=reads_lse(request))
         return self.operands.inputs(request.q, request.k, request.v), scores
 
 
@@ -121,7 +121,7 @@ class Pieces(Method):
         for span in _spans(request):
             q_row, q_start, seqlen_q, k_row, k_start, seqlen_k = span.first
             offset = seqlen_k - seqlen_q
-            right = 0 if request.attention_chunk else request.window_right
+            right = 0 if request.mask.attention_chunk else request.mask.window_right
             skip = 0 if right < 0 else max(0, -offset - right)  # the first queries may see no key
             if skip >= seqlen_q or not seqlen_k:
                 continue
@@ -130,14 +130,14 @@ class Pieces(Method):
                 if causal is None:
                     bias = self._bias(request, span, range(start + offset, stop + offset), range(low, high))
                 k_index: Any = slice(k_row, k_row + span.size), slice(k_start + low, k_start + high)
-                if request.block_table is not None:
+                if request.layout.block_table is not None:
                     slots = torch.arange(k_start + low, k_start + high, device=request.q.device)
                     k_index = key_slots(request, k_row, slots[None])
                 q_index = slice(q_row, q_row + span.size), slice(q_start + start, q_start + stop)
-                yield Piece(q_index, k_index, Scores(request.softmax_scale, bool(causal), bias, with_lse, sinks))
+                yield Piece(q_index, k_index, Scores(request.scores.softmax_scale, bool(causal), bias, with_lse, sinks))
 
     def _sinks(self, request: Request) -> Tensor | None:
-        return request.s_aux if self.operator.takes_sinks else None
+        return request.scores.s_aux if self.operator.takes_sinks else None
 
     def _holds_scores(self, request: Request) -> bool:
         """Whether a piece has a number in memory for each head, query and key, even without ALiBi."""
@@ -163,7 +163,9 @@ class Pieces(Method):
             return len(first)
         widest = max(map(sub, end, first))
         queries = min(max(widest // 2, _FEWEST_QUERIES), _MOST_QUERIES) if needs_bias else len(first)
-        planes = span.size * request.heads if self._holds_scores(request) or request.alibi_slopes is not None else 1
+        planes = (
+            span.size * request.heads if self._holds_scores(request) or request.scores.alibi_slopes is not None else 1
+        )
         return max(1, min(queries, MAX_SCORES // (planes * min(widest + queries, span.first.seqlen_k))))
 
     def _bias(self, request: Request, span: Span, diagonals: range, keys: range) -> Tensor:
@@ -173,8 +175,8 @@ class Pieces(Method):
         key = torch.arange(keys.start, keys.start + round_up(len(keys), self.operands.alignment), device=device)
         first, end = visible_keys(request, diagonal, span.first.seqlen_k)
         bias = torch.zeros((), dtype=self.operands.dtype, device=device)
-        if request.alibi_slopes is not None:
-            slopes = request.alibi_slopes.expand(request.batch, -1)[span.number : span.number + span.size]
+        if request.scores.alibi_slopes is not None:
+            slopes = request.scores.alibi_slopes.expand(request.batch, -1)[span.number : span.number + span.size]
             bias = -slopes.to(bias.dtype)[..., None, None] * (diagonal - key).abs()
         bias = bias.where((key >= first) & (key < end), -torch.inf).contiguous()
         return bias[..., : len(keys)].expand(span.size, request.heads, -1, -1)
@@ -182,7 +184,7 @@ class Pieces(Method):
 
 def _own_mask(request: Request, first: list[int], end: list[int]) -> bool | None:
     """The `is_causal` that gives these queries their ranges of keys, or None if that takes a bias."""
-    if request.alibi_slopes is not None or first[0] != first[-1]:
+    if request.scores.alibi_slopes is not None or first[0] != first[-1]:
         return None
     if end[0] == end[-1]:
         return False
@@ -199,7 +201,7 @@ def _spans(request: Request) -> list[Span]:
         ]
     spans: list[Span] = []
     for number, sequence in enumerate(sequences(request)):
-        if spans and request.block_table is None:
+        if spans and request.layout.block_table is None:
             _, size, first = last = spans[-1]
             if size < MAX_BATCH and sequence == first._replace(q_row=first.q_row + size, k_row=first.k_row + size):
                 spans[-1] = last._replace(size=size + 1)

@@ -34,7 +34,7 @@ class TileLang(Backend):
         return toolchain.missing()
 
     def declines(self, facts: Facts) -> list[str]:
-        if facts.block_indices is None and facts.block_mask is None:
+        if facts.mask.block_indices is None and facts.mask.block_mask is None:
             return ["it serves only calls with block_indices or block_mask"]
         reasons = super().declines(facts) + _shape_limits(facts)
         if torch.version.hip:
@@ -62,18 +62,18 @@ def _shape_limits(facts: Facts) -> list[str]:
     choice = choice_of(facts)
     if (head_dim := max(facts.head_dim, facts.head_dim_v)) > HEAD_DIMS[-1]:
         reasons.append(f"the head size is {head_dim}, and at most {HEAD_DIMS[-1]} is supported")
-    if grain_of(facts).block_k < min(facts.block_k, _FINEST):
+    if grain_of(facts).block_k < min(facts.mask.block_k, _FINEST):
         reasons.append(
-            f"blocks of {facts.block_k} keys do not line up with pages of {facts.page_size}; "
+            f"blocks of {facts.mask.block_k} keys do not line up with pages of {facts.page_size}; "
             f"use multiples of {_FINEST} for both"
         )
-    if facts.page_size and facts.cache_leftpad is not None:
+    if facts.page_size and facts.layout.cache_leftpad is not None:
         reasons.append("cache_leftpad is not supported together with block_table")
     if 0 in choice.shape[-2:] and facts.seqlen_q and facts.seqlen_k:
         reasons.append("there are no blocks to choose from")
-    if max(facts.seqlen_q, facts.seqlen_k, facts.block_q, facts.block_k) > MOST_TOKENS:
+    if max(facts.seqlen_q, facts.seqlen_k, facts.mask.block_q, facts.mask.block_k) > MOST_TOKENS:
         reasons.append(f"sequences and blocks of more than {MOST_TOKENS} tokens are not supported")
-    if math.prod(choice.shape) * (facts.block_k // grain_of(facts).block_k) >= _MOST_ROWS:
+    if math.prod(choice.shape) * (facts.mask.block_k // grain_of(facts).block_k) >= _MOST_ROWS:
         reasons.append(f"there must be fewer than {_MOST_ROWS} blocks to choose from")
     if max(math.prod(facts.q.shape[:-1]), math.prod(facts.k.shape[:-1]), facts.capacity) >= _MOST_ROWS:
         reasons.append(f"tokens times heads must be fewer than {_MOST_ROWS}")

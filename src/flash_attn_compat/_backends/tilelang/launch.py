@@ -41,8 +41,8 @@ class Launcher(Kernel):
         splits = _key_splits(request, _grid(request, tile, schedule.query_blocks))
         if splits > 1:
             q = q.repeat(splits, 1)
-        elif request.s_aux is not None:
-            sinks.copy_(request.s_aux)
+        elif request.scores.s_aux is not None:
+            sinks.copy_(request.scores.s_aux)
             request = request._replace(s_aux=None)
         out, lse = _new_rows(request, q), sinks.new_full((len(q),), -torch.inf)
         self._walk_keys(tile, request, schedule.for_queries(splits), q, k, v, sinks, out, lse)
@@ -75,8 +75,8 @@ class Launcher(Kernel):
     def _walk_keys(self, tile: Tile, request: Request, batches: Iterable[Tables], *tensors: Tensor) -> None:
         _, block_k, pack = grain_of(request)
         slopes = request.q.new_zeros(request.batch, request.heads, dtype=torch.float32)
-        if request.alibi_slopes is not None:
-            slopes.copy_(request.alibi_slopes)
+        if request.scores.alibi_slopes is not None:
+            slopes.copy_(request.scores.alibi_slopes)
         counts = -(-block_rows(request) // tile.rows), pack, block_k, -(-block_k // tile.keys)
         for tables in batches:
             grid = _grid(request, tile, len(tables.blocks))
@@ -95,11 +95,16 @@ def _key_splits(request: Request, grid: int) -> int:
     """Decoding a few sequences would leave most of the GPU idle, so each share of the blocks gets a thread block."""
     if request.seqlen_q > _DECODING:
         return 1
-    return max(1, min(request.num_splits or _FILLS_A_GPU // grid, choice_of(request).shape[-1], _FILLS_A_GPU))
+    return max(1, min(request.options.num_splits or _FILLS_A_GPU // grid, choice_of(request).shape[-1], _FILLS_A_GPU))
 
 
 def _options(request: Request) -> tuple[int, int, int, float, float]:
-    return *window_of(request), int(request.alibi_slopes is not None), request.softmax_scale, request.softcap
+    return (
+        *window_of(request),
+        int(request.scores.alibi_slopes is not None),
+        request.scores.softmax_scale,
+        request.scores.softcap,
+    )
 
 
 def _tokens(x: Tensor, tile: Tile) -> Tensor:

@@ -53,26 +53,26 @@ class Tables(NamedTuple):
 
 def choice_of(facts: AnyCall) -> Any:
     """The call's `block_mask` or its `block_indices`."""
-    return facts.block_indices if facts.block_mask is None else facts.block_mask
+    return facts.mask.block_indices if facts.mask.block_mask is None else facts.mask.block_mask
 
 
 def grain_of(facts: AnyCall) -> Grain:
     pack = facts.heads // max(facts.heads_k, _choosers(facts))
-    return Grain(max(facts.block_q, 1), math.gcd(facts.block_k, facts.page_size), pack)
+    return Grain(max(facts.mask.block_q, 1), math.gcd(facts.mask.block_k, facts.page_size), pack)
 
 
 def window_of(request: Request) -> tuple[int, int]:
-    left, right = (MAX_SEQLEN if side < 0 else side for side in (request.window_left, request.window_right))
+    left, right = (MAX_SEQLEN if side < 0 else side for side in (request.mask.window_left, request.mask.window_right))
     return left, right
 
 
 class Schedule:
     def __init__(self, request: Request, launch: Callable[..., None]) -> None:
         self.request, self.launch, self.grain = request, launch, grain_of(request)
-        self.masked, self.choosers = request.block_mask is not None, _choosers(request)
+        self.masked, self.choosers = request.mask.block_mask is not None, _choosers(request)
         self.given = choice_of(request)
         self.kept = prepared.get(self.given, {})
-        self.query_blocks = _count_blocks(request, request.q, request.cu_seqlens_q, self.grain.span)
+        self.query_blocks = _count_blocks(request, request.q, request.layout.cu_seqlens_q, self.grain.span)
         # Offsets and lengths may be refilled between calls, so only a dense call's tables can serve another.
         self.reusable = self.given in prepared and is_dense(request)
         self.tables = self.kept if self.reusable else {}
@@ -95,9 +95,9 @@ class Schedule:
         return tables
 
     def _for_queries(self, splits: int) -> Iterator[Tables]:
-        request, pieces = self.request, self.request.block_k // self.grain.block_k
+        request, pieces = self.request, self.request.mask.block_k // self.grain.block_k
         width, tokens = self.given.shape[-1] * pieces, request.q.shape[:-2].numel()
-        pages = self._new(1, 1) if request.block_table is None else request.block_table.int().contiguous()
+        pages = self._new(1, 1) if request.layout.block_table is None else request.layout.block_table.int().contiguous()
         for first, count in self._batches(self.query_blocks, width):
             blocks, ranges = self._new(splits, count, 5), self._new(splits, count, self.choosers, 2)
             chosen = blocks.new_full((self.choosers * count * width, 2), _UNUSED)
@@ -108,7 +108,7 @@ class Schedule:
 
     def _for_keys(self) -> Iterator[Tables]:
         request, width = self.request, self.given.shape[-2]
-        total = _count_blocks(request, request.k, request.cu_seqlens_k, self.grain.block_k)
+        total = _count_blocks(request, request.k, request.layout.cu_seqlens_k, self.grain.block_k)
         for first, count in self._batches(total, width):
             blocks, ranges = self._new(count, 5), self._new(count, self.choosers, 2)
             if self.masked:
@@ -142,11 +142,15 @@ class Schedule:
     @cached_property
     def _sequences(self) -> Tensor:
         call, sequences, absent = self.request, self._new(self.request.batch, 2, 3), self._new(1)
-        optional = [call.cu_seqlens_q, call.seqused_q, call.cu_seqlens_k, call.seqused_k]
-        optional += [call.cache_batch_idx, call.cache_leftpad]
+        optional = [call.layout.cu_seqlens_q, call.layout.seqused_q, call.layout.cu_seqlens_k, call.layout.seqused_k]
+        optional += [call.layout.cache_batch_idx, call.layout.cache_leftpad]
         tensors = [absent if x is None else x.int().contiguous() for x in optional]
-        given = [int(x is not None) for x in (*optional, call.block_table)]
-        sizes = len(call.k if call.block_table is None else call.block_table), call.q.shape[-3], call.capacity
+        given = [int(x is not None) for x in (*optional, call.layout.block_table)]
+        sizes = (
+            len(call.k if call.layout.block_table is None else call.layout.block_table),
+            call.q.shape[-3],
+            call.capacity,
+        )
         self.launch(Table("sequences"), sequences, *tensors, *given, *sizes, *self.grain[:2])
         return sequences
 
@@ -155,7 +159,7 @@ class Schedule:
 
 
 def _choosers(facts: AnyCall) -> int:
-    return choice_of(facts).shape[-2 if facts.block_mask is None else 1]
+    return choice_of(facts).shape[-2 if facts.mask.block_mask is None else 1]
 
 
 def _count_blocks(request: Request, tokens: Tensor, cu_seqlens: Tensor | None, size: int) -> int:

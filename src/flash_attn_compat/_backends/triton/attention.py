@@ -18,7 +18,9 @@ class Triton(Backend):
     name = "triton"
     devices: tuple[str, ...] = ("cuda", "xpu")
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
-    features = frozenset(FEATURES) - {"block_indices", "block_mask"}
+    features = frozenset(FEATURES) - {
+        "block_indices", "block_mask", "attn_mask", "attn_bias", "bias_grad", "key_ranges", "tree_mask",
+    }  # fmt: skip
     verified = (
         "The kernels' source ran in Triton's interpreter against a float64 oracle, and compiled for NVIDIA and AMD "
         "GPUs. They have not run on a GPU, or been compiled for Intel's."

@@ -37,9 +37,12 @@ class Launcher(Kernel):
         arguments = (
             *map(as_tokens, (q, self._readable(request.k), self._readable(request.v))),
             None if request.qv is None else as_tokens(request.qv),
-            *(None if scale is None else as_scale(scale) for scale in (request.k_scale, request.v_scale)),
-            None if request.v_descale is None else as_table(request.v_descale),
-            None if request.s_aux is None else request.s_aux.contiguous(),
+            *(
+                None if scale is None else as_scale(scale)
+                for scale in (request.storage.k_scale, request.storage.v_scale)
+            ),
+            None if request.storage.v_descale is None else as_table(request.storage.v_descale),
+            None if request.scores.s_aux is None else request.scores.s_aux.contiguous(),
             *(whole, parts, batch, rules_of(request)),
         )
         launch(attend, (programs, splits), q.device, *arguments, **self._options(q, tile))
@@ -49,7 +52,7 @@ class Launcher(Kernel):
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         q, k, v = request[:3]
-        gradients = Gradients(*(x.new_empty(x.shape) for x in (q, k, v)))
+        gradients = [x.new_empty(x.shape) for x in (q, k, v)]
         dq, dk, dv = map(as_tokens, gradients)
         operands = Operands._make([*map(as_tokens, (q, k, v, dout)), _per_row(lse), _per_row(lse.new_empty(lse.shape))])
         call = batch_of(request), rules_of(request)
@@ -59,9 +62,12 @@ class Launcher(Kernel):
         launch(query_gradients, grid, q.device, operands, as_tokens(out), dq, *call, **self._options(q, tile))
 
         tile = tiles.choose("dkv", request, self.gpu)
-        grid = (request.heads_k * count_tiles(request, request.capacity, tile.keys, request.cu_seqlens_k is not None),)
+        grid = (
+            request.heads_k
+            * count_tiles(request, request.capacity, tile.keys, request.layout.cu_seqlens_k is not None),
+        )
         launch(key_gradients, grid, q.device, operands, dk, dv, *call, **self._options(q, tile))
-        return gradients
+        return Gradients(*gradients)
 
     def _readable(self, stored: Tensor) -> Tensor:
         """Before sm_89 Triton refuses this fp8 format, so the kernels decode its bytes."""
@@ -87,7 +93,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
 def _programs_for_rows(request: Request, tile: Tile) -> int:
     rows = request.q.shape[-3] * (request.heads // request.heads_k)
-    return request.heads_k * count_tiles(request, rows, tile.rows, request.cu_seqlens_q is not None)
+    return request.heads_k * count_tiles(request, rows, tile.rows, request.layout.cu_seqlens_q is not None)
 
 
 def _per_row(x: Tensor) -> Tokens:

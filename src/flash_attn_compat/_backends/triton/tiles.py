@@ -62,7 +62,9 @@ def choose(name: Pass, call: AnyCall, gpu: Gpu) -> Tile:
     tile = Tile(*_TILES[shared_kib(gpu)][name][min(column, len(WIDTHS) - 1)])
     if name == "forward" and gpu.arch.startswith("gfx11"):  # its matrix operands take twice the registers
         tile = tile._replace(keys=max(16, tile.keys // 2))
-    if _is_per_element(call.k_scale) or _is_per_element(call.v_scale):  # several tiles of these would not fit
+    if _is_per_element(call.storage.k_scale) or _is_per_element(
+        call.storage.v_scale
+    ):  # several tiles of these would not fit
         return tile._replace(stages=1)
     return tile._replace(stages=2 * tile.stages - 1) if call.page_size else tile  # half go to the page numbers
 
@@ -74,8 +76,10 @@ def _is_per_element(scale: Shaped | None) -> bool:
 def count_splits(call: AnyCall, gpu: Gpu, tile: Tile, programs: int) -> int:
     """Into how many parts each tile's keys are cut, to fill the GPU. The caller's `num_splits` is an upper bound."""
     keys = call.seqlen_k
-    if call.window_left >= 0 and call.window_right >= 0:
-        keys = min(keys, call.window_left + call.window_right + tile.rows)
+    if call.mask.window_left >= 0 and call.mask.window_right >= 0:
+        keys = min(keys, call.mask.window_left + call.mask.window_right + tile.rows)
     # Several small tiles share a processor, and it takes them all to keep memory busy.
     room = gpu.processors * (4 if tile.rows == 16 else 1)
-    return max(1, min(room // programs, -(-keys // _MIN_KEYS_PER_SPLIT), call.num_splits or MAX_SPLITS, MAX_SPLITS))
+    return max(
+        1, min(room // programs, -(-keys // _MIN_KEYS_PER_SPLIT), call.options.num_splits or MAX_SPLITS, MAX_SPLITS)
+    )

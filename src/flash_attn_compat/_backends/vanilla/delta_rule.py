@@ -159,6 +159,7 @@ class Vanilla(Backend):
     devices = None
     dtypes = FLOATS
     features = frozenset(FEATURES)
+    has_regimes = False
     verified = "Ran on the CPU against the float64 recurrence. It has not run on an accelerator."
     forward = staticmethod(forward)
     backward = staticmethod(backward)

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from ..dispatch import backend
 from .features import FEATURES
-from .new_tokens import NewTokens
 from .request import Facts, Gradients, Request, Result
 
 
@@ -21,12 +20,12 @@ class Kernel:
         """
         raise NotImplementedError
 
-    def append_and_forward(self, request: Request, new: NewTokens) -> Result | None:
-        """For a kernel that can append and attend in one step. With None, nothing was written and the core appends.
+    def appends(self, request: Request) -> bool:
+        """Whether `forward` takes this request with its new tokens, which `seqused_k` does not count yet.
 
-        `request.seqused_k` does not count the new tokens yet.
+        Otherwise the append runs first, as a step of its own.
         """
-        return None
+        return False
 
 
 class Backend(backend.Backend[Facts], Kernel):
@@ -34,7 +33,7 @@ class Backend(backend.Backend[Facts], Kernel):
 
     all_features = FEATURES
     reads_on_host: bool = False  # whether it reads lengths on the host, and so can have them checked
-    checks_appends: bool = False  # whether `append_and_forward` takes every call, and checks its lengths and pages
+    checks_appends: bool = False  # whether `forward` checks the lengths and pages of an append, before it writes
 
     def kernel(self, facts: Facts) -> Kernel:
         return self

@@ -1,5 +1,9 @@
-"""Checks that need shapes, dtypes and options only. Index values are checked in sequences.py."""
+"""Checks that need shapes, dtypes and options only. Index values are checked in sequences.py.
 
+`check` runs once for each form of call, so it must not read a length. The checks in LENGTHS run on every call.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,69 +21,73 @@ from ..checks import (
     check_scale,
     check_shape,
 )
+from ..dispatch.fields import flat
+from ..dispatch.planner import Lengths
+from . import mask_checks, new_tokens
 from .quantization import QUANTIZED, unpacked_shape
-from .request import AnyCall, Facts
+from .request import AnyCall, Facts, query_axes
 
 MAX_FACTOR = 1e18  # so that softmax_scale / softcap fits fp32
-_LOWEST = {
-    **dict.fromkeys(("window_left", "window_right", "max_seqlen_q", "max_seqlen_k"), -1),
-    **dict.fromkeys(("attention_chunk", "block_q", "block_k", "num_splits"), 0),
-}
+_LOWEST = {"window_left": -1, "window_right": -1, "attention_chunk": 0, "block_q": 0, "block_k": 0, "num_splits": 0}
 
 
 def check(facts: Facts) -> None:
     _check_layout(facts)
     _check_heads(facts)
-    _check_storage(facts, "k", facts.k_scale)
-    _check_storage(facts, "v", facts.v_scale)
+    _check_storage(facts, "k", facts.storage.k_scale)
+    _check_storage(facts, "v", facts.storage.v_scale)
     _check_per_sequence(facts)
     _check_options(facts)
-    _check_sparsity(facts)
+    mask_checks.check(facts)
+    if facts.new.k_new is not None:
+        new_tokens.check(facts)
 
 
 def _check_layout(facts: Facts) -> None:
-    q, k, v = facts[:3]
+    q, k, layout = facts.q, facts.k, facts.layout
     name_k, name_table = facts.label("k"), facts.label("block_table")
     heads = {"heads": None, "head_dim": None}
-    if facts.cu_seqlens_q is None:
+    if layout.cu_seqlens_q is None:
         check_shape("q", q, batch=None, seqlen=None, **heads)
     else:
         check_shape("q", q, total_q=None, **heads)
-        check_dtype("cu_seqlens_q", facts.cu_seqlens_q, INDICES)
-        check_offsets_shape("cu_seqlens_q", facts.cu_seqlens_q)
-    if facts.cu_seqlens_k is not None:
-        check_dtype("cu_seqlens_k", facts.cu_seqlens_k, INDICES)
-        check_shape("cu_seqlens_k", facts.cu_seqlens_k, **{"batch + 1": facts.batch + 1})
+        check_dtype("cu_seqlens_q", layout.cu_seqlens_q, INDICES)
+        check_offsets_shape("cu_seqlens_q", layout.cu_seqlens_q)
+    if layout.cu_seqlens_k is not None:
+        check_dtype("cu_seqlens_k", layout.cu_seqlens_k, INDICES)
+        check_shape("cu_seqlens_k", layout.cu_seqlens_k, **{"batch + 1": facts.batch + 1})
 
     # A cache may have more rows than the batch. Sequences take its first rows, unless cache_batch_idx says otherwise.
-    rows = None if facts.from_cache or facts.cache_batch_idx is not None else facts.batch
-    if facts.block_table is not None:
+    rows = None if layout.from_cache or layout.cache_batch_idx is not None else facts.batch
+    if layout.block_table is not None:
         check_shape(name_k, k, pages=None, page_size=None, **heads)
-        check_dtype(name_table, facts.block_table, INDICES)
-        check_shape(name_table, facts.block_table, batch=None, pages_per_sequence=None)
+        check_dtype(name_table, layout.block_table, INDICES)
+        check_shape(name_table, layout.block_table, batch=None, pages_per_sequence=None)
         check_range(f"the page size of {name_k}", facts.page_size, 1, MAX_SEQLEN)
-        _check_rows(facts, name_table, facts.block_table.shape[0])
-    elif facts.cu_seqlens_k is None:
+        _check_rows(facts, name_table, layout.block_table.shape[0])
+    elif layout.cu_seqlens_k is None:
         check_shape(name_k, k, batch=rows, seqlen=None, **heads)
         _check_rows(facts, name_k, k.shape[0])
     else:
         check_shape(name_k, k, total_k=None, **heads)
-        if facts.cache_batch_idx is not None:
+        if layout.cache_batch_idx is not None:
             raise ValueError(
                 f"{facts.label('cache_batch_idx')} needs a cache with a batch axis; it cannot go with cu_seqlens_k"
             )
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(
-            f"{facts.label('v')} has shape {tuple(v.shape)}; "
-            f"all but its head_dim must match the shape of {name_k}, {tuple(k.shape)}"
-        )
+    _check_values_match_keys(facts)
     check_range("the batch size of q", facts.batch, 0, MAX_SEQUENCES)
-    check_range("the length of q", q.shape[-3], 0, MAX_SEQLEN)
-    check_range(f"the length of {name_k}", facts.capacity, 0, MAX_SEQLEN)
+
+
+def _check_values_match_keys(call: AnyCall) -> None:
+    if call.v.shape[:-1] != call.k.shape[:-1]:
+        raise ValueError(
+            f"{call.label('v')} has shape {tuple(call.v.shape)}; "
+            f"all but its head_dim must match the shape of {call.label('k')}, {tuple(call.k.shape)}"
+        )
 
 
 def _check_rows(facts: Facts, name: str, rows: int) -> None:
-    if facts.cache_batch_idx is None and rows < facts.batch:
+    if facts.layout.cache_batch_idx is None and rows < facts.batch:
         raise ValueError(f"{name} has {rows} rows; it needs one for each of the {facts.batch} sequences")
 
 
@@ -96,12 +104,6 @@ def _check_heads(facts: Facts) -> None:
         raise ValueError(f"{name_k} has head_dim {head_dim}{packed}; it must equal that of q, {facts.head_dim}")
     if facts.qv is not None:
         check_dtype(facts.label("qv"), facts.qv, (facts.q.dtype,))
-        check_shape(facts.label("qv"), facts.qv, **query_axes(facts), heads=facts.heads, head_dim_v=facts.head_dim_v)
-
-
-def query_axes(facts: AnyCall) -> dict[str, int]:
-    shape = facts.q.shape
-    return {"batch": shape[0], "seqlen_q": shape[1]} if facts.cu_seqlens_q is None else {"total_q": shape[0]}
 
 
 def _check_storage(facts: Facts, field: str, scale: Any) -> None:
@@ -118,63 +120,74 @@ def _check_storage(facts: Facts, field: str, scale: Any) -> None:
 
 def _check_per_sequence(facts: Facts) -> None:
     for field in ("seqused_q", "seqused_k", "cache_leftpad", "cache_batch_idx"):
-        if (tensor := getattr(facts, field)) is not None:
+        if (tensor := getattr(facts.layout, field)) is not None:
             check_dtype(facts.label(field), tensor, INDICES)
             check_shape(facts.label(field), tensor, batch=facts.batch)
     for field in ("qk_descale", "v_descale"):
-        if (tensor := getattr(facts, field)) is not None:
+        if (tensor := getattr(facts.storage, field)) is not None:
             check_dtype(field, tensor, FLOATS)
             check_shape(field, tensor, batch=facts.batch, heads_k=facts.heads_k)
-    if facts.alibi_slopes is not None:
-        check_dtype("alibi_slopes", facts.alibi_slopes, FLOATS)
-        batch = {"batch": (facts.batch, 1)} if len(facts.alibi_slopes.shape) > 1 else {}
-        check_shape("alibi_slopes", facts.alibi_slopes, **batch, heads=facts.heads)
-    if facts.s_aux is not None:
-        check_dtype("s_aux", facts.s_aux, FLOATS)
-        check_shape("s_aux", facts.s_aux, heads=facts.heads)
+            if facts.qv is not None:
+                raise ValueError(f"{facts.label('qv')} cannot go with q_descale, k_descale or v_descale")
+    if (slopes := facts.scores.alibi_slopes) is not None:
+        check_dtype("alibi_slopes", slopes, FLOATS)
+        batch = {"batch": (facts.batch, 1)} if len(slopes.shape) > 1 else {}
+        check_shape("alibi_slopes", slopes, **batch, heads=facts.heads)
+    if (sinks := facts.scores.s_aux) is not None:
+        check_dtype("s_aux", sinks, FLOATS)
+        check_shape("s_aux", sinks, heads=facts.heads)
 
 
 def _check_options(facts: Facts) -> None:
-    if not abs(facts.softmax_scale) <= MAX_FACTOR:
-        raise ValueError(f"softmax_scale is {facts.softmax_scale}; it must be from {-MAX_FACTOR} to {MAX_FACTOR}")
-    if facts.softcap and not 1 / MAX_FACTOR <= facts.softcap <= MAX_FACTOR:
-        raise ValueError(f"softcap is {facts.softcap}; it must be 0, or from {1 / MAX_FACTOR} to {MAX_FACTOR}")
-    if not 0 <= facts.dropout_p < 1:
-        raise ValueError(f"dropout_p is {facts.dropout_p}; it must be at least 0 and less than 1")
+    scores, values = facts.scores, flat(facts)
+    if not abs(scores.softmax_scale) <= MAX_FACTOR:
+        raise ValueError(f"softmax_scale is {scores.softmax_scale}; it must be from {-MAX_FACTOR} to {MAX_FACTOR}")
+    if scores.softcap and not 1 / MAX_FACTOR <= scores.softcap <= MAX_FACTOR:
+        raise ValueError(f"softcap is {scores.softcap}; it must be 0, or from {1 / MAX_FACTOR} to {MAX_FACTOR}")
+    if not 0 <= scores.dropout_p < 1:
+        raise ValueError(f"dropout_p is {scores.dropout_p}; it must be at least 0 and less than 1")
     for field, lowest in _LOWEST.items():
-        check_range(field, getattr(facts, field), lowest, MAX_SEQLEN)
-    if facts.dropout_p > 0 and facts.seed is None:
+        check_range(field, values[field], lowest, MAX_SEQLEN)
+    if scores.dropout_p > 0 and scores.seed is None:
         raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
-    if facts.seed is not None:
-        check_dtype("rng_state", facts.seed, (torch.int64,))
-        check_shape("rng_state", facts.seed, words=2)
-    if facts.qv is not None and (facts.qk_descale is not None or facts.v_descale is not None):
-        raise ValueError(f"{facts.label('qv')} cannot go with q_descale, k_descale or v_descale")
+    if scores.seed is not None:
+        check_dtype("rng_state", scores.seed, (torch.int64,))
+        check_shape("rng_state", scores.seed, words=2)
 
 
-def _check_sparsity(facts: Facts) -> None:
-    indices, mask = facts.block_indices, facts.block_mask
-    if indices is None and mask is None:
-        if facts.block_k:
-            raise ValueError("block_size needs block_indices or block_mask, and both are None")
-        return
-    if indices is not None and mask is not None:
-        raise ValueError("block_indices and block_mask were both given; pass only one")
-    if not facts.block_k or (mask is not None and not facts.block_q):
-        raise ValueError(f"block_size is None; it is needed with {'block_indices' if mask is None else 'block_mask'}")
-    if indices is not None:
-        check_dtype("block_indices", indices, INDICES)
-        check_shape("block_indices", indices, **query_axes(facts), heads_k=(facts.heads_k, 1), topk=None)
-        return
-    assert mask is not None
-    check_dtype("block_mask", mask, (torch.bool, torch.int8, torch.uint8))
-    q_blocks = -(-max(facts.seqlen_q, facts.max_seqlen_q) // facts.block_q)
-    k_blocks = -(-max(facts.seqlen_k, facts.max_seqlen_k) // facts.block_k)
-    if len(mask.shape) == 4:
-        # Where the bound on a length may be an overestimate, a smaller mask can do. sequences.py checks that it does.
-        if facts.cu_seqlens_q is not None or facts.seqused_q is not None:
-            q_blocks = min(q_blocks, mask.shape[2])
-        if facts.cu_seqlens_k is not None or facts.seqused_k is not None:
-            k_blocks = min(k_blocks, mask.shape[3])
-    heads = (facts.heads, facts.heads_k, 1)
-    check_shape("block_mask", mask, batch=(facts.batch, 1), heads=heads, q_blocks=q_blocks, k_blocks=k_blocks)
+def _check_tokens(call: AnyCall) -> None:
+    if call.v.shape[-3] != call.k.shape[-3]:
+        _check_values_match_keys(call)
+    queries, slots, layout = call.q.shape[-3], call.capacity, call.layout
+    if max(queries, slots, layout.max_seqlen_q, layout.max_seqlen_k) > MAX_SEQLEN:
+        check_range("the length of q", queries, 0, MAX_SEQLEN)
+        check_range(f"the length of {call.label('k')}", slots, 0, MAX_SEQLEN)
+        check_range("max_seqlen_q", layout.max_seqlen_q, -1, MAX_SEQLEN)
+        check_range("max_seqlen_k", layout.max_seqlen_k, -1, MAX_SEQLEN)
+
+
+def _check_qv(call: AnyCall) -> None:
+    check_shape(call.label("qv"), call.qv, **query_axes(call), heads=call.heads, head_dim_v=call.head_dim_v)
+
+
+def _check_scale(field: str, call: AnyCall) -> None:
+    scale = getattr(call.storage, field)
+    if len(scale.shape) > 2 and scale.shape[-3] not in (1, call.k.shape[-3]):
+        check_scale(field, scale, unpacked_shape(getattr(call, field[0])))
+
+
+_TOKENS, _PAIRS = slice(-3, -2), slice(-2, None)
+LENGTHS = {
+    **dict.fromkeys(("q", "k", "v"), Lengths(_TOKENS, _check_tokens)),
+    "qv": Lengths(_TOKENS, _check_qv),
+    "block_table": Lengths(slice(-1, None)),
+    **{field: Lengths(_TOKENS, partial(_check_scale, field)) for field in ("k_scale", "v_scale")},
+    "attn_mask": Lengths(_PAIRS, mask_checks.check_attn_mask),
+    "attn_bias": Lengths(_PAIRS, mask_checks.check_attn_bias),
+    "key_ranges": Lengths(slice(-2, -1), mask_checks.check_key_ranges),
+    "tree_mask": Lengths(_PAIRS, mask_checks.check_tree_mask),
+    "block_indices": Lengths(_TOKENS, mask_checks.check_block_indices),
+    "block_mask": Lengths(_PAIRS, mask_checks.check_block_mask),
+    **dict.fromkeys(("k_new", "v_new"), Lengths(_TOKENS, new_tokens.check_count)),
+    **dict.fromkeys(("rotary_cos", "rotary_sin"), Lengths(slice(-2, -1), new_tokens.check_positions)),
+}

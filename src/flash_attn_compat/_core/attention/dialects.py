@@ -5,32 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..append.op import attend_with_cache
 from ..checks import FLOATS, check_device, check_scale, check_tensor, integer
 from ..dispatch.fields import replaced
 from ..dispatch.tensors import check_readable
 from .arguments import checked_batch_size
-from .kv_cache import attend_with_cache
-from .new_tokens import NewTokens
-from .op import ATTENTION
-from .outputs import check_output
+from .outputs import check_output, fill
+from .parts import Storage
 from .request import Request
 
 _FP8 = torch.float8_e4m3fn
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
-def attend_dialect(
-    request: Request, descales: Descales, new: NewTokens | None = None, out: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """Returns (out, lse)."""
+def attend_dialect(request: Request, descales: Descales, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """Returns (out, lse). As upstream, the descale of a tensor that is not fp8 is ignored."""
     if request.k.dtype is _FP8 or request.v.dtype is _FP8:
-        request, new = _from_fp8(request, new)
-    if any(descale is not None for descale in descales):
-        request = _descale(request, descales)
-    if out is not None:
-        check_output(out, request, new)
-    result = ATTENTION.run(request) if new is None else attend_with_cache(request, new)
-    return result.out if out is None else out.copy_(result.out), result.lse
+        pairs = zip((request.q, request.k, request.v), descales, strict=True)
+        request = _descale(_from_fp8(request), [descale if x.dtype is _FP8 else None for x, descale in pairs])
+    if out is None:
+        result = attend_with_cache(request)
+        return result.out, result.lse
+    check_output(out, request)
+    result = attend_with_cache(request)
+    return fill(out, result.out, request.layout.cu_seqlens_q, request.layout.seqused_q), result.lse
 
 
 def splits(num_splits: int) -> int:
@@ -44,22 +42,21 @@ def scheduler_metadata(cache_seqlens: Tensor) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=cache_seqlens.device)
 
 
-def _from_fp8(request: Request, new: NewTokens | None) -> tuple[Request, NewTokens | None]:
+def _from_fp8(request: Request) -> Request:
     """k and v are read in place, as quantised tensors with a scale of 1. bf16 holds every fp8 value."""
-    dtype = torch.bfloat16 if request.q.dtype is _FP8 else request.q.dtype
-    if new is not None:
-        for name, tokens, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
-            # With a wider dtype, it would be unclear whether the tokens are already divided by the descale.
-            if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
-                raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
-        new = replaced(new, **{field: _widen(request.label(field), x, dtype) for field, x in new.tensors().items()})
+    dtype, new = torch.bfloat16 if request.q.dtype is _FP8 else request.q.dtype, request.new
+    for name, tokens, cache in ("k", new.k_new, request.k), ("v", new.v_new, request.v):
+        # With a wider dtype, it would be unclear whether the tokens are already divided by the descale.
+        if isinstance(tokens, Tensor) and tokens.dtype != cache.dtype:
+            raise TypeError(f"{name} has dtype {tokens.dtype}; it must be that of {name}_cache, {cache.dtype}")
     all_fp8 = request.q.dtype is _FP8 and request.k.dtype is _FP8 and request.v.dtype is _FP8
-    request = replaced(
-        request, q=_widen("q", request.q, dtype), qv=_widen(request.label("qv"), request.qv, dtype),
-        k_scale=_unit_scale(request.k), v_scale=_unit_scale(request.v),
-        fp8_q=all_fp8 and (new is None or new.rotary_cos is None),  # rotated queries no longer fit fp8
+    storage = Storage(
+        _unit_scale(request.k), _unit_scale(request.v),
+        fp8_q=all_fp8 and new.rotary_cos is None,  # rotated queries no longer fit fp8
     )  # fmt: skip
-    return request, new
+    given = {"q": request.q, "qv": request.qv, "k_new": new.k_new, "v_new": new.v_new}
+    widened = {field: _widen(request.label(field), x, dtype) for field, x in given.items() if x is not None}
+    return replaced(request, storage=storage, **widened)
 
 
 def _widen(name: str, x: Any, dtype: torch.dtype) -> Any:
@@ -73,10 +70,10 @@ def _unit_scale(stored: Tensor) -> Tensor | None:
     return torch.ones((), dtype=torch.float32, device=stored.device) if stored.dtype is _FP8 else None
 
 
-def _descale(request: Request, descales: Descales) -> Request:
+def _descale(request: Request, descales: list[Tensor | None]) -> Request:
     if request.k.dim() < 3 or request.q.dim() < 3:
         return request  # the core's checks reject these, and say why
-    shape = (checked_batch_size(request.q, request.cu_seqlens_q), request.k.shape[-2])
+    shape = (checked_batch_size(request.q, request.layout.cu_seqlens_q), request.k.shape[-2])
     full = []
     for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
         if descale is not None:

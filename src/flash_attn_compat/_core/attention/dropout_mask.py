@@ -11,7 +11,7 @@ from .request import Request
 
 def dropout_mask(request: Request) -> Tensor:
     if (sharding := sharding_of(request)) is not None:
-        return sharding.dropout_mask(dropout_mask(sharding.localize(request)))
+        return sharding.dropout_mask(dropout_mask(sharding.localize()))
     return _OPERATOR(replaced(request, **{name: x.detach() for name, x in ATTENTION.tensors(request).items()}))
 
 
@@ -22,8 +22,8 @@ def _real(request: Request) -> Tensor:
 
 
 def _fake(request: Request) -> Tensor:
-    bounds = max(request.seqlen_q, request.max_seqlen_q), max(request.seqlen_k, request.max_seqlen_k)
+    bounds = max(request.seqlen_q, request.layout.max_seqlen_q), max(request.seqlen_k, request.layout.max_seqlen_k)
     return request.q.new_empty(request.batch, request.heads, *((n + 127) // 128 * 128 for n in bounds))
 
 
-_OPERATOR = Operator("dropout_mask", [Request], _real, _fake, outputs=1)
+_OPERATOR = Operator("dropout_mask", [Request], _real, _fake, outputs=1, without=ATTENTION.unused)

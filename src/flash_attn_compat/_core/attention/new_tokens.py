@@ -1,47 +1,19 @@
-"""The tokens that a call appends to a KV cache, and their checks."""
-
-from operator import sub
-from typing import Any, NamedTuple
+"""Checks of the tokens that a call appends to a KV cache, and the lengths that follow from them."""
 
 from torch import Tensor
 
-from ..checks import FLOATS, INDICES, check_device, check_dtype, check_shape
-from ..dispatch.fields import tensor_fields
-from .request import Request
-from .sequences import in_range, read_offsets, sequences
+from ..checks import FLOATS, INDICES, check_dtype, check_shape
+from .request import AnyCall, Facts, Request
+from .sequences import in_range, lengths_between, sequences
 
 
-class NewTokens(NamedTuple):
-    """Both k_new and v_new are tensors, once `attend_with_cache` has admitted them."""
-
-    k_new: Any  # (B, new, Hk, D), or (total_new, Hk, D) with cu_seqlens_k_new
-    v_new: Any
-    cu_seqlens_k_new: Any | None = None
-    rotary_cos: Tensor | None = None  # (positions, rotary_dim / 2)
-    rotary_sin: Tensor | None = None
-    rotary_seqlens: Tensor | None = None  # (B,) the first new position; by default the first new slot
-    rotary_interleaved: bool = True
-
-    def tensors(self) -> dict[str, Any]:
-        """The tensor arguments that were given, by field."""
-        return {name: getattr(self, name) for name in _TENSOR_FIELDS if getattr(self, name) is not None}
-
-
-_TENSOR_FIELDS = tensor_fields(NewTokens)
-
-
-def check_shapes(request: Request, new: NewTokens) -> None:
-    """The static checks of the new tokens, for a request that has passed its own."""
-    for field, x in new.tensors().items():
-        check_device(request.label(field), x, request.q.device)
-    tokens: dict[str, int | None] = {"batch": request.batch, "seqlen_new": None}
+def check(request: Facts) -> None:
+    """The static checks, for a call that has passed the others."""
+    new = request.new
     if new.cu_seqlens_k_new is not None:
-        tokens = {"total_new": None}
         check_dtype("cu_seqlens_k_new", new.cu_seqlens_k_new, INDICES)
         check_shape("cu_seqlens_k_new", new.cu_seqlens_k_new, **{"batch + 1": request.batch + 1})
-    check_shape("k", new.k_new, **tokens, heads_k=request.heads_k, head_dim=request.head_dim)
-    tokens = dict(zip(tokens, new.k_new.shape, strict=False))
-    check_shape("v", new.v_new, **tokens, heads_k=request.heads_k, head_dim=request.head_dim_v)
+    _check_shapes(request)
     check_dtype("k", new.k_new, (request.q.dtype,))
     check_dtype("v", new.v_new, (request.q.dtype,))
     if new.rotary_cos is None and new.rotary_sin is None and new.rotary_seqlens is None:
@@ -51,8 +23,7 @@ def check_shapes(request: Request, new: NewTokens) -> None:
     check_dtype("rotary_cos", new.rotary_cos, FLOATS)
     check_dtype("rotary_sin", new.rotary_sin, FLOATS)
     check_shape("rotary_cos", new.rotary_cos, positions=None, angles=None)
-    positions, angles = new.rotary_cos.shape
-    check_shape("rotary_sin", new.rotary_sin, positions=positions, angles=angles)
+    angles = new.rotary_cos.shape[1]
     if 2 * angles > request.head_dim:
         raise ValueError(f"rotary_cos rotates {2 * angles} channels; it must not exceed head_dim, {request.head_dim}")
     if new.rotary_seqlens is not None:
@@ -60,14 +31,32 @@ def check_shapes(request: Request, new: NewTokens) -> None:
         check_shape(request.label("rotary_seqlens"), new.rotary_seqlens, batch=request.batch)
 
 
-def check_values(request: Request, new: NewTokens) -> None:
+def check_count(call: AnyCall) -> None:
+    if call.new.k_new.shape[-3] != call.new.v_new.shape[-3]:
+        _check_shapes(call)
+
+
+def check_positions(call: AnyCall) -> None:
+    cos, sin = call.new.rotary_cos, call.new.rotary_sin
+    if cos.shape != sin.shape:
+        check_shape("rotary_sin", sin, positions=cos.shape[0], angles=cos.shape[1])
+
+
+def _check_shapes(call: AnyCall) -> None:
+    new = call.new
+    tokens = {"batch": call.batch, "seqlen_new": None} if new.cu_seqlens_k_new is None else {"total_new": None}
+    check_shape("k", new.k_new, **tokens, heads_k=call.heads_k, head_dim=call.head_dim)
+    tokens = dict(zip(tokens, new.k_new.shape, strict=False))
+    check_shape("v", new.v_new, **tokens, heads_k=call.heads_k, head_dim=call.head_dim_v)
+
+
+def check_values(request: Request) -> None:
     """The checks that read lengths and pages on the host."""
-    assert request.seqused_k is not None
+    new = request.new
     if new.cu_seqlens_k_new is None:
         added = [new.k_new.shape[1]] * request.batch
     else:
-        offsets = read_offsets("cu_seqlens_k_new", new.cu_seqlens_k_new, len(new.k_new))
-        added = list(map(sub, offsets[1:], offsets))
+        added = lengths_between("cu_seqlens_k_new", new.cu_seqlens_k_new.tolist(), len(new.k_new))
     found = sequences(request, added)
     if new.rotary_cos is None:
         return
@@ -83,8 +72,9 @@ def check_values(request: Request, new: NewTokens) -> None:
             raise ValueError(f"rotary_cos has {rows} positions; sequence {index} needs {needed}")
 
 
-def lengths_after(request: Request, new: NewTokens) -> Tensor:
-    before, offsets = request.seqused_k, new.cu_seqlens_k_new
+def lengths_after(request: Request) -> Tensor:
+    new = request.new
+    before, offsets = request.layout.seqused_k, new.cu_seqlens_k_new
     assert before is not None
     return before + (new.k_new.shape[1] if offsets is None else offsets.diff().to(before.dtype))
 
@@ -94,5 +84,5 @@ def queries_advance(request: Request) -> bool:
 
     A window that is wider than the cache does not count as a mask.
     """
-    sides = request.window_left, request.window_right
-    return request.attention_chunk > 0 or any(0 <= side < request.capacity for side in sides)
+    sides = request.mask.window_left, request.mask.window_right
+    return request.mask.attention_chunk > 0 or any(0 <= side < request.capacity for side in sides)

@@ -1,6 +1,6 @@
 """Attention as an `Op`, and its gradient formula."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,51 +9,79 @@ from torch import Tensor
 
 from ..checks import check_device, check_dtype, check_shape
 from ..dispatch import torch_private
-from ..dispatch.fields import replaced
-from ..dispatch.op import Op, Plan
-from .checks import check, query_axes
+from ..dispatch.fields import flat, replaced
+from ..dispatch.gradients import DifferentiableOp
+from ..dispatch.planner import Plan
+from ..dispatch.registration import Operator
+from .checks import LENGTHS, check
 from .features import without_gradient
-from .request import Facts, Gradients, Request, Result, Saved
+from .parts import NewTokens
+from .request import Facts, Request, Result, Saved, query_axes
 from .sequences import sequences
 from .transfers import downloaded
 
 if TYPE_CHECKING:
     from .sharding import Sharding
 
+_WITH_GRADIENTS = ("q", "k", "v", "attn_bias")  # in the order of Gradients
 
-class Attention(Op[Request, Facts, Result]):
-    title = "attention"
-    operator_names = ("forward", "backward")
-    request_type, facts_type, result_type, saved_type, gradients_type = Request, Facts, Result, Saved, Gradients
-    differentiable = ("q", "k", "v", "qv", "s_aux")
 
-    def check(self, facts: Facts) -> None:
-        check(facts)
+class Attention(DifferentiableOp[Request, Facts, Result]):
+    title, operator_name, backward_name = "attention", "forward", "backward"
+    request_type, facts_type, result_type, saved_type, output_count = Request, Facts, Result, Saved, 3
+    lengths, length_options = LENGTHS, ("max_seqlen_q", "max_seqlen_k")
+    unused = NewTokens._fields
+    differentiable, gradient_fields = ("q", "k", "v", "qv", "s_aux", "attn_bias"), ("q", "k", "v")
+    check = staticmethod(check)
 
-    def is_empty(self, facts: Facts) -> bool:
-        return 0 in facts.q.shape or 0 in facts.k.shape or 0 in (facts.batch, facts.seqlen_q, facts.seqlen_k)
+    def __init__(self) -> None:
+        super().__init__()
+        self._backward_with_bias = self.define_backward("backward_with_bias", _WITH_GRADIENTS)
+
+    def is_empty(self, request: Request) -> bool:
+        layout = request.layout
+        if not (request.q.numel() and request.k.numel() and layout.max_seqlen_q and layout.max_seqlen_k):
+            return True
+        offsets, table = layout.cu_seqlens_q, layout.block_table
+        return (offsets is not None and offsets.numel() == 1) or (table is not None and not table.numel())
+
+    def traits(self, request: Request) -> Hashable:
+        """The size of a page lies where a cache without pages has its length."""
+        return self.is_empty(request), request.layout.block_table is not None and request.k.shape
 
     def is_inference_only(self, request: Request) -> bool:
         return bool(without_gradient(request))
 
-    def before_recording(self, plan: Plan, request: Request) -> Request:
-        return downloaded(request)[0] if plan.backend.reads_on_host and not request.q.is_cpu else request
+    def with_gradients(self, request: Request, needed: Collection[str]) -> Request:
+        if without_gradient(request):
+            return request
+        return replaced(
+            request, options=replaced(request.options, needs_grad=True, needs_bias_grad="attn_bias" in needed)
+        )
+
+    def backward_operator(self, request: Request) -> Operator:
+        return self._backward_with_bias if request.options.needs_bias_grad else self.backward
+
+    def run_recorded(self, plan: Plan, request: Request) -> Result:
+        """Both passes share one download."""
+        on_device = plan.backend.reads_on_host and not request.q.is_cpu
+        return super().run_recorded(plan, downloaded(request) if on_device else request)
 
     def run_traced(self, request: Request) -> Result:
         if (sharding := sharding_of(request)) is not None:
-            return sharding.result(self.run(sharding.localize(request)))
+            return sharding.result(self.run(sharding.localize()))
         # vmap and jit traces hide the need for gradients. A backward pass makes up for that, except with dropout.
-        if request.dropout_p and (torch.jit.is_tracing() or torch_private.in_func_transform()):
+        if request.scores.dropout_p and (torch.jit.is_tracing() or torch_private.in_func_transform()):
             request = replaced(request, needs_grad=not without_gradient(request))
         return super().run_traced(request)
 
     def outputs(self, request: Request, result: Result | None) -> tuple[Tensor, ...]:
-        q, keeps_lse = request.q, request.needs_lse or request.needs_grad
+        q, keeps_lse = request.q, request.options.needs_lse or request.options.needs_grad
         out, lse, seed = result or (q.new_empty(request.out_shape), None, None)
         if lse is None or not keeps_lse:
             lse = q.new_empty(request.lse_shape if keeps_lse else (0,), dtype=request.compute_dtype)
         if seed is None:
-            seed = q.new_empty(0, dtype=torch.int64) if request.seed is None else request.seed.clone()
+            seed = q.new_empty(0, dtype=torch.int64) if request.scores.seed is None else request.scores.seed.clone()
         return out, lse.contiguous(), seed
 
     def flops(self, request: Request) -> tuple[int, int]:
@@ -69,29 +97,30 @@ class Attention(Op[Request, Facts, Result]):
         return outputs
 
     def gradients(
-        self, request: Request, kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
+        self, request: Request, needed: Collection[str], kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
     ) -> dict[str, Tensor]:
         (out, lse, seed), (dout, dlse, _) = kept, doutputs
-        if request.seed is not None and seed is not None:
+        if request.scores.seed is not None and seed is not None:
             request = request._replace(seed=seed)
-        if not request.needs_grad:
+        if not request.options.needs_grad:
             # The forward pass kept no LSE. Compiled inference must still trace, so the operator raises for it, later.
-            if request.dropout_p > 0 and not without_gradient(request):
+            if request.scores.dropout_p > 0 and not without_gradient(request):
                 raise RuntimeError("this call has dropout, and was traced with inputs that do not require gradients")
             request = request._replace(needs_grad=not without_gradient(request))
             with torch.no_grad():
-                lse = self.forward(request)[1] if request.needs_grad else out.new_empty(0)
+                lse = self.forward(request)[1] if request.options.needs_grad else out.new_empty(0)
+        if request.options.needs_grad and request.options.needs_bias_grad != ("attn_bias" in needed):
+            request = self.with_gradients(request, needed)
         if lse is None:  # the kernel's backward pass does not read it
             lse = out.new_empty(request.lse_shape, dtype=request.compute_dtype)
         dout = torch.zeros_like(out) if dout is None else dout
-        dlse = dlse if request.needs_lse else None
-        dq, dk, dv = self.backward_pass(Saved(out, lse, dout), request)
+        dlse = dlse if request.options.needs_lse else None
+        found = dict(zip(_WITH_GRADIENTS, self.backward_pass(Saved(out, lse, dout), request), strict=False))
         if dlse is not None:
-            dq_lse, dk_lse = self._through_lse(request, out, lse, dlse)
-            dq, dk = dq + dq_lse, dk + dk_lse
-        found = {"q": dq, "k": dk, "v": dv}
-        if request.s_aux is not None and request.needs_grad:
-            found["s_aux"] = _sink_gradient(request.s_aux, out, lse, dout, dlse)
+            through_lse = zip(_WITH_GRADIENTS, self._through_lse(request, out, lse, dlse), strict=False)
+            found |= {name: found[name] + dx for name, dx in through_lse if name != "v"}
+        if request.scores.s_aux is not None and request.options.needs_grad:
+            found["s_aux"] = _sink_gradient(request.scores.s_aux, out, lse, dout, dlse)
         return found
 
     def _through_lse(self, request: Request, out: Tensor, lse: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
@@ -102,7 +131,7 @@ class Attention(Op[Request, Facts, Result]):
         unit = torch.zeros_like(out)
         unit[..., 0] = 1
         saved = Saved(out=unit * (product / power).to(out.dtype), lse=lse, dout=(unit * power).to(out.dtype))
-        return self.backward_pass(saved, request._replace(v=torch.zeros_like(request.v)))[:2]
+        return self.backward_pass(saved, request._replace(v=torch.zeros_like(request.v)))
 
     def run_backward(self, kernel: Any, saved: Saved, request: Request) -> tuple[Tensor, ...]:
         if blockers := without_gradient(request):
@@ -119,7 +148,7 @@ class Attention(Op[Request, Facts, Result]):
             check_shape(name, tensor, **query_axes(request), heads=request.heads, head_dim=request.head_dim_v)
         check_dtype("softmax_lse", lse, (request.compute_dtype,))
         check_shape("softmax_lse", lse, **dict([*batch, ("heads", request.heads), tokens]))
-        return tuple(kernel.backward(request, out, lse, dout))
+        return kernel.backward(request, out, lse, dout)[: 4 if request.options.needs_bias_grad else 3]
 
 
 ATTENTION = Attention()
@@ -127,7 +156,7 @@ ATTENTION = Attention()
 
 def sharding_of(request: Request, *others: Any) -> "Sharding | None":
     """None unless an argument is a DTensor."""
-    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*request, *others)):
+    if not any(isinstance(x, Tensor) and hasattr(x, "device_mesh") for x in (*flat(request).values(), *others)):
         return None
     from .sharding import Sharding  # torch.distributed.tensor is slow to import, and some builds lack it
 

@@ -1,16 +1,13 @@
 """From a Result to what a signature returns, or writes into the caller's tensors."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..checks import check_device, check_dtype, check_tensor
-from ..dispatch import torch_private
-from ..dispatch.tensors import check_writable, overlap, runs_eagerly
-from .new_tokens import NewTokens
+from ..dispatch.buffers import check_apart, check_buffer
+from ..dispatch.tensors import runs_eagerly
 from .op import ATTENTION
 from .request import Request, out_shape
+from .sequences import padding_of
 
 
 def fa2_lse(lse: Tensor | None) -> Tensor:
@@ -19,30 +16,31 @@ def fa2_lse(lse: Tensor | None) -> Tensor:
     return lse.float().where(lse != -torch.inf, torch.inf)
 
 
-def check_buffer(name: str, buffer: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-    """For a tensor that the caller wants filled."""
-    check_tensor(name, buffer)
-    check_device(name, buffer, device)
-    check_dtype(name, buffer, (dtype,))
-    if buffer.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {tuple(buffer.shape)}; it must be {tuple(shape)}")
-    if runs_eagerly((buffer,)):
-        check_writable(name, buffer)
-    elif not torch.compiler.is_compiling() and torch_private.is_zero_tensor(buffer):
-        raise ValueError(f"{name} stands for zeros and has no memory to write to; pass a clone of it")
+def fill(buffer: Tensor, result: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None) -> Tensor:
+    """Copies the sequences' tokens into a buffer. As in flash-attn, the others keep what they held."""
+    if seqused is None and (cu_seqlens is None or _covers(cu_seqlens, buffer)):
+        return buffer.copy_(result)
+    return buffer.copy_(buffer.where(padding_of(buffer, cu_seqlens, seqused)[..., None, None], result))
 
 
-def check_output(out: Tensor, request: Request, new: NewTokens | None) -> None:
+def _covers(cu_seqlens: Tensor, packed: Tensor) -> bool:
+    """Whether it is known, without waiting for a device, that no token is padding."""
+    if not (cu_seqlens.is_cpu and runs_eagerly((cu_seqlens,))):
+        return False
+    offsets = cu_seqlens.tolist()
+    return offsets[0] == 0 and offsets[-1] == packed.shape[0]
+
+
+def check_output(out: Tensor, request: Request) -> None:
     """For `out=`. It is filled last, so whatever could stop that must be found before a cache is written."""
     check_buffer("out", out, out_shape(request.q, request.v), request.q.dtype, request.q.device)
     if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
         raise ValueError("out is a leaf that requires a gradient; it cannot be written in place")
-    inputs = {**ATTENTION.tensors(request), **({} if new is None else new.tensors())}
+    inputs = ATTENTION.tensors(request)
     if runs_eagerly((out, *inputs.values())):
         for field, x in inputs.items():
-            if overlap(out, x):
-                raise ValueError(f"out overlaps {request.label(field)}; it must have memory of its own")
-        if new is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (out, *inputs.values())):
+            check_apart("out", out, request.label(field), x)
+        if "k_new" in inputs and torch.is_grad_enabled() and any(x.requires_grad for x in (out, *inputs.values())):
             _check_recordable(out)
 
 

@@ -1,18 +1,21 @@
 """The forward and the backward pass as two calls, for code that does its own autograd, such as ring attention."""
 
+from itertools import combinations
+
 import torch
 from einops import reduce
 from torch import Tensor
 
 from ..checks import FLOATS, check_dtype
+from ..dispatch.buffers import check_apart, check_buffer
 from ..dispatch.fields import replaced
-from ..dispatch.tensors import check_readable
+from ..dispatch.tensors import check_readable, runs_eagerly
 from .dropout_mask import dropout_mask
 from .features import without_gradient
 from .op import ATTENTION, sharding_of
-from .outputs import check_buffer, fa2_lse
-from .request import Gradients, Request, Saved, batch_size, compute_dtype
-from .sequences import locate_tokens
+from .outputs import fa2_lse, fill
+from .request import Request, Saved, batch_size, compute_dtype
+from .sequences import locate_tokens, padding_of
 
 _ROWS = 128  # upstream pads each sequence's rows of softmax_d
 _SHOWN = torch.uint64  # the dtype that marks the rng_state of a forward pass which returned its dropout mask
@@ -20,23 +23,25 @@ _SHOWN = torch.uint64  # the dtype that marks the rng_state of a forward pass wh
 
 def forward_pass(request: Request, return_softmax: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """FA2's (out, softmax_lse, S_dmask, rng_state)."""
-    shows_mask = bool(return_softmax and request.dropout_p)
+    shows_mask = bool(return_softmax and request.scores.dropout_p)
     request = _routed_alike(request, shows_mask)
     out, lse, drawn = ATTENTION.run(request)
-    if request.seed is None:
+    if request.scores.seed is None:
         return out, fa2_lse(lse), out.new_empty(0), torch.zeros(2, dtype=torch.int64, device=out.device)
     if shows_mask:
-        return out, fa2_lse(lse), dropout_mask(request), request.seed.view(_SHOWN)
-    return out, fa2_lse(lse), out.new_empty(0), request.seed if drawn is None else drawn
+        return out, fa2_lse(lse), dropout_mask(request), request.scores.seed.view(_SHOWN)
+    return out, fa2_lse(lse), out.new_empty(0), request.scores.seed if drawn is None else drawn
 
 
 def backward_pass(
     request: Request, dout: Tensor, out: Tensor, lse: Tensor, buffers: tuple[Tensor | None, ...]
-) -> tuple[Gradients, Tensor]:
+) -> tuple[list[Tensor], Tensor]:
     """Fills those of the buffers (dq, dk, dv) that are given. Returns the gradients and upstream's softmax_d."""
-    state = request.seed
+    state = request.scores.seed
     if isinstance(state, Tensor) and state.dtype is _SHOWN:
-        request = _routed_alike(replaced(request, seed=state.view(torch.int64)), shows_mask=request.dropout_p > 0)
+        request = _routed_alike(
+            replaced(request, seed=state.view(torch.int64)), shows_mask=request.scores.dropout_p > 0
+        )
     else:
         request = _routed_alike(request, shows_mask=False)
     request = replaced(request, needs_grad=True)
@@ -45,16 +50,29 @@ def backward_pass(
     if sharding_of(request, dout, out, lse, *buffers) is not None:
         raise TypeError("q is a DTensor; the separate backward pass takes local tensors, so pass each one's to_local()")
     check_dtype("softmax_lse", lse, FLOATS[2:])
-    for name, buffer, x in zip(Gradients._fields, buffers, (request.q, request.k, request.v), strict=True):
+    _check_buffers(request, buffers)
+    with torch.no_grad():
+        lse = lse.to(compute_dtype(request.q)).where(lse != torch.inf, -torch.inf)
+        gradients = ATTENTION.differentiate(Saved(out, lse, dout), request)
+        softmax_d = _softmax_d(request, out, dout)  # first, because a buffer may share memory with dout
+        layout = request.layout
+        tokens = (layout.cu_seqlens_q, layout.seqused_q), *[(layout.cu_seqlens_k, layout.seqused_k)] * 2
+        filled = [
+            x if buffer is None else fill(buffer, x, *used)
+            for buffer, x, used in zip(buffers, gradients, tokens, strict=True)
+        ]
+    return filled, softmax_d
+
+
+def _check_buffers(request: Request, buffers: tuple[Tensor | None, ...]) -> None:
+    given = []
+    for name, buffer, x in zip(("dq", "dk", "dv"), buffers, (request.q, request.k, request.v), strict=True):
         if buffer is not None:
             check_buffer(name, buffer, x.shape, x.dtype, x.device)
-    with torch.no_grad():
-        ATTENTION.admit(request)
-        lse = lse.to(compute_dtype(request.q)).where(lse != torch.inf, -torch.inf)
-        gradients = ATTENTION.backward_pass(Saved(out, lse, dout), request)
-        softmax_d = _softmax_d(request, out, dout)  # first, because a buffer may share memory with dout
-        filled = [x if buffer is None else buffer.copy_(x) for buffer, x in zip(buffers, gradients, strict=True)]
-    return Gradients(*filled), softmax_d
+            given.append((name, buffer))
+    if runs_eagerly([buffer for _, buffer in given]):
+        for first, second in combinations(given, 2):
+            check_apart(*second, *first)
 
 
 def _routed_alike(request: Request, shows_mask: bool) -> Request:
@@ -62,18 +80,19 @@ def _routed_alike(request: Request, shows_mask: bool) -> Request:
 
     So with dropout both get the same facts, among them `deterministic`, which only the backward call takes.
     """
-    if not request.dropout_p:
+    if not request.scores.dropout_p:
         return replaced(request, needs_lse=True, seed=None)
     training = not without_gradient(request)
     return replaced(request, needs_lse=True, needs_grad=training, deterministic=True, needs_dropout_mask=shows_mask)
 
 
 def _softmax_d(request: Request, out: Tensor, dout: Tensor) -> Tensor:
-    rows = reduce(out.float() * dout, "... q head d -> ... head q", "sum") * (1 - request.dropout_p)
+    rows = reduce(out.float() * dout, "... q head d -> ... head q", "sum") * (1 - request.scores.dropout_p)
     tokens = rows.shape[-1]
-    if request.cu_seqlens_q is None:
+    if request.layout.cu_seqlens_q is None:
         return torch.nn.functional.pad(rows, (0, -tokens % _ROWS))
-    sequence, _ = locate_tokens(request.cu_seqlens_q, tokens)
+    sequence, _ = locate_tokens(request.layout.cu_seqlens_q, tokens)
     token = torch.arange(tokens, device=rows.device)
-    padded = rows.new_zeros(rows.shape[0], tokens + _ROWS * batch_size(request.q, request.cu_seqlens_q))
-    return padded.index_add(1, token + _ROWS * sequence, rows.where(token < request.cu_seqlens_q[-1], 0))
+    padded = rows.new_zeros(rows.shape[0], tokens + _ROWS * batch_size(request.q, request.layout.cu_seqlens_q))
+    rows = rows.masked_fill(padding_of(out, request.layout.cu_seqlens_q), 0)
+    return padded.index_add(1, token + _ROWS * sequence, rows)

@@ -22,6 +22,7 @@ QUANTIZED = {
     torch.int32: Format("int4", -8, 7),
     torch.float8_e4m3fn: Format("fp8", -448, 448),
 }
+_HALF_SUBNORMAL = 2**-25  # of fp16. Adding it rounds a tiny scale up, and never to zero
 
 
 def unpacked_shape(stored: Any) -> tuple[int, ...]:
@@ -98,12 +99,23 @@ def _nibble_places(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def largest_magnitude(values: Tensor, shared_axes: list[int]) -> Tensor:
-    """The largest magnitude of the finite values along these axes, in fp32."""
-    largest = values.float().abs().nan_to_num(nan=0, posinf=0)
+    """The largest magnitude along these axes, in fp32. A NaN counts as infinite, so its scale makes it NaN again."""
+    largest = values.float().abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
     reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
     return reduce(largest, shared_axes, keepdim=True) if shared_axes else largest
 
 
-def fit_scale(largest: Tensor, dtype: torch.dtype) -> Tensor:
+def fit_scale(largest: Tensor, stored: torch.dtype, dtype: torch.dtype = torch.float32) -> Tensor:
     """The scale that maps a largest magnitude to the format's top; 1 where all values are zero."""
-    return (largest / QUANTIZED[dtype].highest).where(largest > 0, 1)
+    scale = (largest / QUANTIZED[stored].highest).where(largest > 0, 1)
+    return (scale + _HALF_SUBNORMAL if dtype == torch.float16 else scale).to(dtype)
+
+
+def own_scales(cache: Tensor, scale: Tensor | None) -> Tensor | None:
+    """The scales as (row, slot, head or 1, channel or 1), if every slot has its own. New tokens then set theirs."""
+    if scale is None or scale.dim() < 3:
+        return None
+    if scale.dim() < 4 or 0 in scale.stride():
+        scale = without_repeats(scale)
+    shape = scale.shape[:2]
+    return scale if shape == cache.shape[:2] and shape != (1, 1) else None

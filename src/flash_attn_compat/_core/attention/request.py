@@ -1,18 +1,17 @@
 """One attention call, in the single form that all signatures produce and all backends read."""
 
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
-from typing_extensions import NamedTuple  # generic before Python 3.11
+from typing_extensions import NamedTuple, Self  # generic before Python 3.11
 
-from ..dispatch.fields import Shaped, Spec, T
+from ..dispatch.fields import Shaped, Spec, T, replaced
+from .parts import Layout, Mask, NewTokens, Options, Scores, Storage
 
 
 class Call(NamedTuple, Generic[T]):
-    """The fields that requests and their facts share. The operators' schemas are derived from these annotations.
-
-    Axes: B sequences, Sq queries, Sk keys, H query heads, Hk key heads, D and Dv channels.
+    """The fields that requests and their facts share. parts.py names the axes.
 
     torch 2.6 cannot compile a named tuple's properties or slices. Code that the compiler traces, which is all that
     runs above the operators, uses the functions below instead.
@@ -22,45 +21,21 @@ class Call(NamedTuple, Generic[T]):
     k: T  # (B, Sk, Hk, D), (total_k, Hk, D) with cu_seqlens_k, or (pages, page_size, Hk, D) with block_table
     v: T  # as k, with Dv
     qv: T | None = None  # as q, with Dv: a second query, scored against v
-    cu_seqlens_q: T | None = None  # (B + 1,)
-    cu_seqlens_k: T | None = None  # (B + 1,); with block_table it only gives the lengths
-    seqused_q: T | None = None  # (B,) queries in use; the rest are padding
-    seqused_k: T | None = None  # (B,) slots in use, left padding and appended tokens included
-    cache_leftpad: T | None = None  # (B,) slots before the first key
-    cache_batch_idx: T | None = None  # (B,) each sequence's row of k, or of block_table
-    block_table: T | None = None  # (B, pages per sequence)
-    k_scale: T | None = None  # key = stored * k_scale; broadcasts against the unpacked k
-    v_scale: T | None = None
-    qk_descale: T | None = None  # (B, Hk) multiplies softmax_scale
-    v_descale: T | None = None  # (B, Hk) multiplies the output
-    alibi_slopes: T | None = None  # (H,) or (B, H)
-    s_aux: T | None = None  # (H,) attention sinks
-    block_indices: T | None = None  # q's leading axes + (Hk or 1, topk)
-    block_mask: T | None = None  # (B or 1, H or Hk or 1, q_blocks, k_blocks)
-    seed: T | None = None  # (2,) int64, with dropout. In a backward pass: the forward's Result.seed
-    softmax_scale: float = 1.0
-    window_left: int = -1  # -1 is unbounded
-    window_right: int = -1  # causal is 0
-    attention_chunk: int = 0  # if positive, a query sees only the chunk of keys that holds its diagonal
-    softcap: float = 0.0
-    dropout_p: float = 0.0
-    max_seqlen_q: int = -1  # the caller's bound; -1 if there is none. Backends use seqlen_q instead
-    max_seqlen_k: int = -1
-    block_q: int = 0  # queries per tile of block_mask
-    block_k: int = 0  # keys per block of block_mask or block_indices
-    num_splits: int = 0  # a scheduling hint; 0 leaves it to the backend
-    deterministic: bool = False
-    from_cache: bool = False  # k and v are a KV cache
-    needs_lse: bool = False  # the caller reads Result.lse
-    needs_dropout_mask: bool = False  # dropout must follow dropout.py, so that the mask can be shown
-    needs_grad: bool = False  # a backward pass may follow, on the same backend
-    backend: str = ""  # the pinned backend, if any
-    dialect: str = ""  # the signature whose names errors use; a key of _DIALECT_LABELS
-    fp8_q: bool = False  # q was widened from fp8, and k and v are fp8 with scales of 1: a kernel may work in fp8
+    layout: Layout[T] = Layout()
+    mask: Mask[T] = Mask()
+    scores: Scores[T] = Scores()
+    storage: Storage[T] = Storage()
+    options: Options = Options()
+    new: NewTokens = NewTokens()
+
+    @classmethod
+    def of(cls, q: Any, k: Any, v: Any, **fields: Any) -> Self:
+        """From the fields of its parts."""
+        return replaced(cls(q, k, v), **fields)
 
     @property
     def batch(self) -> int:
-        return batch_size(self.q, self.cu_seqlens_q)
+        return batch_size(self.q, self.layout.cu_seqlens_q)
 
     @property
     def heads(self) -> int:
@@ -81,22 +56,25 @@ class Call(NamedTuple, Generic[T]):
     @property
     def page_size(self) -> int:
         """Tokens per page, or 0 if the keys are not paged."""
-        return 0 if self.block_table is None else self.k.shape[1]
+        return 0 if self.layout.block_table is None else self.k.shape[1]
 
     @property
     def capacity(self) -> int:
         """The slots that one sequence of keys can address."""
-        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
+        table = self.layout.block_table
+        return self.k.shape[-3] * (1 if table is None else table.shape[1])
 
     @property
     def seqlen_q(self) -> int:
         """An upper bound on the queries of one sequence; exact for a dense call."""
-        return self.q.shape[-3] if self.max_seqlen_q < 0 else min(self.max_seqlen_q, self.q.shape[-3])
+        bound = self.layout.max_seqlen_q
+        return self.q.shape[-3] if bound < 0 else min(bound, self.q.shape[-3])
 
     @property
     def seqlen_k(self) -> int:
         """An upper bound on the keys of one sequence; exact for a dense call."""
-        return self.capacity if self.max_seqlen_k < 0 else min(self.max_seqlen_k, self.capacity)
+        bound = self.layout.max_seqlen_k
+        return self.capacity if bound < 0 else min(bound, self.capacity)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -113,18 +91,20 @@ class Call(NamedTuple, Generic[T]):
 
     def label(self, field: str) -> str:
         """The name by which the caller knows a field."""
-        name = _CACHE_LABELS.get(field, field) if self.from_cache else field
-        return _DIALECT_LABELS[self.dialect].get(field, name) if self.dialect else name
+        name = _CACHE_LABELS.get(field, field) if self.layout.from_cache else field
+        return _DIALECT_LABELS[self.options.dialect].get(field, name) if self.options.dialect else name
 
 
 class Request(Call[Tensor]):
     __slots__ = ()
+    _replace = replaced
 
 
 class Facts(Call[Spec]):
     """Hashable, and all that checks and routing may look at."""
 
     __slots__ = ()
+    _replace = replaced
 
 
 AnyCall = Call[Shaped]  # for code that serves a request and its facts alike
@@ -144,6 +124,11 @@ _DIALECT_LABELS = {
 
 def batch_size(q: Shaped, cu_seqlens_q: Shaped | None) -> int:
     return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+
+
+def query_axes(call: AnyCall) -> dict[str, int]:
+    shape = call.q.shape
+    return {"batch": shape[0], "seqlen_q": shape[1]} if call.layout.cu_seqlens_q is None else {"total_q": shape[0]}
 
 
 def out_shape(q: Shaped, v: Shaped) -> tuple[int, ...]:
@@ -170,11 +155,12 @@ class Result(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Contiguous, in the shapes and dtypes of q, k and v."""
+    """Contiguous, in the shapes and dtypes of q, k, v and attn_bias."""
 
     dq: Tensor
     dk: Tensor
     dv: Tensor
+    dbias: Tensor | None = None  # with options.needs_bias_grad
 
 
 class Saved(NamedTuple):

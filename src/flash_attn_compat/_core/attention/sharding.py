@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..dispatch.fields import Fields, replaced
+from ..dispatch.fields import mapped, replaced
 from .request import Request, Result, batch_size, lse_shape, out_shape
 
 Axes = tuple[int | None, int | None]  # where the batch and the heads lie, counted from the last axis
@@ -16,7 +16,8 @@ _AXES: dict[str, Axes] = {
     **dict.fromkeys(("q", "k", "v", "qv", "k_new", "v_new", "k_scale", "v_scale", "block_indices"), _TOKENS),
     **dict.fromkeys(("seqused_q", "seqused_k", "cache_leftpad", "rotary_seqlens"), (-1, None)),
     **dict.fromkeys(("qk_descale", "v_descale", "alibi_slopes", "s_aux"), (-2, -1)),
-    "block_mask": (-4, -3),
+    **dict.fromkeys(("block_mask", "attn_mask", "attn_bias"), (-4, -3)),
+    **dict.fromkeys(("key_ranges", "tree_mask"), (-3, None)),
 }
 # These address tokens across sequences, which a rank that holds only some sequences cannot follow.
 _ACROSS_SEQUENCES = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new", "block_table", "cache_batch_idx")
@@ -36,7 +37,7 @@ class Sharding:
                 )
         q: Any = request.q
         self.request, self.mesh = request, q.device_mesh
-        self.batch, self.heads, heads_k = batch_size(q, request.cu_seqlens_q), q.shape[-2], request.k.shape[-2]
+        self.batch, self.heads, heads_k = batch_size(q, request.layout.cu_seqlens_q), q.shape[-2], request.k.shape[-2]
         self.splits = [_split(placement, q) for placement in q.placements]  # for each axis of the mesh
         self.parts = [1, 1]
         for axis, split in enumerate(self.splits):
@@ -49,21 +50,17 @@ class Sharding:
                 f"and the {heads_k} heads of {request.label('k')}"
             )
 
-    def localize(self, fields: Fields, appending: bool = False) -> Fields:
-        """This rank's part of a Request, or of NewTokens."""
-        kind: Any = type(fields)
-        local = [
-            self._localize(field, x, appending) if isinstance(x, Tensor) else x
-            for field, x in zip(kind._fields, fields, strict=True)
-        ]
-        if "seed" in kind._fields and self.request.dropout_p and self.parts != [1, 1]:
+    def localize(self) -> Request:
+        """This rank's part of the request."""
+        local = mapped(self.request, self._localize)
+        if local.scores.dropout_p and self.parts != [1, 1]:
             # A vendor's kernel would draw from the rank's generator, and never see the shard's own seed.
-            return replaced(kind(*local), needs_dropout_mask=True)
-        return kind(*local)
+            return replaced(local, needs_dropout_mask=True)
+        return local
 
     def result(self, local: Result) -> Result:
         out = self._join(local.out, out_shape(self.request.q, self.request.v), _TOKENS)
-        if not self.request.needs_lse:
+        if not self.request.options.needs_lse:
             return Result(out, None)
         assert local.lse is not None
         return Result(out, self._join(local.lse, lse_shape(self.request.q), (-3, -2)))
@@ -71,7 +68,7 @@ class Sharding:
     def dropout_mask(self, local: Tensor) -> Tensor:
         return self._join(local, (self.batch, self.heads, *local.shape[2:]), (-4, -3))
 
-    def _localize(self, field: str, x: Any, appending: bool) -> Tensor:
+    def _localize(self, field: str, x: Any) -> Tensor:
         name = self.request.label(field.removesuffix("_new") if field in ("k_new", "v_new") else field)
         if field == "seed":
             return self._own_seed(x)
@@ -86,7 +83,7 @@ class Sharding:
         wanted = self._placements(x.shape, _AXES.get(field, (None, None)), broadcasts=field not in ("q", "qv"))
         if tuple(x.placements) != wanted:
             # A replicated tensor is sliced locally. That copies it, so it cannot be one that an append writes to.
-            may_cut = not (appending and field in _WRITTEN)
+            may_cut = self.request.new.k_new is None or field not in _WRITTEN
             pairs = zip(x.placements, wanted, strict=True)
             if not all(_same(has, needs, x) or (may_cut and has.is_replicate()) for has, needs in pairs):
                 raise ValueError(f"{name} has the placements {tuple(x.placements)}; to follow q they must be {wanted}")

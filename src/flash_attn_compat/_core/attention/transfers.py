@@ -3,13 +3,12 @@
 A host copy is kept only for a tensor object that was made for one call. Callers may refill their own at any time.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..dispatch.fields import Fields, replaced
+from ..dispatch.fields import flat, mapped, replaced
+from .request import Request
 from .sequences import INDEX_FIELDS
 
 _FIELDS = (*INDEX_FIELDS, "block_table", "cu_seqlens_k_new", "rotary_seqlens")
@@ -31,32 +30,28 @@ def host_copy(x: Tensor) -> Tensor:
     return _HOST_COPIES[x] if has_host_copy(x) else x
 
 
-def downloaded(*parts: Any, also: tuple[str, ...] = ()) -> list[Any]:
-    """A request, and perhaps its new tokens, with a host copy of each index tensor and of the fields in `also`.
+def downloaded(request: Request, also: tuple[str, ...] = ()) -> Request:
+    """With a host copy of each index tensor, and of the fields in `also`.
 
     A caller who gives the lengths on the host does so to avoid this wait. The block table alone, which is read only to
     be checked, then stays on the device.
     """
-    unread = {
-        field: x
-        for part in parts
-        for field in (*_FIELDS, *also)
-        if (x := getattr(part, field, None)) is not None and not host_copy(x).is_cpu
-    }
-    request = parts[0]
-    if not unread or (list(unread) == ["block_table"] and has_host_copy(request.seqused_k)):
-        return list(parts)
+    values = flat(request)
+    unread = {field: x for field in (*_FIELDS, *also) if (x := values[field]) is not None and not host_copy(x).is_cpu}
+    if not unread or (list(unread) == ["block_table"] and has_host_copy(request.layout.seqused_k)):
+        return request
     _refuse_capture(request.q.device, f"reads {' and '.join(map(request.label, unread))} on the host")
     dtype = torch.int64 if any(x.dtype == torch.int64 for x in unread.values()) else torch.int32
     joined = torch.cat([x.flatten().to(dtype) for x in unread.values()]).cpu()
     pieces = zip(unread.items(), joined.split([x.numel() for x in unread.values()]), strict=True)
-    read = {field: remember(x.detach(), values.view(x.shape)) for (field, x), values in pieces}
-    return [replaced(part, **{field: x for field, x in read.items() if field in part._fields}) for part in parts]
+    return replaced(request, **{field: remember(x.detach(), read.view(x.shape)) for (field, x), read in pieces})
 
 
-def on_host(part: Fields) -> Fields:
-    """The same fields, with each index tensor replaced by its host copy if it has one."""
-    return replaced(part, **{name: host_copy(x) for name in _FIELDS if (x := getattr(part, name, None)) is not None})
+def on_host(request: Request) -> Request:
+    """The same request, with each index tensor replaced by its host copy if it has one."""
+    if request.q.is_cpu:
+        return request
+    return mapped(request, lambda field, x: host_copy(x) if field in _FIELDS else x)
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:

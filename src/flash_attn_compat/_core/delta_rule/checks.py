@@ -14,10 +14,11 @@ from ..checks import (
     check_shape,
 )
 from ..dispatch.fields import Spec
-from .request import Facts
+from ..dispatch.planner import Lengths
+from .request import AnyCall
 
 
-def check(facts: Facts) -> None:
+def check(facts: AnyCall) -> None:
     for field, tensor in facts._asdict().items():
         if isinstance(tensor, Spec):
             dtypes = {"k": (facts.q.dtype,), "v": (facts.q.dtype,), "cu_seqlens": INDICES, "cu_seqlens_cpu": INDICES}
@@ -26,7 +27,6 @@ def check(facts: Facts) -> None:
     batch, seqlen, heads_k, head_dim = facts.q.shape
     check_shape("k", facts.k, batch=batch, seqlen=seqlen, heads_k=heads_k, head_dim=head_dim)
     check_shape("v", facts.v, batch=batch, seqlen=seqlen, heads=None, head_dim_v=None)
-    check_range("the length of q", seqlen, 0, MAX_SEQLEN)
     check_range("the number of heads of v", facts.heads, 1, MAX_HEADS)
     check_range("the head_dim of q", head_dim, 1, MAX_HEAD_DIM)
     check_range("the head_dim of v", facts.head_dim_v, 1, MAX_HEAD_DIM)
@@ -47,3 +47,13 @@ def check(facts: Facts) -> None:
         check_shape("initial_state", facts.initial_state, **dict(axes))
     if not math.isfinite(facts.scale):
         raise ValueError(f"scale is {facts.scale}; it must be finite")
+
+
+def _check_tokens(call: AnyCall) -> None:
+    seqlen = call.seqlen
+    check_range("the length of q", seqlen, 0, MAX_SEQLEN)
+    if not call.k.shape[1] == call.v.shape[1] == call.g.shape[1] == call.beta.shape[1] == seqlen:
+        check(call)
+
+
+LENGTHS = dict.fromkeys(("q", "k", "v", "g", "beta"), Lengths(slice(1, 2), _check_tokens))

@@ -1,32 +1,29 @@
 """The gated delta rule as an `Op`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch.fields import replaced
-from ..dispatch.op import Op
-from .checks import check
-from .request import Facts, Gradients, OutputGradients, Request, Result
+from ..dispatch.gradients import DifferentiableOp
+from .checks import LENGTHS, check
+from .request import Facts, OutputGradients, Request, Result
 
 
-class DeltaRule(Op[Request, Facts, Result]):
-    title = "gated delta rule"
-    operator_names = ("delta_rule", "delta_rule_backward")
-    request_type, facts_type, result_type = Request, Facts, Result
-    saved_type, gradients_type = OutputGradients, Gradients
-    differentiable = ("q", "k", "v", "g", "beta", "initial_state")
-
-    def check(self, facts: Facts) -> None:
-        check(facts)
+class DeltaRule(DifferentiableOp[Request, Facts, Result]):
+    title, operator_name, backward_name = "gated delta rule", "delta_rule", "delta_rule_backward"
+    request_type, facts_type, result_type, saved_type, output_count = Request, Facts, Result, OutputGradients, 2
+    differentiable = gradient_fields = ("q", "k", "v", "g", "beta", "initial_state")
+    lengths = LENGTHS
+    check = staticmethod(check)
 
     def check_devices(self, call: Any) -> None:
         super().check_devices(replaced(call, cu_seqlens_cpu=None))
 
-    def is_empty(self, facts: Facts) -> bool:
-        return not (facts.sequences and facts.seqlen)
+    def is_empty(self, request: Request) -> bool:
+        return not request.q.numel() or (request.cu_seqlens is not None and request.cu_seqlens.numel() == 1)
 
     def outputs(self, request: Request, result: Result | None) -> tuple[Tensor, ...]:
         out, state = result or (request.v.new_empty(request.v.shape), None)
@@ -41,7 +38,7 @@ class DeltaRule(Op[Request, Facts, Result]):
         return forward, 2 * forward
 
     def gradients(
-        self, request: Request, kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
+        self, request: Request, needed: Collection[str], kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
     ) -> dict[str, Tensor]:
         dout, dfinal_state = doutputs
         saved = OutputGradients(

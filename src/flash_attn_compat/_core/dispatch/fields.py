@@ -1,5 +1,10 @@
-"""A call is a named tuple of tensors and options. Its facts are the same fields, with a Spec for each tensor."""
+"""A request is a named tuple of tensors, options and parts. A part is a named tuple of more tensors and options.
 
+No two fields of a request have the same name, whichever parts they are in. A request's facts are the same fields,
+with a Spec for each tensor.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar, get_args, get_type_hints
 
 import torch
@@ -26,25 +31,72 @@ class Spec(NamedTuple):
     device: torch.device
 
 
+class Field(NamedTuple):
+    path: str  # such as "mask.window_left"
+    spelled: str  # its type, as an operator's schema spells it
+    default: Any
+
+
 T = TypeVar("T", bound=Shaped, covariant=True)  # a field that holds a tensor, or its Spec
 Fields = TypeVar("Fields", bound=tuple[Any, ...])  # a named tuple
+_OPTIONS = {float: "float", int: "SymInt", bool: "bool", str: "str"}
 
 
-def field_types(kind: type) -> dict[str, str]:
-    """The type of each field of a named tuple, as an operator's schema spells it."""
-    options = {float: "float", int: "SymInt", bool: "bool", str: "str"}
-    hints = get_type_hints(kind)
-    return {name: options.get(hint, "Tensor?" if get_args(hint) else "Tensor") for name, hint in hints.items()}
+def fields_of(kind: Any, prefix: str = "") -> dict[str, Field]:
+    """The fields of a named tuple and of its parts, by name."""
+    found: dict[str, Field] = {}
+    for name, hint in get_type_hints(kind).items():
+        default = kind._field_defaults.get(name)
+        if isinstance(default, tuple):
+            found |= fields_of(type(default), f"{name}.")
+        else:
+            tensor = "Tensor?" if name in kind._field_defaults or get_args(hint) else "Tensor"
+            found[name] = Field(prefix + name, _OPTIONS.get(hint, tensor), default)
+    return found
 
 
-def tensor_fields(kind: type) -> tuple[str, ...]:
-    return tuple(name for name, spelled in field_types(kind).items() if spelled.startswith("Tensor"))
+def flat(fields: Any) -> dict[str, Any]:
+    """The value of every field, by name."""
+    kind, found = type(fields), {}
+    for name, value in zip(kind._fields, fields, strict=True):
+        if isinstance(kind._field_defaults.get(name), tuple):
+            found.update(flat(value))
+        else:
+            found[name] = value
+    return found
+
+
+def assembled(kind: Any, values: dict[str, Any]) -> Any:
+    """The inverse of `flat`. Fields without a value get their defaults."""
+    found = {}
+    for name in kind._fields:
+        if name in values:
+            found[name] = values[name]
+        elif isinstance(part := kind._field_defaults.get(name), tuple):
+            found[name] = assembled(type(part), values)
+    return kind(**found)
 
 
 def replaced(fields: Fields, **changes: Any) -> Fields:
-    """`_replace`, which torch 2.6 cannot compile."""
+    """With new values for these fields, in whichever parts they are. torch 2.6 can compile it, unlike `_replace`."""
     kind: Any = type(fields)
     values = list(fields)
     for name, value in changes.items():
-        values[kind._fields.index(name)] = value
+        if name in kind._fields:
+            values[kind._fields.index(name)] = value
+        else:
+            place = _part_with(kind, name)
+            values[place] = replaced(values[place], **{name: value})
     return kind(*values)
+
+
+def mapped(fields: Fields, function: Callable[[str, Any], Any]) -> Fields:
+    """With `function(name, tensor)` in the place of each tensor."""
+    return replaced(fields, **{name: function(name, x) for name, x in flat(fields).items() if torch.is_tensor(x)})
+
+
+def _part_with(kind: Any, name: str) -> int:
+    for part, default in kind._field_defaults.items():
+        if isinstance(default, tuple) and name in type(default)._fields:  # type: ignore[attr-defined]
+            return kind._fields.index(part)
+    raise TypeError(f"got an unexpected keyword argument {name!r}")

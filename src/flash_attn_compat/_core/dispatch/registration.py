@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .fields import field_types
+from .fields import assembled, fields_of, flat
+from .schemas import schema_of
 
 NAMESPACE = "flash_attn_compat"
-# Exported programs hold the schemas, so a field that is newer than the first release goes last, with its default.
-_ADDED_FIELDS = {"dialect": '""', "fp8_q": "False", "cu_seqlens_cpu": "None", "use_graph": "False"}
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
@@ -30,7 +29,8 @@ def _tags() -> tuple[torch.Tag, ...]:
 class Operator:
     """One operator for all devices. `real` routes inside it, out of the compiler's sight.
 
-    It is called with one named tuple of each type in `parts`, and so are `real`, `fake` and `flops`.
+    It is called with one named tuple of each type in `parts`, and so are `real`, `fake` and `flops`. The fields in
+    `without` are no arguments, and keep their defaults.
     """
 
     def __init__(
@@ -42,17 +42,12 @@ class Operator:
         *,
         outputs: int,
         mutates: Collection[str] = (),
+        without: Collection[str] = (),
         flops: Callable[..., int] | None = None,
     ) -> None:
         self.parts, self.flops = parts, flops
-        types = {field: spelled for part in parts for field, spelled in field_types(part).items()}
-        added = [field for field in _ADDED_FIELDS if field in types]
-        self.names = [field for field in types if field not in added] + added
-        self.places = [list(types).index(field) for field in self.names]
-
-        def argument(field: str) -> str:
-            spelled = types[field].replace("Tensor", f"Tensor({field}!)") if field in mutates else types[field]
-            return f"{spelled} {field}={_ADDED_FIELDS[field]}" if field in added else f"{spelled} {field}"
+        fields = {key: x for part in parts for key, x in fields_of(part).items() if key not in without}
+        self.names, schema = schema_of(name, fields, mutates, outputs)
 
         def run_fake(*arguments: Any) -> Any:
             offsets = (x.storage_offset() for x in arguments if isinstance(x, Tensor))
@@ -60,8 +55,6 @@ class Operator:
                 torch_private.keep_symbolic_offsets()
             return fake(*self.unpack(arguments))
 
-        returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
-        schema = f"{name}({', '.join(map(argument, self.names))}) -> {returns}"
         _LIBRARY.define(schema, tags=_tags())
         _LIBRARY.impl(name, lambda *arguments: real(*self.unpack(arguments)), "CompositeExplicitAutograd")
         self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
@@ -71,8 +64,8 @@ class Operator:
         if not torch.compiler.is_dynamo_compiling():
             for formulas in torch_private.flop_formulas():
                 formulas[self.overload.overloadpacket] = self._count_flops
-        values = [value for part in parts for value in part]
-        return self.overload(*[values[place] for place in self.places])
+        values = {name: value for part in parts for name, value in flat(part).items()}
+        return self.overload(*[values[name] for name in self.names])
 
     def _count_flops(self, *arguments: Any, out_val: Any) -> int:
         return 0 if self.flops is None else self.flops(*self.unpack(arguments))
@@ -80,14 +73,15 @@ class Operator:
     def unpack(self, arguments: Sequence[Any]) -> list[Any]:
         """The named tuples again. The dispatcher leaves out trailing arguments that have their defaults."""
         given = dict(zip(self.names, arguments, strict=False))
-        return [part(**{field: given[field] for field in part._fields if field in given}) for part in self.parts]
+        return [assembled(part, given) for part in self.parts]
 
     def differentiate(
         self, save: Callable[..., None], gradients: Callable[..., dict[str, Tensor]], no_forward_mode: str
     ) -> None:
         """Attach a gradient formula, for autograd and for torch.func.
 
-        `save(ctx, outputs, *parts)` keeps what `gradients(ctx, *doutputs)` needs, which returns them by field.
+        `save(ctx, outputs, *parts)` keeps what `gradients(ctx, needed, *doutputs)` needs. That returns the gradients
+        by field, at least for the fields in `needed`.
         """
         overload = self.overload
 
@@ -95,7 +89,8 @@ class Operator:
             save(ctx, output, *self.unpack(inputs))
 
         def gradients_in_order(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
-            found = gradients(ctx, *doutputs)
+            needed = [field for field, needs in zip(self.names, ctx.needs_input_grad, strict=False) if needs]
+            found = gradients(ctx, needed, *doutputs)
             return tuple(found.get(field) for field in self.names[: len(ctx.needs_input_grad)])
 
         class Function(torch.autograd.Function):

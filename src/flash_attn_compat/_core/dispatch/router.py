@@ -1,4 +1,4 @@
-"""Choosing a backend from static facts, pinning one, and explaining the choice."""
+"""Ranking the backends for a call, pinning one, and explaining the choice."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +14,6 @@ from .backend import Backend
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_BACKEND"
 BACKEND_NAMES: list[str] = []  # of every operator's backends, as they are passed to it
-
-AnyBackend = TypeVar("AnyBackend", bound=Backend[Any])
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,19 @@ thread_state = _ThreadState()
 _warned: set[str] = set()
 
 
-def choose(backends: Sequence[AnyBackend], facts: Any) -> tuple[AnyBackend | None, Route]:
-    """The first backend with no reason to decline. Those after it are not asked, so their packages stay unloaded."""
-    q, pin, device_type = facts.q, facts.backend, facts.q.device.type
-    chosen, declined = None, {}
+class Choice(NamedTuple):
+    backend: Any  # None if there is none
+    route: Route
+    asked: tuple[Any, ...]  # the backends whose answers may change with the lengths or the settings
+
+
+def choose(backends: Sequence[Backend[Any]], facts: Any, pin: str) -> Choice:
+    """The first backend that wants the call, or else the first that can serve it.
+
+    Those after one that wants it are not asked, so their packages stay unloaded.
+    """
+    q, device_type = facts.q, facts.q.device.type
+    willing, reluctant, asked, declined = None, [], [], {}
     if pin and all(backend.name != pin for backend in backends):
         declined[pin] = ["it does not implement this function"]
     for backend in backends:
@@ -55,30 +62,37 @@ def choose(backends: Sequence[AnyBackend], facts: Any) -> tuple[AnyBackend | Non
             reasons = [f"{pin} is pinned"]
         elif not backend.serves(device_type):
             reasons = [f"it runs on {' and '.join(backend.devices or ())}, and the tensors are on {device_type}"]
-        elif chosen:
-            reasons = [f"{chosen.name} comes first"]
+        elif willing:
+            reasons = [f"{willing.name} comes first"]
         else:
             reasons = [] if q.dtype in backend.dtypes else [f"{q.dtype} is not supported"]
             missing = backend.unavailable()
+            if backend.has_regimes and not (reasons or missing or backend.lacks(facts)):
+                asked.append(backend)
             reasons += [missing] if missing else backend.declines(facts)
+            if not reasons and (reasons := backend.would_rather_not(facts)):
+                reluctant.append(backend)
         if reasons:
             declined[backend.name] = reasons
         else:
-            chosen = backend
-    return chosen, Route(chosen.name if chosen else None, declined, bool(pin))
+            willing = backend
+    chosen = willing or next(iter(reluctant), None)
+    name = chosen.name if chosen else None
+    return Choice(chosen, Route(name, {x: why for x, why in declined.items() if x != name}, bool(pin)), tuple(asked))
 
 
-def follow(backend: AnyBackend | None, route: Route, device: torch.device, pin: str) -> AnyBackend:
-    """Act on a choice: raise if nothing can serve, and warn once where an accelerator gets no fused kernel."""
-    if backend is None:
-        if pin:
-            raise NotImplementedError(f"the pinned backend declines this call. {pin}: {'; '.join(route.declined[pin])}")
+def check_route(route: Route, pin: str) -> None:
+    if route.backend is None and pin:
+        raise NotImplementedError(f"the pinned backend declines this call. {pin}: {'; '.join(route.declined[pin])}")
+    if route.backend is None:
         raise NotImplementedError(f"no backend can serve this call.\n{route}")
-    if backend.name == "vanilla" and device.type != "cpu" and not pin:
+
+
+def warn_if_unfused(route: Route, device: torch.device) -> None:
+    if route.backend == "vanilla" and device.type != "cpu":
         _warn_once(
             f"flash_attn_compat has no fused kernel for this call on {device.type}, so it will be slow.\n{route}"
         )
-    return backend
 
 
 def warn_if_incomplete(backends: Sequence[Backend[Any]], device: torch.device) -> None:

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from operator import mul
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -22,7 +20,12 @@ Returned = TypeVar("Returned")
 
 def runs_eagerly(tensors: Iterable[Any]) -> bool:
     """Whether a call may skip PyTorch's dispatcher: nothing traces or transforms it, and its tensors are plain."""
-    return not _is_traced() and all(type(x) in _PLAIN and not (x.is_meta or is_lazy(x)) for x in tensors)
+    if _is_traced():
+        return False
+    for x in tensors:  # noqa: SIM110 - a generator would take twice as long
+        if type(x) not in _PLAIN or x.is_meta or is_lazy(x):
+            return False
+    return True
 
 
 def _is_traced() -> bool:
@@ -49,13 +52,23 @@ def check_dense(name: str, x: Tensor) -> None:
         raise TypeError(f"{name} has the layout {'nested' if x.is_nested else x.layout}; it must be a dense tensor")
 
 
-def check_memory(name: str, x: Tensor) -> None:
+def has_memory(x: Tensor) -> bool:
     """A kernel would read past the storage of a tensor that offloading has freed."""
-    check_dense(name, x)
-    span = x.numel() if x.is_contiguous() else sum(map(mul, x.shape, x.stride())) - sum(x.stride()) + 1
-    needed, held = (x.storage_offset() + span) * x.itemsize, x.untyped_storage().nbytes()
-    if held < needed and x.numel():
+    return x.layout is torch.strided and not x.is_nested and _bytes_needed(x) <= x.untyped_storage().nbytes()
+
+
+def check_memory(name: str, x: Tensor) -> None:
+    if not has_memory(x):
+        check_dense(name, x)
+        needed, held = _bytes_needed(x), x.untyped_storage().nbytes()
         raise ValueError(f"{name} needs {needed} bytes, and its storage holds {held}; it was freed or resized")
+
+
+def _bytes_needed(x: Any) -> int:
+    if x.is_contiguous():  # as every empty tensor is
+        return x.nbytes and x.nbytes + x.storage_offset() * x.itemsize
+    strides = x.stride()
+    return (x.storage_offset() + sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
 
 
 def check_readable(name: str, x: Any) -> None:
@@ -92,30 +105,3 @@ def without_autocast(q: Tensor, function: Callable[..., Returned], *arguments: A
         return function(*arguments)
     finally:
         torch.set_autocast_enabled(q.device.type, True)
-
-
-def check_writable(name: str, x: Tensor) -> None:
-    check_memory(name, x)
-    if 0 in x.stride() and any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
-        raise ValueError(f"{name} is an expanded view; writing to it needs memory for every element")
-    if x.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError(f"{name} was made in inference mode; writing to it needs that mode too")
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors have a byte in common. Interleaved views of one buffer do not."""
-    if b.layout is not torch.strided:
-        return False
-    first, second = a.untyped_storage(), b.untyped_storage()
-    gap = second.data_ptr() - first.data_ptr()
-    # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
-    if gap and not ((a.is_cpu or a.is_cuda) and -second.nbytes() < gap < first.nbytes()):
-        return False
-    return 0 not in (a.data_ptr(), b.data_ptr()) and np.shares_memory(_addresses(a), _addresses(b))
-
-
-def _addresses(x: Tensor) -> np.ndarray:
-    """An array over x's addresses, on whatever device. It must never be read."""
-    interface = {"version": 3, "data": (x.data_ptr(), True), "typestr": f"V{x.itemsize}", "shape": tuple(x.shape)}
-    interface["strides"] = tuple(stride * x.itemsize for stride in x.stride())
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

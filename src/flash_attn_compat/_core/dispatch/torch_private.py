@@ -40,6 +40,8 @@ profiler_range: Callable[[str], AbstractContextManager[Any]]
 profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
 # PyTorch's thread pool is found through this library. Without it, the CPU kernels use a pool of their own.
 library_path: str | None = _find("_C.__file__", None)
+# The only check of a tensor's value that a compiled graph can hold. Without it, such a graph skips the check.
+assert_in_graph: Callable[[torch.Tensor, str], None] = _find("_assert_async", lambda condition, message: None)
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", suppress)

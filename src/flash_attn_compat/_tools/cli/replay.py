@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._core.dispatch.fields import flat
 from ..diagnostics import saved_call
 from ..diagnostics.comparison import first_mismatch, moved, reference
 from . import options
@@ -26,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     print("Saved from", *(f"  {name}: {value}" for name, value in origin.items()), sep="\n")
-    print("Call", *_arguments(request), sep="\n", flush=True)
+    print("Call", *_arguments(op, request), sep="\n", flush=True)
 
     want = reference(request)
 
@@ -49,13 +50,13 @@ def main(args: argparse.Namespace) -> int:
     return 2 if not verdicts else 0 if all(verdicts) else 1
 
 
-def _arguments(request: Any) -> list[str]:
+def _arguments(op: Any, request: Any) -> list[str]:
     lines = []
-    for field, value in request._asdict().items():
+    for field, value in flat(request).items():
         if isinstance(value, Tensor):
             bad = int((~value.double().isfinite()).sum()) if value.is_floating_point() else 0
             note = f", with {bad} values that are not finite" if bad else ""
             lines.append(f"  {request.label(field)}: {tuple(value.shape)} {value.dtype}{note}")
-        elif value != request._field_defaults[field]:
+        elif value != op.fields[field].default:
             lines.append(f"  {field}: {value}")
     return lines

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.append.op import attend_with_cache
 from ..._core.attention.dropout_mask import dropout_mask
 from ..._core.attention.features import FEATURES
-from ..._core.attention.kv_cache import attend_with_cache
-from ..._core.attention.new_tokens import NewTokens
 from ..._core.attention.op import ATTENTION
+from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Request
 from ...quantization import quantize_kv
 from . import definitions
@@ -22,7 +22,7 @@ NAMES = ("plain", *FEATURES, "append")
 
 _QUANTIZED = {"int8", "int4", "fp8"}
 _CACHED = {"decode", "append", "seqused_k", "leftpad", "batch_idx", "paged", *_QUANTIZED}
-_TRAINING = {"backward", "deterministic"}
+_TRAINING = {"backward", "deterministic", "bias_grad"}
 _DROPOUT = {"dropout", "dropout_mask"}
 _SPARSE = {"block_indices", "block_mask"}
 _DROPOUT_P = 0.25
@@ -63,8 +63,8 @@ def _forms(features: frozenset[str]) -> Iterator[frozenset[str]]:
 def _trial(features: frozenset[str], request: Request) -> Iterator[Measurement]:
     name, dtype = " + ".join(sorted(features)), request.q.dtype
     out, lse, _ = _append(request) if "append" in features else OP.run(request)
-    got = {"out": out, "lse": lse} if request.needs_lse and lse is not None else {"out": out}
-    if request.needs_grad:
+    got = {"out": out, "lse": lse} if request.options.needs_lse and lse is not None else {"out": out}
+    if request.options.needs_grad:
         got |= gradients(request, OP.differentiable, [out])
     want = _expected(features, dtype)
     if features & _DROPOUT:
@@ -72,7 +72,7 @@ def _trial(features: frozenset[str], request: Request) -> Iterator[Measurement]:
         keep = (out != 0).transpose(1, 2).cpu()
         share = 1 - keep.sum().item() / (want["out"] != 0).sum().item()
         yield Measurement(f"the share dropped of {name}", abs(share - _DROPOUT_P), 0.02)
-        if request.needs_dropout_mask:
+        if request.options.needs_dropout_mask:
             keep = ~dropout_mask(request).cpu().signbit()
         want = _define(features, dtype, keep)
     yield from compare(name, got, want, TOLERANCE[dtype])
@@ -80,14 +80,14 @@ def _trial(features: frozenset[str], request: Request) -> Iterator[Measurement]:
 
 def _append(request: Request) -> Any:
     """The same call, with each sequence's last token taken out of the cache and passed as a new one."""
-    assert request.seqused_k is not None
-    before = request.seqused_k - 1
+    assert request.layout.seqused_k is not None
+    before = request.layout.seqused_k - 1
     places: Any = torch.arange(request.batch, device=before.device), before.long()
-    if request.block_table is not None:
-        places = request.block_table[places[0], places[1] // _PAGE].long(), places[1] % _PAGE
+    if request.layout.block_table is not None:
+        places = request.layout.block_table[places[0], places[1] // _PAGE].long(), places[1] % _PAGE
     new = NewTokens(request.k[places][:, None], request.v[places][:, None])
     request.k[places] = request.v[places] = torch.nan
-    return attend_with_cache(request._replace(seqused_k=before), new)
+    return attend_with_cache(request._replace(seqused_k=before, new=new))
 
 
 @lru_cache(maxsize=16)
@@ -101,7 +101,7 @@ def _define(features: frozenset[str], dtype: torch.dtype, keep: Tensor | None) -
     return {
         "out": out.detach(),
         "lse": lse,
-        **(gradients(request, OP.differentiable, [out]) if request.needs_grad else {}),
+        **(gradients(request, OP.differentiable, [out]) if request.options.needs_grad else {}),
     }
 
 
@@ -147,9 +147,11 @@ def build(features: frozenset[str], dtype: torch.dtype) -> Request:
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     for kind in features & _QUANTIZED:
         granularity = "channel" if "channel_scales" in features else "token"
+        k, v = (x if granularity == "token" else x.nan_to_num() for x in (k, v))
         (k, fields["k_scale"]), (v, fields["v_scale"]) = (quantize_kv(x, kind, granularity) for x in (k, v))
 
-    blocks = -(-seqlen_q // _BLOCK), -(-k_axes[-1] // _BLOCK) if features & _CACHED else -(-seqlen_k // _BLOCK)
+    extent = k_axes[-1] if features & _CACHED else seqlen_k
+    blocks = -(-seqlen_q // _BLOCK), -(-extent // _BLOCK)
     options: dict[str, dict[str, Any]] = {
         "window": {"window_left": 70, "window_right": 9},
         "causal": {"window_right": 0},
@@ -165,6 +167,15 @@ def build(features: frozenset[str], dtype: torch.dtype) -> Request:
         "leftpad": {"cache_leftpad": indices(3, 40)},
         "qv": {"qv": normal(*q_axes, heads, head_dim_v).to(dtype)},
         "descale": {"qk_descale": normal(2, heads_k).sigmoid(), "v_descale": normal(2, heads_k).sigmoid()},
+        "attn_mask": {"attn_mask": normal(2, 1, seqlen_q, extent) > -0.4},
+        "attn_bias": {"attn_bias": normal(heads, seqlen_q, extent).to(dtype)},
+        "bias_grad": {
+            "attn_bias": normal(heads, seqlen_q, extent).to(dtype),
+            "needs_grad": True,
+            "needs_bias_grad": True,
+        },
+        "key_ranges": {"key_ranges": torch.randint(61, (*q_axes, 2), generator=generator).sort().values.int()},
+        "tree_mask": {"tree_mask": normal(2, seqlen_q, seqlen_q) > 0},
         "block_indices": {
             "block_indices": torch.randint(-1, blocks[1], (*q_axes, heads_k, 2), generator=generator).int(),
             "block_k": _BLOCK,
@@ -173,4 +184,4 @@ def build(features: frozenset[str], dtype: torch.dtype) -> Request:
     }
     for name, values in options.items():
         fields |= values if name in features else {}
-    return Request(q, k, v, softmax_scale=head_dim**-0.5, **fields)
+    return Request.of(q, k, v, softmax_scale=head_dim**-0.5, **fields)

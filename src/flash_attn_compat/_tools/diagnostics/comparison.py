@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._backends.vanilla import append as vanilla_append
 from ..._backends.vanilla import attention as vanilla
 from ..._backends.vanilla import delta_rule as vanilla_delta_rule
-from ..._core.attention.quantization import indexable
+from ..._core.attention.quantization import QUANTIZED, indexable, own_scales, scales_at
 from ..._core.attention.request import Request, Result
 from ..._core.attention.sequences import read_offsets, sequences
 from ..._core.delta_rule import request as delta_rule
+from ..._core.dispatch.fields import mapped
 
 # The error allowed, relative to the size of the values. For the 16-bit types it is eight roundings.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-8, torch.bfloat16: 2**-5}
@@ -34,17 +36,17 @@ class Mismatch(NamedTuple):
 
 def moved(fields: Any, device: torch.device | str) -> Any:
     """A named tuple with its tensors detached and on the device."""
-    return type(fields)(*(x.detach().to(device) if isinstance(x, Tensor) else x for x in fields))
+    return mapped(fields, lambda _, x: x.detach().to(device))
 
 
 def without_spare_pages(request: Request) -> Request:
     """The same call with only the pages that its table names. A server's cache is too large to copy or save."""
-    if request.block_table is None or not request.block_table.numel() or not len(request.k):
+    if request.layout.block_table is None or not request.layout.block_table.numel() or not len(request.k):
         return request
-    pages, table = request.block_table.clamp(0, len(request.k) - 1).unique(return_inverse=True)
-    fields: dict[str, Any] = {"block_table": table.to(request.block_table.dtype)}
+    pages, table = request.layout.block_table.clamp(0, len(request.k) - 1).unique(return_inverse=True)
+    fields: dict[str, Any] = {"block_table": table.to(request.layout.block_table.dtype)}
     for name in "k", "v":
-        stored, scale = getattr(request, name), getattr(request, f"{name}_scale")
+        stored, scale = getattr(request, name), getattr(request.storage, f"{name}_scale")
         fields[name] = indexable(stored)[pages].view(stored.dtype)
         if scale is not None and scale.dim() == stored.dim() and len(scale) > 1:
             fields[f"{name}_scale"] = scale[pages]
@@ -77,6 +79,27 @@ def first_mismatch(request: Any, got: Any, want: Any, tolerance: float | None = 
     return _in_delta_rule(request, got, want, share)
 
 
+def first_saturated(request: Request) -> Mismatch | None:
+    """For an append: a new token that a fixed scale would clip noticeably, before any is written."""
+    _, *tokens, slots = vanilla_append.prepare(request)
+    for name, x, cache, scale in zip("kv", tokens, request[1:3], request.storage[:2], strict=True):
+        if scale is None or own_scales(cache, scale) is not None or not x.numel():
+            continue
+        top = QUANTIZED[cache.dtype].highest
+        limit = scales_at(scale, cache, slots).float().abs() * top
+        excess = (x.float().abs() / limit).nan_to_num().amax(-1).cpu()
+        if (wrong := excess > 1 + 1 / min(top, 16)).any():
+            problem = (
+                f"the new {name} is {excess[_first(wrong)]:.3g} times the most that {name}_scale can hold, and would "
+                'saturate; calibrate it on larger values, or use scales for each "token"'
+            )
+            offsets = request.new.cu_seqlens_k_new
+            bounds = [] if offsets is None else (offsets - offsets[0]).tolist()
+            spans = [(0, start, end - start) for start, end in pairwise(bounds)]
+            return _located(wrong, problem, spans or [(row, 0, x.shape[1]) for row in range(len(x))])
+    return None
+
+
 class _Rows:
     """A tensor of (..., head, channel) beside the reference's. `share` is a row's relative tolerance."""
 
@@ -105,14 +128,14 @@ def _in_attention(request: Request, got: Result, want: Result, share: float) -> 
     assert want.lse is not None
     want_lse = want.lse.transpose(-1, -2)
     # Vendors decode a quantised key to the dtype of q, which rounds its scores.
-    score_dtype = request.compute_dtype if request.k_scale is None else request.q.dtype
+    score_dtype = request.compute_dtype if request.storage.k_scale is None else request.q.dtype
     score_error = torch.finfo(score_dtype).eps * (_SCORE_ROUNDINGS if score_dtype.itemsize > 2 else 0.5)
     share_by_row = share + score_error * want_lse.nan_to_num(0, 0, 0).abs()
 
     rows = _Rows("the output", got.out, want.out, share_by_row.clamp(max=max(share, _MOST_SHARE)))
     # A backend that draws its own dropout has another mask than the reference.
     wrong = wrong_out = rows.wrong if got.seed is None else rows.not_finite
-    if got.lse is not None and (request.needs_lse or request.needs_grad):
+    if got.lse is not None and (request.options.needs_lse or request.options.needs_grad):
         got_lse = got.lse.transpose(-1, -2)
         wrong = wrong | ~((got_lse == want_lse) | ((got_lse - want_lse).abs() <= share_by_row))
     if not wrong.any():

@@ -17,7 +17,7 @@ def attention(call: Request, keep: Tensor | None = None) -> tuple[Tensor, Tensor
     """Returns the output and the LSE. `keep` is (B, H, Sq, Sk), and true where dropout spares a weight."""
     out = call.q.new_zeros(call.out_shape)
     lse = call.q.new_full(call.q.shape[:-1], -torch.inf)
-    keys, values = _values(call.k, call.k_scale), _values(call.v, call.v_scale)
+    keys, values = _values(call.k, call.storage.k_scale), _values(call.v, call.storage.v_scale)
     kv = torch.arange(call.heads) * call.heads_k // call.heads
     for b in range(call.batch):
         rows, columns = _query_places(call, b), _key_places(call, b)
@@ -26,27 +26,41 @@ def attention(call: Request, keep: Tensor | None = None) -> tuple[Tensor, Tensor
         diagonal = i + len(j) - len(i)
 
         scores = q @ k.mT if call.qv is None else q @ k.mT + call.qv[rows].transpose(0, 1) @ v.mT
-        scores = scores * call.softmax_scale * (1 if call.qk_descale is None else call.qk_descale[b, kv, None, None])
-        if call.softcap:
-            scores = call.softcap * (scores / call.softcap).tanh()
-        if call.alibi_slopes is not None:
-            scores = scores - call.alibi_slopes[:, None, None] * (diagonal - j).abs()
+        scores = (
+            scores
+            * call.scores.softmax_scale
+            * (1 if call.storage.qk_descale is None else call.storage.qk_descale[b, kv, None, None])
+        )
+        if call.scores.softcap:
+            scores = call.scores.softcap * (scores / call.scores.softcap).tanh()
+        if call.scores.alibi_slopes is not None:
+            scores = scores - call.scores.alibi_slopes[:, None, None] * (diagonal - j).abs()
+        if call.scores.attn_bias is not None:
+            scores = scores + call.scores.attn_bias[:, i, j]
 
-        seen = (call.window_left < 0) | (j >= diagonal - call.window_left)
-        seen = seen & ((call.window_right < 0) | (j <= diagonal + call.window_right))
-        if call.attention_chunk:
-            seen = seen & (j // call.attention_chunk == diagonal // call.attention_chunk)
-        if call.block_mask is not None:
-            seen = seen & call.block_mask[b, kv][:, i // call.block_q, j // call.block_k]
-        if call.block_indices is not None:
-            seen = seen & (call.block_indices[rows][:, kv, :, None] == j // call.block_k).any(2).transpose(0, 1)
+        seen = (call.mask.window_left < 0) | (j >= diagonal - call.mask.window_left)
+        seen = seen & ((call.mask.window_right < 0) | (j <= diagonal + call.mask.window_right))
+        if call.mask.attention_chunk:
+            seen = seen & (j // call.mask.attention_chunk == diagonal // call.mask.attention_chunk)
+        if call.mask.attn_mask is not None:
+            seen = seen & call.mask.attn_mask[b][:, i, j]
+        if (ranges := call.mask.key_ranges) is not None:
+            seen = seen & (j >= ranges[rows][:, :1]) & (j < ranges[rows][:, 1:])
+        if call.mask.tree_mask is not None:
+            seen = seen & ((j < len(j) - len(i)) | call.mask.tree_mask[b, i, (j - len(j) + len(i)).clamp(min=0)])
+        if call.mask.block_mask is not None:
+            seen = seen & call.mask.block_mask[b, kv][:, i // call.mask.block_q, j // call.mask.block_k]
+        if call.mask.block_indices is not None:
+            seen = seen & (call.mask.block_indices[rows][:, kv, :, None] == j // call.mask.block_k).any(2).transpose(
+                0, 1
+            )
 
         weights = scores.exp() * seen  # the scores are too small to overflow
-        total = weights.sum(-1) + (0 if call.s_aux is None else call.s_aux.exp()[:, None])
+        total = weights.sum(-1) + (0 if call.scores.s_aux is None else call.scores.s_aux.exp()[:, None])
         weights = weights / total.where(total > 0, 1)[..., None]
         if keep is not None:
-            weights = weights * keep[b, :, : len(i), : len(j)] / (1 - call.dropout_p)
-        mixed = weights @ v * (1 if call.v_descale is None else call.v_descale[b, kv, None, None])
+            weights = weights * keep[b, :, : len(i), : len(j)] / (1 - call.scores.dropout_p)
+        mixed = weights @ v * (1 if call.storage.v_descale is None else call.storage.v_descale[b, kv, None, None])
         out[rows], lse[rows] = mixed.transpose(0, 1), total.detach().log().T
     return out, lse.transpose(-1, -2)
 
@@ -77,17 +91,17 @@ def _values(stored: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def _query_places(call: Request, b: int) -> tuple[Any, ...]:
-    if call.cu_seqlens_q is not None:
-        return (slice(*call.cu_seqlens_q[b : b + 2].tolist()),)
-    return b, slice(None if call.seqused_q is None else int(call.seqused_q[b]))
+    if call.layout.cu_seqlens_q is not None:
+        return (slice(*call.layout.cu_seqlens_q[b : b + 2].tolist()),)
+    return b, slice(None if call.layout.seqused_q is None else int(call.layout.seqused_q[b]))
 
 
 def _key_places(call: Request, b: int) -> tuple[Any, ...]:
-    if call.cu_seqlens_k is not None:
-        return (slice(*call.cu_seqlens_k[b : b + 2].tolist()),)
-    row = b if call.cache_batch_idx is None else int(call.cache_batch_idx[b])
-    first = 0 if call.cache_leftpad is None else int(call.cache_leftpad[b])
-    slots = torch.arange(first, call.capacity if call.seqused_k is None else int(call.seqused_k[b]))
-    if call.block_table is None:
+    if call.layout.cu_seqlens_k is not None:
+        return (slice(*call.layout.cu_seqlens_k[b : b + 2].tolist()),)
+    row = b if call.layout.cache_batch_idx is None else int(call.layout.cache_batch_idx[b])
+    first = 0 if call.layout.cache_leftpad is None else int(call.layout.cache_leftpad[b])
+    slots = torch.arange(first, call.capacity if call.layout.seqused_k is None else int(call.layout.seqused_k[b]))
+    if call.layout.block_table is None:
         return row, slots
-    return call.block_table[row, slots // call.page_size], slots % call.page_size
+    return call.layout.block_table[row, slots // call.page_size], slots % call.page_size

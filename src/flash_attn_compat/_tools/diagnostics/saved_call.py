@@ -12,13 +12,14 @@ from torch import Tensor
 from ..._core.attention.op import ATTENTION
 from ..._core.checks import check_dtype
 from ..._core.delta_rule.op import DELTA_RULE
+from ..._core.dispatch.fields import assembled, flat
 from ..._core.dispatch.op import Op
 from .comparison import check_indices
 
 FORMAT = "flash_attn_compat.call"
 VERSION = 1
 _OPS: dict[str | None, Op[Any, Any, Any]] = {None: ATTENTION, "delta_rule": DELTA_RULE}  # by the metadata's `operator`
-_NOT_SAVED = ("dialect", "fp8_q")  # they affect only error messages and the choice of kernel
+_NOT_SAVED = ("dialect", "fp8_q", "needs_bias_grad")  # they affect only error messages and the choice of kernel
 
 
 class SavedCall(NamedTuple):
@@ -36,13 +37,13 @@ def save(path: Path, call: SavedCall) -> None:
     tensors = {
         f"{group}.{name}": x.clone(memory_format=torch.contiguous_format)  # q, k and v may share their memory
         for group, fields in (("request", call.request), ("result", call.result))
-        for name, x in fields._asdict().items()
+        for name, x in flat(fields).items()
         if isinstance(x, Tensor)
     }
-    options = {name: kind(getattr(call.request, name)) for name, kind in _options(call.op).items()}
+    options = {name: kind(flat(call.request)[name]) for name, kind in _options(call.op).items()}
     metadata = {"options": json.dumps(options), "origin": json.dumps(call.origin)}
     if call.op is not ATTENTION:
-        metadata["operator"] = call.op.operator_names[0]
+        metadata["operator"] = call.op.operator_name
     save_file(tensors, path, {"format": FORMAT, "version": str(VERSION), **metadata})
 
 
@@ -83,7 +84,7 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> SavedCall
     if (op := _OPS.get(metadata.get("operator"))) is None:
         raise ValueError(f"its operator is {metadata['operator']!r}, which this release does not know")
     options, origin = (dict(json.loads(metadata[name])) for name in ("options", "origin"))
-    fields = {name: tensors.pop(f"request.{name}") for name in op.tensor_places if f"request.{name}" in tensors}
+    fields = {name: tensors.pop(f"request.{name}") for name in op.tensor_names if f"request.{name}" in tensors}
     outputs = {name: tensors.pop(f"result.{name}", None) for name in op.result_type._fields}
     kinds = _options(op)
     if unknown := [*tensors, *(options.keys() - kinds)]:
@@ -91,8 +92,8 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> SavedCall
     for name, value in options.items():
         if type(value) is not kinds[name]:
             raise TypeError(f"{name} is {value!r}; it must be of type {kinds[name].__name__}")
-    request = op.request_type(**fields, **options)
-    op.check(op.facts(request))
+    request = assembled(op.request_type, fields | options)
+    op.check_whole(op.facts(request))
     check_indices(request)
     for (name, x), like in zip(outputs.items(), op.outputs(request, None), strict=True):
         if x is not None and like.numel():  # a backend may return more than was asked for, and that is not compared
@@ -103,5 +104,5 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> SavedCall
 
 
 def _options(op: Op[Any, Any, Any]) -> dict[str, type]:
-    defaults = op.request_type._field_defaults
-    return {name: type(value) for name, value in defaults.items() if value is not None and name not in _NOT_SAVED}
+    skipped = *op.tensor_names, *op.unused, *_NOT_SAVED
+    return {name: type(field.default) for name, field in op.fields.items() if name not in skipped}

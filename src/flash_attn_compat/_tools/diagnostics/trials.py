@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.dispatch.fields import flat
 from . import comparison
 from .comparison import moved
 
@@ -31,9 +32,9 @@ class Measurement(NamedTuple):
 def leaves(request: Any, names: tuple[str, ...], device: torch.device | str, dtype: torch.dtype | None = None) -> Any:
     """A copy of the request on the device, whose named tensors have the dtype and, if it needs them, gradients."""
     request = moved(request, device)
-    found = {name: x for name in names if (x := getattr(request, name)) is not None}
+    found = {name: x for name in names if (x := flat(request)[name]) is not None}
     return request._replace(**{
-        name: x.to(dtype or x.dtype).clone().requires_grad_(request.needs_grad)
+        name: x.to(dtype or x.dtype).clone().requires_grad_(flat(request)["needs_grad"])
         for name, x in found.items()
         if x.is_floating_point() and x.itemsize > 1
     })  # fmt: skip
@@ -43,7 +44,7 @@ def gradients(request: Any, names: tuple[str, ...], outputs: list[Tensor]) -> di
     """The gradients of a fixed random combination of the outputs, whose weights every dtype holds exactly."""
     generator = torch.Generator().manual_seed(1)
     weights = [(torch.randint(-6, 9, x.shape, generator=generator) / 4).to(x) for x in outputs]
-    inputs = {f"d{name}": x for name in names if (x := getattr(request, name)) is not None}
+    inputs = {f"d{name}": x for name in names if (x := flat(request)[name]) is not None}
     return dict(zip(inputs, torch.autograd.grad(outputs, list(inputs.values()), weights), strict=True))
 
 

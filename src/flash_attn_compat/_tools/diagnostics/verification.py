@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 
+from ..._core.append.op import APPEND
 from ..._core.attention.request import Request
-from ..._core.dispatch.op import Op, Plan, interceptors
-from .comparison import check_indices, first_mismatch, moved, reference, without_spare_pages
+from ..._core.dispatch.op import Op, interceptors
+from ..._core.dispatch.planner import Plan
+from .comparison import check_indices, first_mismatch, first_saturated, moved, reference, without_spare_pages
 
 SWITCH, SAVE = "FLASH_ATTN_COMPAT_VERIFY", "FLASH_ATTN_COMPAT_VERIFY_SAVE"
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -54,14 +56,18 @@ class Verifier:
         if request.q.is_cuda and torch.cuda.is_current_stream_capturing():
             warnings.warn("verify cannot compare the calls in a CUDA graph; run the model eagerly", stacklevel=1)
             return kernel.forward(request)
-        check_indices(request)
-        result = kernel.forward(request)
-        self.calls = number = next(self._numbers)
-        compact = without_spare_pages(request) if isinstance(request, Request) else request
-        copy, got = moved(compact, "cpu"), moved(result, "cpu")
-        mismatch = first_mismatch(copy, got, reference(copy), self._tolerance)
-        if mismatch is None:
-            return result
+        if op is APPEND:  # it is reported as part of the attention that follows it
+            number, mismatch = self.calls + 1, first_saturated(request)
+            if mismatch is None:
+                return APPEND.reference.forward(request)  # which can be undone
+        else:
+            check_indices(request)
+            result = kernel.forward(request)
+            self.calls = number = next(self._numbers)
+            compact = without_spare_pages(request) if isinstance(request, Request) else request
+            copy, got = moved(compact, "cpu"), moved(result, "cpu")
+            if (mismatch := first_mismatch(copy, got, reference(copy), self._tolerance)) is None:
+                return result
 
         caller, device = _caller(), str(request.q.device)
         lines = [
@@ -70,7 +76,7 @@ class Verifier:
             f"  backend: {backend.name}, on {device} in {request.q.dtype}",
             f"  caller: {caller}",
         ]
-        path = self._save
+        path = None if op is APPEND else self._save
         if path is not None:
             path = path / f"call-{os.getpid()}-{number}.safetensors" if path.is_dir() else path
             origin = {"backend": backend.name, "device": device, "caller": caller, "torch": torch.__version__}
@@ -155,4 +161,4 @@ def _verify_process(op: Op[Any, Any, Any], plan: Plan, request: Any) -> Any:
 
 # A mistyped value raises at the first call and not here, so that the command line can report it plainly.
 if _switch() not in _OFF:
-    interceptors.append(_verify_process)
+    interceptors.insert(0, _verify_process)

@@ -96,7 +96,7 @@ def test_a_step_waits_for_the_device_once(shadow, monkeypatch, name):
 
 
 def test_compiled_graphs_leave_the_operators_out():
-    for name in "forward", "backward", "append", *DELTA_RULE.operator_names:
+    for name in "forward", "backward", "append", DELTA_RULE.operator_name, DELTA_RULE.backward_name:
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.flash_attn_compat, name).default.tags
 
 

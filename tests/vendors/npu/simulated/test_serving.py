@@ -82,7 +82,7 @@ def test_both_sides_of_a_limit_that_is_lowered_to_be_reached(monkeypatch, module
 @pytest.mark.parametrize(("pages", "taken"), [(2**14 - 1, True), (2**14, False)])
 def test_both_sides_of_the_element_count(pages, taken):
     q, pool = (torch.empty(*shape, 8, 128, dtype=torch.float16, device="meta") for shape in ((1, 1), (pages, 128)))
-    assert infer.takes_tensors(Request(q, pool, pool, block_table=torch.zeros(1, 1))) == taken
+    assert infer.takes_tensors(Request.of(q, pool, pool, block_table=torch.zeros(1, 1))) == taken
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def forward_request(case):
     _, kwargs = prepare(case, torch.float16)
     names = {"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
     fields = {names.get(name, name): x for name, x in kwargs.items() if torch.is_tensor(x)}
-    return Request(**fields, window_right=0 if case.causal else -1)
+    return Request.of(**fields, window_right=0 if case.causal else -1)
 
 
 def wrong_values(x):
@@ -47,7 +47,7 @@ def wrong_values(x):
 def test_wrong_indices_stay_inside_the_tensors(case, field, interpret):
     interpreter, request, kernel = interpret(), forward_request(case), Launcher(Gpu("sm_90", 16))
     interpreter.allows_races = field.startswith("cu_seqlens")
-    given = getattr(request, field)
+    given = getattr(request.layout, field)
     for values in wrong_values(torch.zeros(request.batch, dtype=torch.int32) if given is None else given):
         wrong = request._replace(**{field: values})
         out, lse, _ = kernel.forward(wrong)
@@ -105,7 +105,7 @@ def test_the_backward_pass_takes_an_lse_over_more_keys(interpret):
     interpret()
     q, k, v, dout = torch.randn(4, 1, 40, 2, 16)
     out, lse, _ = fa.flash_attn_func(q, k, v, return_attn_probs=True, backend="vanilla")
-    request = Request(q, k[:, :25], v[:, :25], softmax_scale=0.25)
+    request = Request.of(q, k[:, :25], v[:, :25], softmax_scale=0.25)
     got = Launcher(Gpu("sm_90", 1)).backward(request, out, lse, dout)
     leaves = [x.clone().requires_grad_() for x in (k, v)]
     for found, whole in zip(got[1:], torch.autograd.grad(fa.flash_attn_func(q, *leaves), leaves, dout), strict=True):

@@ -31,16 +31,16 @@ class Rules(NamedTuple):
 
 def rules_of(request: Request) -> Rules:
     return Rules(
-        scale=float(request.softmax_scale),
-        qk_descale=None if request.qk_descale is None else as_table(request.qk_descale),
-        softcap=float(request.softcap) or None,
-        slopes=None if request.alibi_slopes is None else as_table(request.alibi_slopes),
-        left=None if request.window_left < 0 else pack(request.window_left),
-        right=None if request.window_right < 0 else pack(request.window_right),
-        chunk=pack(request.attention_chunk) or None,
-        seed=request.seed.contiguous() if request.seed is not None and request.dropout_p else None,
-        threshold=pack(int(request.dropout_p * 2**24)),
-        survivor=1 / (1 - request.dropout_p),
+        scale=float(request.scores.softmax_scale),
+        qk_descale=None if request.storage.qk_descale is None else as_table(request.storage.qk_descale),
+        softcap=float(request.scores.softcap) or None,
+        slopes=None if request.scores.alibi_slopes is None else as_table(request.scores.alibi_slopes),
+        left=None if request.mask.window_left < 0 else pack(request.mask.window_left),
+        right=None if request.mask.window_right < 0 else pack(request.mask.window_right),
+        chunk=pack(request.mask.attention_chunk) or None,
+        seed=request.scores.seed.contiguous() if request.scores.seed is not None and request.scores.dropout_p else None,
+        threshold=pack(int(request.scores.dropout_p * 2**24)),
+        survivor=1 / (1 - request.scores.dropout_p),
     )
 
 

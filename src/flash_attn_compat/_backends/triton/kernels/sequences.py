@@ -34,12 +34,12 @@ class Batch(NamedTuple):
 
 
 def batch_of(request: Request) -> Batch:
-    table, pages = request.block_table, request.k.shape[0]
+    table, pages = request.layout.block_table, request.k.shape[0]
     rows_k = pages if table is None else table.shape[0]
     sizes = request.batch, request.heads_k, request.q.shape[-3], request.capacity, rows_k, pages
     vectors = (
-        *(request.cu_seqlens_q, request.cu_seqlens_k, request.seqused_q, request.seqused_k),
-        *(request.cache_leftpad, request.cache_batch_idx),
+        *(request.layout.cu_seqlens_q, request.layout.cu_seqlens_k, request.layout.seqused_q, request.layout.seqused_k),
+        *(request.layout.cache_leftpad, request.layout.cache_batch_idx),
     )
     return Batch._make([
         *map(pack, sizes),

@@ -1,0 +1,1 @@
+"""Appending to a KV cache: its checks, and the step before attention that writes."""

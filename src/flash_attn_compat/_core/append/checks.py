@@ -1,0 +1,83 @@
+"""What an append checks on every call, before it writes: the memory of the caches, and the values to be stored."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from ..attention.quantization import QUANTIZED, own_scales
+from ..attention.request import Request
+from ..attention.sequences import padding_of
+from ..dispatch.buffers import check_apart, check_writable, overlap
+
+
+def written_tensors(request: Request) -> dict[str, Tensor]:
+    """The caches, and those scales that new tokens set."""
+    written = {"k_cache": request.k, "v_cache": request.v}
+    for name, cache, scale in ("k", request.k, request.storage.k_scale), ("v", request.v, request.storage.v_scale):
+        if scale is not None and (own := own_scales(cache, scale)) is not None:
+            written[f"{name}_scale"] = own
+    return written
+
+
+def check_caches(request: Request) -> dict[str, Tensor]:
+    """Returns the tensors that will be written."""
+    written, storage = written_tensors(request), request.storage
+    for name, x in written.items():
+        check_writable(name, x)
+    if overlap(request.k, request.v):
+        _check_latent(request)
+    if storage.k_scale is not None or storage.v_scale is not None:
+        scales = {name: x for name in ("k_scale", "v_scale") if (x := getattr(storage, name)) is not None}
+        for first, second in list(combinations((scales | written).items(), 2))[:-1]:  # the last pair is the caches
+            if first[0] in written or second[0] in written:
+                check_apart(*first, *second)
+        for name, tokens, limit, remedy in _limits(request) if request.q.is_cpu else ():
+            if not (largest := float(_largest(request, tokens).amax())) <= limit:
+                raise ValueError(
+                    f"{name} holds {largest}, which {name}_cache cannot hold with this {name}_scale; {remedy}"
+                )
+    return written
+
+
+def flagged_queries(request: Request, q: Tensor) -> Tensor:
+    """Refusing a value on a device would wait for it. Instead, a call that could not store one returns NaN."""
+    for _, tokens, limit, _ in _limits(request):
+        largest = _largest(request, tokens)
+        q = q.where((largest if q.dim() == largest.dim() else largest.amax()) <= limit, torch.nan)
+    return q
+
+
+def _limits(request: Request) -> Iterator[tuple[str, Tensor, float, str]]:
+    """The new tokens that may be too large to store, with the largest magnitude that can be."""
+    new, storage = request.new, request.storage
+    sides = ("k", new.k_new, request.k, storage.k_scale), ("v", new.v_new, request.v, storage.v_scale)
+    for name, tokens, cache, scale in sides:
+        if scale is None or not tokens.numel():
+            continue
+        if own_scales(cache, scale) is None:
+            if not cache.dtype.is_floating_point:
+                yield name, tokens, torch.finfo(torch.float32).max, 'only scales for each "token" can mark it'
+        elif scale.dtype == torch.float16 and tokens.dtype != torch.float16:
+            yield name, tokens, torch.finfo(torch.float16).max * QUANTIZED[cache.dtype].highest, "use float32 scales"
+
+
+def _largest(request: Request, tokens: Tensor) -> Tensor:
+    """For each row of tokens with a batch axis, or for all that are packed."""
+    if (offsets := request.new.cu_seqlens_k_new) is not None:
+        tokens = tokens.masked_fill(padding_of(tokens, offsets)[:, None, None], 0)
+    return tokens.detach().abs().amax((-3, -2, -1), keepdim=True).float()
+
+
+def _check_latent(request: Request) -> None:
+    """Latent attention keeps v in the first channels of k's cache. Otherwise, v would overwrite the new keys."""
+    k, v, new = request.k, request.v, request.new
+    is_latent = (k.data_ptr(), k.stride(), k.dtype) == (v.data_ptr(), v.stride(), v.dtype) and new.rotary_cos is None
+    if is_latent and k.is_cpu:
+        shared, offsets = min(request.head_dim, request.head_dim_v), new.cu_seqlens_k_new
+        used = slice(None) if offsets is None else slice(int(offsets[0]), int(offsets[-1]))
+        keys, values = new.k_new[used, ..., :shared], new.v_new[used, ..., :shared]
+        is_latent = torch.allclose(keys, values, rtol=0, atol=0, equal_nan=True)
+    if not is_latent:
+        raise ValueError("v_cache overlaps k_cache, so v would overwrite the new keys; each needs memory of its own")

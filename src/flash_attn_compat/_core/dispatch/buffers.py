@@ -1,0 +1,79 @@
+"""Checks of the memory that a call writes to."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..checks import check_device, check_dtype, check_tensor
+from . import torch_private
+from .tensors import check_memory, runs_eagerly
+
+_Extent = tuple[torch.Size, tuple[int, ...], int]  # the shape, the strides and the size of an element
+_ANY_ADDRESS = 2**62
+
+
+def check_buffer(name: str, buffer: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    """For a tensor that the caller wants filled."""
+    check_tensor(name, buffer)
+    check_device(name, buffer, device)
+    check_dtype(name, buffer, (dtype,))
+    if buffer.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(buffer.shape)}; it must be {tuple(shape)}")
+    if runs_eagerly((buffer,)):
+        check_memory(name, buffer)
+        check_writable(name, buffer)
+    elif not torch.compiler.is_compiling() and torch_private.is_zero_tensor(buffer):
+        raise ValueError(f"{name} stands for zeros and has no memory to write to; pass a clone of it")
+
+
+def check_writable(name: str, x: Tensor) -> None:
+    if not x.is_contiguous() and (problem := _repeats(x.shape, x.stride())):
+        raise ValueError(f"{name} {problem}; writing to it needs memory for every element")
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made in inference mode; writing to it needs that mode too")
+
+
+def check_apart(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+    if overlap(x, other):
+        raise ValueError(f"{name} overlaps {other_name}; it must have memory of its own")
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have a byte in common. Interleaved views of one buffer do not."""
+    if b.layout is not torch.strided:
+        return False
+    first, second = a.untyped_storage(), b.untyped_storage()
+    gap = second.data_ptr() - first.data_ptr()
+    # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
+    if gap and not (-second.nbytes() < gap < first.nbytes() and (a.is_cpu or a.is_cuda)):
+        return False
+    start, other = a.data_ptr(), b.data_ptr()
+    extents = (a.shape, a.stride(), a.itemsize), (b.shape, b.stride(), b.itemsize)
+    return 0 not in (start, other) and _share_bytes(*extents, other - start)
+
+
+@lru_cache(maxsize=256)
+def _repeats(shape: torch.Size, strides: tuple[int, ...]) -> str | None:
+    """In a view that slices or permutes a tensor, each axis steps over all that the finer ones span."""
+    span = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < span:
+            return "overlaps itself" if stride else "is an expanded view"
+        span += (size - 1) * stride
+    return None
+
+
+@lru_cache(maxsize=256)
+def _share_bytes(first: _Extent, second: _Extent, gap: int) -> bool:
+    return bool(np.shares_memory(_addresses(_ANY_ADDRESS, *first), _addresses(_ANY_ADDRESS + gap, *second)))
+
+
+def _addresses(start: int, shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> np.ndarray:
+    """An array over these addresses. It must never be read."""
+    interface = {"version": 3, "data": (start, True), "typestr": f"V{itemsize}", "shape": tuple(shape)}
+    interface["strides"] = tuple(stride * itemsize for stride in strides)
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

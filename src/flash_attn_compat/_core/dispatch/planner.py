@@ -1,0 +1,164 @@
+"""From a request to its plan. A plan is looked up first, and only a miss is checked and routed.
+
+The key is the call's *form*: its options, and its tensors' dtypes, devices and shapes, all without their lengths.
+What the form leaves open is checked on every call.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from torch.compiler import is_compiling
+
+from ..checks import check_device
+from .backend import Backend
+from .fields import Spec, fields_of, flat, replaced
+from .router import BACKEND_NAMES, Choice, Route, check_route, choose, warn_if_incomplete, warn_if_unfused
+from .tensors import check_memory, has_memory
+
+# Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
+Request = TypeVar("Request", bound=Any)
+Facts = TypeVar("Facts", bound=Any)
+MOST_KEPT = 4096
+
+
+class Plan(NamedTuple):
+    """A call that has been checked and routed."""
+
+    backend: Any
+    kernel: Any
+
+
+class Lengths(NamedTuple):
+    """The axes of a tensor that change from step to step, and the check of those, which takes the request."""
+
+    axes: slice
+    check: Callable[[Any], None] | None = None
+
+
+class _Form(NamedTuple):
+    checks: tuple[Callable[[Any], None], ...]
+    plans: dict[tuple[Any, ...], dict[Hashable, Plan]]  # by the backends that were asked, and then by their regimes
+
+
+class Planner(ABC, Generic[Request, Facts]):
+    facts_type: ClassVar[Any]
+    lengths: ClassVar[Mapping[str, Lengths]]  # by field
+    length_options: ClassVar[tuple[str, ...]] = ()  # the options that are lengths too
+    warns: ClassVar[bool] = True  # when a call gets no fused kernel
+
+    def __init__(self) -> None:
+        self.backends: Sequence[Any] = ()
+        self.fields = fields_of(self.facts_type)
+        self.tensor_names = tuple(name for name, x in self.fields.items() if x.spelled.startswith("Tensor"))
+        options = (name for name in self.fields if name not in (*self.tensor_names, *self.length_options))
+        self._tensors_of = attrgetter(*(self.fields[name].path for name in self.tensor_names))
+        self._options_of = attrgetter(*(self.fields[name].path for name in options))
+        self._length_axes = {name: self.lengths.get(name, Lengths(slice(0))).axes for name in self.tensor_names}
+        self._forms: dict[Hashable, _Form] = {}
+
+    @abstractmethod
+    def check(self, facts: Facts) -> None:
+        """Raise for bad dtypes, options and shapes. The devices have been checked, and the lengths will be."""
+
+    @abstractmethod
+    def is_empty(self, request: Request) -> bool:
+        """Whether there is nothing to compute. Vendors' kernels reject such calls, so the reference takes them."""
+
+    def pin(self, call: Any) -> str:
+        return flat(call)["backend"]
+
+    def traits(self, request: Request) -> Hashable:
+        """What belongs to the form, though it is read from the axes in `lengths`."""
+        return self.is_empty(request)
+
+    def use(self, *backends: Backend[Facts]) -> None:
+        """Take these backends, in order of preference. The last is the reference, which serves every call."""
+        self.backends = backends
+        BACKEND_NAMES.extend(backend.name for backend in backends if backend.name not in BACKEND_NAMES)
+        self.forget_plans()
+
+    @property
+    def reference(self) -> Any:
+        return self.backends[-1]
+
+    def forget_plans(self) -> None:
+        """For when a backend's availability changes."""
+        self._forms.clear()
+
+    def tensors(self, request: Any) -> dict[str, Any]:
+        """The tensor arguments that were given, by field."""
+        if is_compiling():  # which cannot follow an attrgetter
+            return {name: x for name, x in flat(request).items() if x is not None and name in self.tensor_names}
+        return {name: x for name, x in zip(self.tensor_names, self._tensors_of(request), strict=True) if x is not None}
+
+    def facts(self, request: Request) -> Facts:
+        specs = {name: Spec(x.shape, x.dtype, x.device) for name, x in self.tensors(request).items()}
+        return self.facts_type._make(replaced(request, **specs))
+
+    def plan(self, request: Request, tensors: dict[str, Any] | None = None) -> Plan:
+        """For a request that is about to run, so its memory is checked too."""
+        key: list[Any] = [self._options_of(request)]
+        for name, x in (tensors or self.tensors(request)).items():
+            if not has_memory(x):
+                check_memory(request.label(name), x)
+            sizes = list(x.shape)
+            key += name, x.dtype, x.device, len(sizes)
+            del sizes[self._length_axes[name]]
+            key += sizes
+        form = self._forms.get(form_key := (self.traits(request), *key))
+        if form is None:
+            form = _kept(self._forms, form_key, _Form(self.check_whole(self.facts(request)), {}))
+        for check in form.checks:
+            check(request)
+        for asked, plans in tuple(form.plans.items()):
+            if plan := plans.get(_regimes(asked, request) if asked else ()):
+                return plan
+        plan, asked = self.choose_plan(self.facts(request), self.is_empty(request))
+        return _kept(form.plans.setdefault(asked, {}), _regimes(asked, request), plan)
+
+    def route(self, request: Request) -> Route:
+        facts = self.facts(request)
+        self.check_whole(facts)
+        backend, route, _ = self._choose(facts)
+        return route if backend is None else replace(route, details=tuple(backend.details(facts)))
+
+    def check_whole(self, facts: Facts) -> tuple[Callable[[Any], None], ...]:
+        """Returns the checks that each later call of this form must pass again."""
+        self.check_devices(facts)
+        self.check(facts)
+        given = (self.lengths[name].check for name in self.tensors(facts) if name in self.lengths)
+        checks = tuple(dict.fromkeys(filter(None, given)))
+        for check in checks:
+            check(facts)
+        return checks
+
+    def check_devices(self, call: Any) -> None:
+        for name, x in self.tensors(call).items():
+            check_device(call.label(name), x, call.q.device)
+
+    def _choose(self, facts: Facts) -> Choice:
+        return choose(self.backends, facts, self.pin(facts))
+
+    def choose_plan(self, facts: Facts, is_empty: bool = False) -> tuple[Plan, tuple[Any, ...]]:
+        """Also returns the backends on whose regimes the plan depends."""
+        backend, route, asked = self._choose(facts)
+        check_route(route, self.pin(facts))
+        if self.warns and not route.pinned:
+            warn_if_unfused(route, facts.q.device)
+            warn_if_incomplete(self.backends, facts.q.device)
+        backend = self.reference if is_empty else backend
+        return Plan(backend, backend.kernel(facts)), asked
+
+
+def _regimes(backends: tuple[Any, ...], request: Any) -> Hashable:
+    return tuple([backend.regime(request) for backend in backends])
+
+
+def _kept(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    if len(cache) >= MOST_KEPT:
+        cache.clear()
+    cache[key] = value
+    return value
