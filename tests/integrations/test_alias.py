@@ -242,8 +242,6 @@ def test_hub_kernels_are_ours_only_where_no_real_build_fits(sandbox, monkeypatch
     kernels = types.ModuleType("kernels")
     vars(kernels).update(get_kernel=get_kernel, has_kernel=lambda repo_id: False)
     monkeypatch.setitem(sys.modules, "kernels", kernels)
-    install()
-    assert kernels.get_kernel is get_kernel
     install(fa3=True)
     assert kernels.has_kernel("kernels-community/flash-attn3") and not kernels.has_kernel("kernels-community/relu")
     assert kernels.get_kernel("kernels-community/flash-attn3", version=2) == "the real build"

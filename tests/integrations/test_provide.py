@@ -38,14 +38,12 @@ def test_pip_is_satisfied_and_uninstalls_it(env):
 
 
 def test_a_new_python_has_the_alias_and_knows_that_it_is_not_real(env):
-    cli.main(["provide", "--version", "2.6.3+cu12", "--fa3", "--redirect-cuda"])
+    cli.main(["provide", "--version", "2.6.3+cu12", "--fa3"])
     program = """
         import sys
         from importlib import metadata
         assert "flash_attn_compat._integrations" not in sys.modules
         assert metadata.version("flash_attn_3") and "torch" not in sys.modules
-        import torch
-        assert torch.ones(1).cuda().is_cuda
         import flash_attn, flash_attn_compat._tools.cli
         from flash_attn.bert_padding import unpad_input
         from flash_attn_compat._backends.real_flash_attn import import_real, real_version
@@ -60,7 +58,7 @@ def test_a_new_python_has_the_alias_and_knows_that_it_is_not_real(env):
             flash_attn_compat._tools.cli.main(["info"])
     """
     shown = env.run("-c", program)
-    assert "flash-attn 2.6.3+cu12" in shown and "installed, with --fa3 --redirect-cuda;" in shown
+    assert "flash-attn 2.6.3+cu12" in shown and "installed, with --fa3;" in shown
     assert "flash_attn  unavailable" in shown
 
 
@@ -119,9 +117,9 @@ def test_beside_a_real_flash_attn_that_cannot_be_imported(env, monkeypatch):
     monkeypatch.syspath_prepend(env.site)
     before = env.files()
     assert (cli.main(["provide", "--version", "2.8.3"]), env.files()) == (1, before)
-    assert cli.main(["provide"]) == 0
-    program = "import flash_attn; print(flash_attn.__version__, flash_attn.flash_attn_func.__module__)"
-    assert env.run("-c", program).startswith("2.5.8 flash_attn_compat.")
+    assert cli.main(["provide", "--redirect-cuda"]) == 0
+    program = "import flash_attn, torch; print(flash_attn.__version__, torch.ones(1).cuda().is_cuda)"
+    assert env.run("-c", program) == "2.5.8 True\n"
     assert (cli.main(["provide", "--undo"]), env.files()) == (0, before)
 
 

@@ -18,7 +18,6 @@ def serve(*, fa3: bool = False, legacy_unpad: bool = False) -> Finder:
     if fa3 and not finder.fa3:
         finder.serve_fa3()
         serve_transformers(3)
-        after_import("kernels", serve_hub_kernels)
     if legacy_unpad and not finder.legacy_unpad:
         finder.legacy_unpad = True
         if padding := sys.modules.get("flash_attn.bert_padding"):
@@ -30,6 +29,7 @@ def _start() -> Finder:
     sys.meta_path.insert(0, finder := Finder())
     sys.meta_path.append(FallbackFinder(finder))
     serve_transformers(2, 4)
+    after_import("kernels", serve_hub_kernels)
     spare_libraries(finder)
     correct_ring_attention()
     correct_diffusers_masks()

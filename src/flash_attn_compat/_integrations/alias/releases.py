@@ -60,7 +60,7 @@ def changed_in(release: Release, module: str, names: dict[str, Any]) -> dict[str
 
 
 def _interface(release: Release, names: dict[str, Any]) -> dict[str, Any]:
-    changed = {name: _windowless_pass(names[name], release) for name in _PASSES}
+    changed: dict[str, Any] = {name: _windowless_pass(names[name], release) for name in _PASSES}
     if release < (2, 6, 1):
         changed |= {name: _public(names[name], release) for name in ours.__all__}
     if release < _LAST_ALIGNED:
@@ -106,7 +106,7 @@ def _public(function: Function, release: Release) -> Function:
             return _causal_from_the_start(**given)
         result, offsets = function(**given), given.get("cu_seqlens_q", given.get("cu_seqlens"))
         if release < (2, PACKED_LSE) and given.get("return_attn_probs") and offsets is not None:
-            longest = int(given.get("max_seqlen_q", given.get("max_seqlen")))
+            longest = int(given["max_seqlen_q" if "max_seqlen_q" in given else "max_seqlen"])
             return result[0], padded_lse(result[1], offsets, longest), result[2]
         return result
 
@@ -141,8 +141,8 @@ def _causal_from_the_start(q: Tensor, **given: Any) -> Any:
         return ours.flash_attn_unpadded_func(q, k, v, **given)
     batch, queries, keys = *q.shape[:2], k.shape[1]
     offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    packed = (x.flatten(0, 1) for x in (q, k, v))
-    out = ours.flash_attn_unpadded_func(*packed, offsets * queries, offsets * keys, queries, keys, **given)
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    out = ours.flash_attn_unpadded_func(q, k, v, offsets * queries, offsets * keys, queries, keys, **given)
     return out.unflatten(0, (batch, queries))
 
 

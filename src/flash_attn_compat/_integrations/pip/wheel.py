@@ -118,7 +118,9 @@ def offer_to_pip() -> None:
     """In pip's process: whichever release `pip install` wants, it finds a placeholder for it, and builds nothing."""
     from .releases import ON_PYPI
 
-    if "install" not in sys.argv or "--" in sys.argv or "--python" in sys.argv or has_real_package():
+    command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
+    for_another_python = any(word.partition("=")[0] == "--python" for word in sys.argv)
+    if command != "install" or for_another_python or "--" in sys.argv or has_real_package():
         return
     folder, options = tempfile.mkdtemp(prefix="flash_attn_compat-placeholders-"), kept_options() or "fa2"
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

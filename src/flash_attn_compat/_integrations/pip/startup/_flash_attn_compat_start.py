@@ -11,7 +11,7 @@ def start() -> bool:
     """False, in an environment that lacks the package."""
     from importlib import import_module, util
 
-    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Trigger]  # type: ignore[comparison-overlap]
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Trigger]
     package = util.find_spec("flash_attn_compat")
     if package is None or package.origin is None:
         return False
@@ -30,7 +30,7 @@ def start() -> bool:
 def start_when_needed() -> None:
     if any(map(_concerns_us, sys.modules)):
         start()
-    elif _Trigger not in sys.meta_path:  # type: ignore[comparison-overlap]
+    elif _Trigger not in sys.meta_path:
         sys.meta_path.insert(0, _Trigger)  # type: ignore[arg-type]
 
 
