@@ -86,13 +86,14 @@ def test_run_does_not_import_torch(option):
     assert result.returncode == 0 and "flash_attn_compat" in result.stderr and " torch\n" not in result.stderr
 
 
-def test_the_summary_counts_the_calls():
+def test_the_summary_counts_beside_verify_mode(monkeypatch):
+    monkeypatch.setenv("FLASH_ATTN_COMPAT_VERIFY", "1")
     program = (
         "import torch; from flash_attn import flash_attn_func; x = torch.ones(1, 2, 1, 8)\n"
-        "for q in x, x, x: flash_attn_func(q, x, x, backend='vanilla')"
+        "for q in x, x, x / 0: flash_attn_func(q, x, x, backend='vanilla')"
     )
     shown = python("-m", "flash_attn_compat", "run", "--summary", "-c", program).stderr
-    assert "3 calls of attention on vanilla (cpu, float32)" in shown
+    assert "call 3 failed verification" in shown and "3 calls of attention on vanilla (cpu, float32)" in shown
 
 
 def test_an_option_that_takes_names(sandbox, monkeypatch, capsys):

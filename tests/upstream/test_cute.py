@@ -1,5 +1,7 @@
 """FlashAttention-4's functions."""
 
+import inspect
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -90,3 +92,8 @@ def test_scales_and_combining():
 def test_what_cannot_be_honoured_is_named(name):
     with pytest.raises((NotImplementedError, TypeError), match=f"^{name} "):
         flash_attn_func(*torch.ones(3, 1, 4, 2, 8), **{name: [print]})
+
+
+def test_the_private_forward_pass_shows_its_options():
+    shown = inspect.signature(interface._flash_attn_fwd).parameters
+    assert {"return_lse", "cu_seqlens_q", "max_seqlen_q", "window_size_left"} <= shown.keys()

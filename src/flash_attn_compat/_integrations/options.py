@@ -1,10 +1,8 @@
 """The options that `install()`, `run` and `provide` share. A new one is a row here and a keyword of `install()`."""
 
-import io
 import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stderr
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +11,8 @@ from . import alias, cuda_redirect, summary
 from .after_import import after_import, before_import
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_INSTALL"  # holds the options that are on, which children then inherit
+
+_ANNOUNCEMENT = "this machine has no CUDA, so what is put on cuda goes to"
 
 Options = dict[str, Any]  # those that are on, by keyword. A value is True, a string, or a list of strings
 
@@ -30,11 +30,12 @@ def _redirect_cuda(wanted: bool | str) -> None:
     def choose(torch: ModuleType) -> None:
         on = current()
         try:
-            with redirect_stderr(io.StringIO()) if "announced" in on else nullcontext():
-                device = cuda_redirect.choose(wanted)
+            device = cuda_redirect.choose(wanted)
         except ValueError as error:  # it was kept on another machine, and raising would break every import of torch
             print(f"flash_attn_compat: {error}.", file=sys.stderr)
             return
+        if device and "announced" not in on:
+            print(f"flash_attn_compat: {_ANNOUNCEMENT} {device}.", file=sys.stderr)
         if device:
             remember({"redirect_cuda": device, "announced": True})
             cuda_redirect.redirect(device, hopper="fa3" in on)
@@ -66,8 +67,7 @@ def checked(given: dict[str, Any]) -> Options:
         elif name == "redirect_cuda":
             value = value.strip().lower() if isinstance(value, str) else value
             if "torch" in sys.modules or value not in (True, False, "cpu"):  # these hold on every machine
-                with redirect_stderr(io.StringIO()):
-                    cuda_redirect.choose(value)
+                cuda_redirect.choose(value)
         elif value in (True, False, None):
             value = bool(value)
         else:

@@ -4,6 +4,7 @@
 schedule work on a GPU, and are ignored. Score and mask functions, block sparsity and gathered keys raise.
 """
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -203,6 +204,17 @@ def _flash_attn_fwd(
         options["return_lse"] = True
     new_out, new_lse = flash_attn_varlen_func(q, k, v, window_size=(window_size_left, window_size_right), **options)
     return _filled("out", out, new_out), new_lse if new_lse is None else _filled("lse", lse, new_lse)
+
+
+def _spelled_out(function: Any) -> inspect.Signature:
+    """Callers look for an option's name to tell whether FlashAttention-4 is new enough."""
+    *own, _ = inspect.signature(function).parameters.values()
+    taken = {"window_size", *(parameter.name for parameter in own)}
+    options = inspect.signature(flash_attn_varlen_func).parameters.values()
+    return inspect.Signature([*own, *(one.replace(kind=one.KEYWORD_ONLY) for one in options if one.name not in taken)])
+
+
+vars(_flash_attn_fwd)["__signature__"] = _spelled_out(_flash_attn_fwd)
 
 
 def _flash_attn_bwd(

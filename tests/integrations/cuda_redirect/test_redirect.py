@@ -81,12 +81,11 @@ def test_install_reaches_children_and_speaks_once(tmp_path):
         ("cpu", False, None),
     ],
 )
-def test_the_choice_of_device(monkeypatch, capsys, present, wanted, chosen):
+def test_the_choice_of_device(monkeypatch, present, wanted, chosen):
     monkeypatch.setattr(
-        "flash_attn_compat._core.devices.devices", lambda: [torch.device(name) for name in present.split()]
+        "flash_attn_compat._integrations.devices.devices", lambda: [torch.device(name) for name in present.split()]
     )
     assert cuda_redirect.choose(wanted) == chosen
-    assert capsys.readouterr().err.count("\n") == bool(chosen)
 
 
 @pytest.mark.parametrize("name", ["tpu", "cuda", "npu:99"])

@@ -7,7 +7,6 @@ A child process imports this file as it starts, so the others, which need torch,
 """
 
 import os
-import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -24,7 +23,7 @@ _target: str | None = None
 
 
 def choose(wanted: bool | str) -> str | None:
-    """The device that is to stand for CUDA, if any. A new choice is announced on standard error."""
+    """The device that is to stand for CUDA, if any."""
     if not isinstance(wanted, bool | str):
         raise TypeError(f"redirect_cuda must be True, False or a device's name, such as 'cpu'; got {wanted!r}")
     if wanted is False or (_target and wanted in (True, _target)):
@@ -32,7 +31,7 @@ def choose(wanted: bool | str) -> str | None:
     if _target:
         raise ValueError(f"cannot redirect CUDA to {wanted!r}, because it already goes to {_target}")
 
-    from ..._core.devices import devices
+    from ..devices import devices
 
     present = devices()
     kinds = {device.type for device in present}
@@ -41,7 +40,6 @@ def choose(wanted: bool | str) -> str | None:
     name = next(kind for kind in _PREFERENCE if kind in kinds) if wanted is True else wanted.strip().lower()
     if name not in kinds and name not in map(str, present):
         raise ValueError(f"cannot redirect CUDA to {wanted!r}; this machine has {', '.join(map(str, present))}")
-    print(f"flash_attn_compat: this machine has no CUDA, so what is put on cuda goes to {name}.", file=sys.stderr)
     return name
 
 

@@ -4,8 +4,8 @@ import argparse
 
 import torch
 
-from ..._core.devices import devices
 from ..._core.dispatch.router import BACKEND_NAMES
+from ..._integrations.devices import devices
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ import torch
 from ..._backends import cpu
 from ..._core.attention.op import ATTENTION
 from ..._core.delta_rule.op import DELTA_RULE
-from ..._core.devices import devices
 from ..._core.dispatch.backend import Backend
+from ..._integrations.devices import devices
 
 _PACKAGES = (
     "flash-attn-compat", "flash-attn", "flash-attn-3", "flash-attn-4", "tilelang", "fla-core", "torch-npu", "triton",

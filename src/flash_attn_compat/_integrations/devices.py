@@ -1,4 +1,4 @@
-"""This machine's devices."""
+"""This machine's devices. It imports nothing else of ours, because a redirected program waits for it."""
 
 import torch
 
