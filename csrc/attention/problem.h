@@ -69,10 +69,15 @@ struct Problem {
   FAC_INLINE Index head_dim_v() const { return out.shape[3]; }
   FAC_INLINE Index capacity() const { return k.shape[1] * block_table.shape[3]; }
   FAC_INLINE bool sparse() const { return block_k > 0; }
-  FAC_INLINE bool tiles_differ_by_head() const { return attn_mask.stride[1]; }
+  FAC_INLINE bool tiles_differ_by_head() const {
+    return attn_mask.stride[1] || block_mask.stride[1] || block_indices.stride[2];
+  }
 
-  // Blocks this small would make poor tiles, so each query's are gathered into tiles of its own.
-  FAC_INLINE bool gathers() const { return block_indices && block_k < 16; }
+  // A small block makes a poor tile, so each query's are gathered into tiles of its own instead. That reads each key
+  // anew for each query, which pays only for tiny blocks if there are many queries and few heads in a group.
+  FAC_INLINE bool gathers(const Sequence& sequence) const {
+    return block_indices && block_k < 32 && (block_k < 4 * group() || sequence.seqlen_q < 64);
+  }
 
   // The twin of _core/attention/new_tokens.py's queries_advance.
   FAC_INLINE bool queries_advance() const {

@@ -43,7 +43,7 @@ double rows_per_tile(const Problem& problem, const Sequence& sequence) {
     return std::min(queries, problem.block_q) * (per_query_head ? 1 : problem.group());
   }
   if (!problem.block_indices) return queries * problem.group();
-  if (problem.gathers()) return problem.group();
+  if (problem.gathers(sequence)) return problem.group();
   const Range all{0, sequence.seqlen_q};
   const double share = keys_seen(problem, sequence, all) / (problem.visible_keys(sequence, all.end / 2).size() + 1);
   return std::max(1.0, queries * share) * problem.group();
@@ -89,7 +89,7 @@ Range keys_of(const Problem& problem, const Sequence& sequence, Range queries, b
 // Where a token's heads lie side by side, memory is fastest for a task that reads them all.
 bool heads_are_adjacent(const Problem& problem) {
   const auto adjacent = [](const Tensor& x) { return x.stride[2] == x.shape[3] * x.stride[3]; };
-  return adjacent(problem.k) && adjacent(problem.v) && !problem.sparse() && !problem.tiles_differ_by_head();
+  return adjacent(problem.k) && adjacent(problem.v) && !problem.tiles_differ_by_head();
 }
 
 void add(ForwardSchedule& schedule, const Problem& problem, Task task, bool shared) {
@@ -114,11 +114,13 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   const Index pieces = std::max(1.0, std::ceil(part_cost * kTasksPerThread / share));
   const bool few_keys = sequence.seqlen_k <= kFewKeys;
   const Index most = few_keys ? std::min(kMostRowsOfFewKeys, most_rows(problem)) : most_rows(problem);
-  const Index task_rows = direct ? kLeastRows : std::clamp(rows / pieces, kLeastRows, most);
+  const Index direct_task_rows = problem.gathers(sequence) ? kLeastRows / 3 : kLeastRows;  // leaves room for heads
+  const Index task_rows = direct ? direct_task_rows : std::clamp(rows / pieces, kLeastRows, most);
   const Index step = queries_per_task(problem, all.size(), task_rows);
   Index heads = 1;
   if (direct && heads_are_adjacent(problem)) {
-    heads = std::clamp<double>(share / part_cost + 0.5, 1, std::max<Index>(1, kMostDirectTaskRows / rows));
+    const Index most_heads = std::max<Index>(1, kMostDirectTaskRows / (step * problem.group()));
+    heads = std::clamp<double>(share / (part_cost * step / all.size()) + 0.5, 1, most_heads);
   } else if (!direct && few_keys) {  // the queries and outputs are then most of the traffic
     heads = std::clamp<double>(share / kTasksPerThread / (part_cost * step / all.size()), 1, heads_k);
   }

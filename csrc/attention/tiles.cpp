@@ -28,7 +28,7 @@ TileWalk::TileWalk(const Problem& problem, Index sequence, Index head_k, Range q
   for (Index i = 0; i < queries.size(); ++i) visible_[i] = problem.seen_keys(sequence_, queries.first + i);
   if (!problem.block_indices || !keys_.size()) return;
   blocks_ = {keys_.first / problem.block_k, ceil_div(keys_.end, problem.block_k)};
-  problem.gathers() ? marks_.resize(ceil_div(blocks_.size(), 64)) : sort_queries_by_block();
+  problem.gathers(sequence_) ? marks_.resize(ceil_div(blocks_.size(), 64)) : sort_queries_by_block();
 }
 
 TileWalk::~TileWalk() = default;
@@ -40,7 +40,7 @@ const Tile* TileWalk::next() {
     tile_->rows.reserve(queries_.size() * group_);
     tile_->spoilt.clear();
     tile_->continued = false;
-    if (!keys_.size() || !(problem_.gathers() ? take_chosen_keys() : take_consecutive_keys())) return nullptr;
+    if (!keys_.size() || !(problem_.gathers(sequence_) ? take_chosen_keys() : take_consecutive_keys())) return nullptr;
     if (!tile_->rows.empty() && !(careful_ && find_spoilt())) return tile_;
   }
   take_run_of_rows();
@@ -100,7 +100,9 @@ void TileWalk::list_chosen_keys(Index query) {
   for (Index word = (blocks.first - blocks_.first) / 64; word * 64 < blocks.end - blocks_.first; ++word) {
     for (uint64_t bits = std::exchange(marks_[word], 0); bits; bits &= bits - 1) {
       const Index first = (blocks_.first + word * 64 + __builtin_ctzll(bits)) * size;
-      for (Index key = std::max(first, keys.first); key < std::min(first + size, keys.end); ++key) *next++ = key;
+      *next++ = std::max(first, keys.first);
+      if (size == 1) continue;
+      for (Index key = next[-1] + 1; key < std::min(first + size, keys.end); ++key) *next++ = key;
     }
   }
   chosen_.resize(next - chosen_.data());
@@ -159,7 +161,7 @@ inline void TileWalk::add(Index query, Range heads, Range keys) {
   const bool in_holes = sequence_.holes(queries_.first + query).within(seen).size() == seen.size();
   bool hidden = false;
   for (Index g = heads.first; g < heads.end; ++g) {
-    if (in_holes && (g == heads.first || problem_.tiles_differ_by_head())) hidden = is_hidden(query, g, seen, false);
+    if (in_holes && (g == heads.first || problem_.attn_mask.stride[1])) hidden = is_hidden(query, g, seen, false);
     if (hidden) continue;
     tile_->keys.end = std::max(tile_->keys.end, seen.end);
     tile_->rows.push_back(query * group_ + g);

@@ -64,7 +64,7 @@ class BackwardPass {
         dscores_(scratch_.take<float>(kBackwardRows * kBackwardLine)),
         staged_(scratch_.take<float>(dkv_.stride + round_up(problem.head_dim_v(), kLanes))),
         products_(*make(problem, sequence_, most_rows_, scratch_)) {
-    if (problem.gathers()) chosen_.emplace(problem, sequence_, task.chunk_queries, dkv_.stride, scratch_);
+    if (problem.gathers(sequence_)) chosen_.emplace(problem, sequence_, task.chunk_queries, dkv_.stride, scratch_);
   }
 
   // Returns whether dq was finite.
@@ -195,8 +195,9 @@ class BackwardPass {
     });
     if (tile.continued) return;
     if (chosen_) {
-      for (Index n = 0; n < tile.count; ++n)
-        move_sums(dk[n], in_place ? dkv_[tile.chosen[n]] : chosen_->of(tile.chosen[n]), dk.stride);
+      float* totals[kBackwardKeys];
+      for (Index n = 0; n < tile.count; ++n) totals[n] = in_place ? dkv_[tile.chosen[n]] : chosen_->of(tile.chosen[n]);
+      scatter_sums(dk, totals, tile.count);
     } else if (!in_place) {
       schedule_.wait_for(task_.before_keys, tile.keys.end);
       move_sums(dk[0], dkv_[tile.keys.first], tile.count * dk.stride);

@@ -12,6 +12,7 @@ namespace fac {
 namespace {
 
 constexpr Index kChunkRows = 512;           // they share the packing of a tile, and must still stay in cache
+constexpr Index kGatheredChunkRows = 2048;  // they share only the adding of their sums
 constexpr double kCellsPerSequence = 1024;  // enough for one sequence to keep 128 threads busy
 constexpr double kLeastCellCost = 1 << 23;  // reading and adding a cell's rows then costs a few percent
 constexpr double kTasksPerThread = 4;
@@ -23,12 +24,13 @@ BackwardTask grid_of(const Problem& problem, Index index) {
   const Range queries{0, sequence.seqlen_q}, keys{0, sequence.seqlen_k};
   BackwardTask grid{index, {0, 1}, queries, keys, 1, std::max<Index>(keys.end, 1), 0};
   if (!queries.size()) return grid;
-  const Index chunks = std::min(queries.size(), ceil_div(queries.size() * problem.group(), kChunkRows));
+  const Index chunk_rows = problem.gathers(sequence) ? kGatheredChunkRows : kChunkRows;
+  const Index chunks = std::min(queries.size(), ceil_div(queries.size() * problem.group(), chunk_rows));
   grid.chunk_queries = ceil_div(queries.size(), chunks);
   grid.cost = cost_of(problem, sequence, queries);
   const double parts = std::min(kCellsPerSequence / (chunks * problem.heads_k()), grid.cost / chunks / kLeastCellCost);
   // Parts would cut gathered tiles short, and would all add to the one entry that a bias may have for a query.
-  if (parts > 1 && !problem.gathers() && !(problem.dbias && problem.dbias.shape[3] == 1)) {
+  if (parts > 1 && !problem.gathers(sequence) && !(problem.dbias && problem.dbias.shape[3] == 1)) {
     const double seen = problem.visible_keys(sequence, queries.end / 2).size();
     grid.part_keys = std::max(1.0, std::round(seen / parts / kBackwardKeys)) * kBackwardKeys;
   }

@@ -14,6 +14,17 @@ FAC_INLINE void move_sums(float* part, float* total, Index count) {
   }
 }
 
+// The same for rows whose totals lie too far apart for the hardware to guess.
+inline void scatter_sums(SumRows parts, float* const* totals, Index count) {
+  for (Index n = 0; n < count; ++n) {
+    const float* ahead = totals[std::min(n + 3, count - 1)];
+    for (Index c = 0; c < parts.stride; c += 16) {
+      __builtin_prefetch(ahead + c, 1);
+      move_sums(parts[n] + c, totals[n] + c, 16);
+    }
+  }
+}
+
 // Adds a row's gradients of its scores, which lie in `line` by column, to dbias. See Round for its shape.
 inline void add_to_dbias(const Problem& problem, Index sequence, const Row& row, const Tile& tile, float* line) {
   const Tensor& dbias = problem.dbias;
