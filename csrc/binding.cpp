@@ -102,7 +102,7 @@ bool backward(std::string_view instruction_set, int threads, nb::handle request,
   problem.dq = result_from(dq);
   problem.dk = result_from(dk);
   problem.dv = result_from(dv);
-  problem.dbias = tensor_from(dbias);
+  problem.dbias = result_from(dbias);
   const nb::gil_scoped_release release;
   if (!find_sequences(problem)) return false;
   find_extents(problem, threads);

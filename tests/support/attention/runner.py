@@ -70,8 +70,9 @@ def run(case, backend, dtype, device="cpu", backward=True, lse=True, may_decline
             expected = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             # Rounding the saved output leaves an error in proportion to the terms, even where they cancel.
             terms = {"k": case.magnitude, "s_aux": math.sqrt(want[..., 0, :].numel()) / 8}.get(name, 1)
-            if name == "attn_bias" and "k" not in case.attn_bias:  # they cancel as a sink's do, but over all heads
-                terms = math.sqrt(want.numel() / leaf.numel()) / 8
+            if name == "attn_bias" and leaf.numel() and want.numel():  # an entry adds up the errors of all its rows
+                rows = max(1, want[..., 0].numel() / leaf[..., :1].numel())
+                terms = math.sqrt(rows) * (want * dout).norm(dim=-1).max().item() / 4
             floor = TOLERANCE[kwargs[name].dtype]  # the sinks and the bias have dtypes of their own
             assert_close(f"d{name}", grad, expected, max(GRADIENT_FACTOR * tolerance, floor), max(terms, 1))
 

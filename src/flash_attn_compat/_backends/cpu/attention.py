@@ -13,6 +13,7 @@ from ..._core.attention.sequences import INDEX_FIELDS, sequences
 from . import extension
 
 _FP8 = torch.float8_e4m3fn
+_BIAS_ENTRIES_AT_ONCE = 2**21
 _AS_PRECISE_AS = {"high": torch.float16, "tf32": torch.float16, "medium": torch.bfloat16, "bf16": torch.bfloat16}
 
 
@@ -46,9 +47,26 @@ class Cpu(Backend):
         padded = any(getattr(request.layout, field) is not None for field in INDEX_FIELDS)
         dq, dk, dv = ((x.new_zeros if padded else x.new_empty)(x.shape) for x in (request.q, request.k, request.v))
         bias = request.scores.attn_bias if request.options.needs_bias_grad else None
-        dbias = None if bias is None else bias.new_empty(bias.shape, dtype=torch.float32)
-        launch(extension.kernels.backward, request, out, lse, dout, dq, dk, dv, dbias)
-        return Gradients(dq, dk, dv, None if bias is None or dbias is None else dbias.to(bias.dtype))
+        sums = None if bias is None else _bias_sums(request, bias)
+        launch(extension.kernels.backward, request, out, lse, dout, dq, dk, dv, sums)
+        return Gradients(
+            dq, dk, dv, None if bias is None or sums is None else sums.sum_to_size(bias.shape).to(bias.dtype)
+        )
+
+
+def _bias_sums(request: Request, bias: Tensor) -> Tensor:
+    """Where the kernel adds up the bias's gradient. It clears this itself.
+
+    Sequences and key heads that share the bias add to it one after another. A small bias therefore gets copies along
+    those axes, so that enough of them can run at once.
+    """
+    batch, heads, queries, keys = shape = (1,) * (4 - bias.dim()) + bias.shape
+    if shape == (request.batch, request.heads, request.seqlen_q, request.seqlen_k) and bias.itemsize == 2:
+        return bias.new_empty(shape)  # each entry has only one term
+    copies = max(1, _BIAS_ENTRIES_AT_ONCE // (queries * keys))
+    heads = heads if heads > 1 else min(request.heads_k, copies)
+    batch = batch if batch > 1 else min(request.batch, max(1, copies // heads))
+    return bias.new_empty((batch, heads, queries, keys), dtype=torch.float32)
 
 
 def launch(kernel: Callable[..., bool], request: Request, *others: Tensor | None) -> None:
