@@ -46,16 +46,18 @@ Tensor result_from(nb::handle object) {
   return x;
 }
 
-// The name is interned once: making it anew for each field would cost a small call more than its arithmetic.
-#define FAC_FIELD(from, name)                                             \
-  nb::getattr(from, [] {                                                  \
-    static const nb::handle interned = PyUnicode_InternFromString(#name); \
-    return interned;                                                      \
-  }())
+// A field of a named tuple. Its place is found once, since a lookup by name would cost a small call too much.
+#define FAC_FIELD(tuple, name)                                                                      \
+  nb::handle(PyTuple_GetItem(tuple.ptr(), [&] {                                                     \
+    static const Index place = nb::cast<Index>(nb::getattr(tuple, "_fields").attr("index")(#name)); \
+    return place;                                                                                   \
+  }()))
 #define FAC_OPEN(name) part = FAC_FIELD(request, name)
 #define FAC_GET(name) assign(problem.name, FAC_FIELD(part, name))
 
-void assign(Tensor& tensor, nb::handle object) { tensor = tensor_from(object); }
+void assign(Tensor& tensor, nb::handle object) {
+  if (!object.is_none()) tensor = tensor_from(object);
+}
 
 template <class Number>
 void assign(Number& number, nb::handle object) {
@@ -64,7 +66,7 @@ void assign(Number& number, nb::handle object) {
 
 Problem problem_from(nb::handle request, Index precision, const Tensor& out, nb::handle lse) {
   Problem problem;
-  nb::object part = nb::borrow(request);
+  nb::handle part = request;
   FAC_REQUEST_FIELDS(FAC_OPEN, FAC_GET);
   problem.precision = precision;
   problem.out = out;
@@ -155,14 +157,17 @@ void delta_rule_backward(std::string_view instruction_set, int threads, nb::hand
 Tensor tensor_from(nb::handle object) {
   Tensor tensor;
   if (object.is_none()) return tensor;
-  const auto array = nb::cast<nb::ndarray<nb::device::cpu>>(to_dlpack(object), false);
-  if (array.ndim() > 4) throw nb::value_error("the CPU kernel reads tensors of at most four axes");
-  tensor.data = static_cast<char*>(array.data());
+  const nb::object capsule = to_dlpack(object);
+  const auto* array = static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (!array) throw nb::python_error();
+  if (array->device.device_type != nb::device::cpu::value || array->ndim > 4)
+    throw nb::value_error("the CPU kernel reads tensors on the CPU, of at most four axes");
+  tensor.data = static_cast<char*>(array->data) + array->byte_offset;
   tensor.given = true;
-  tensor.dtype = dtype_from(array.dtype());
-  for (std::size_t from = 0, to = 4 - array.ndim(); to < 4; ++from, ++to) {
-    tensor.shape[to] = array.shape(from);
-    tensor.stride[to] = array.shape(from) == 1 ? 0 : array.stride(from) * array.itemsize();
+  tensor.dtype = dtype_from(array->dtype);
+  for (int from = 0, to = 4 - array->ndim; to < 4; ++from, ++to) {
+    tensor.shape[to] = array->shape[from];
+    tensor.stride[to] = array->shape[from] == 1 ? 0 : array->strides[from] * (array->dtype.bits / 8);
   }
   return tensor;
 }

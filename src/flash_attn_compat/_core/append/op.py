@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..attention.new_tokens import check_values, lengths_after
 from ..attention.op import ATTENTION, sharding_of
-from ..attention.parts import NewTokens
+from ..attention.parts import NO_TOKENS
 from ..attention.request import Facts, Request, Result
 from ..attention.transfers import downloaded, has_host_copy, on_host, remember
 from ..checks import check_tensor
@@ -64,21 +64,25 @@ def attend_with_cache(request: Request) -> Result:
     if new.k_new is None or new.v_new is None or request.layout.seqused_k is None:
         _check_nothing_is_new(request)
         return ATTENTION.run(request)
-    request, tensors, eager, recorded = ATTENTION.admit(request)
-    if eager and not (recorded or interceptors):  # autograd and verify mode need attention as a step of its own
+    plan = ATTENTION.cached_plan(request)
+    if plan is None:
+        request, eager, recorded = ATTENTION.admit(request)
+        if eager:
+            plan = None if recorded else ATTENTION.plan(request)
+        elif (sharding := sharding_of(request)) is not None:
+            return sharding.result(attend_with_cache(sharding.localize()))
+        elif has_tangent(ATTENTION.tensors(request).values()):
+            raise NotImplementedError("there is no forward-mode derivative (jvp) through appending k and v to a cache")
+    # Autograd and verify mode need attention as a step of its own.
+    if plan is not None and not interceptors and plan.kernel.appends(request):
         with torch_private.profiler_range(APPEND.profiler_name):
-            if (result := _in_one_step(ATTENTION.plan(request, tensors), request)) is not None:
-                return result
-    elif (sharding := None if eager else sharding_of(request)) is not None:
-        return sharding.result(attend_with_cache(sharding.localize()))
-    elif has_tangent(tensors.values()):
-        raise NotImplementedError("there is no forward-mode derivative (jvp) through appending k and v to a cache")
+            return _in_one_step(plan, request)
     with torch.no_grad():
         rotated, seqused_k, undo = APPEND.run(request)
     q = request.q
     if rotated is not None:
         q = rotated + (q - q.detach()) if q.requires_grad else rotated  # stay in the graph, so that a backward raises
-    request = replaced(request, q=q if q.is_cpu else flagged_queries(request, q), seqused_k=seqused_k, new=NewTokens())
+    request = replaced(request, q=q if q.is_cpu else flagged_queries(request, q), seqused_k=seqused_k, new=NO_TOKENS)
     if undo is None:
         return ATTENTION.run(request)
     try:
@@ -99,10 +103,8 @@ def _check_nothing_is_new(request: Request) -> None:
             raise ValueError(f"{request.label(field)} needs new k and v, and both are None")
 
 
-def _in_one_step(plan: Plan, request: Request) -> Result | None:
+def _in_one_step(plan: Plan, request: Request) -> Result:
     """For a kernel that appends and attends at once."""
-    if not plan.kernel.appends(request):
-        return None
     torch.autograd.graph.increment_version(list(check_caches(request).values()))
     if not plan.backend.checks_appends:
         request = _with_checked_lengths(plan, request)

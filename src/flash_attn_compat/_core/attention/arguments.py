@@ -12,7 +12,7 @@ from ..dispatch.planner import MOST_KEPT
 from ..dispatch.router import current_pin
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .dropout import draw_seed
-from .parts import Layout, Mask, NewTokens, Options, Scores, Storage
+from .parts import DENSE, NO_TOKENS, UNQUANTIZED, Layout, Mask, NewTokens, Options, Scores, Storage
 from .request import Request, batch_size
 from .transfers import remember, upload
 
@@ -21,9 +21,6 @@ BlockSize = int | tuple[int, int] | list[int] | None
 Bound = int | Tensor | None
 _Parts = tuple[Mask[Tensor], Scores[Tensor], Options]
 
-_DENSE: Layout[Tensor] = Layout()
-_UNQUANTIZED: Storage[Tensor] = Storage()
-_NO_TOKENS = NewTokens()
 _CONSTANTS = (bool, int, float, str)
 _PARSED: dict[tuple[Any, ...], _Parts] = {}
 
@@ -37,7 +34,7 @@ def make_request(
     block_indices: Tensor | None = None, block_mask: Tensor | None = None, block_size: BlockSize = None,
     k_scale: Tensor | None = None, v_scale: Tensor | None = None, backend: str | None = None,
     *,
-    layout: Layout[Tensor] = _DENSE, new: NewTokens = _NO_TOKENS, qv: Tensor | None = None, attention_chunk: int = 0,
+    layout: Layout[Tensor] = DENSE, new: NewTokens = NO_TOKENS, qv: Tensor | None = None, attention_chunk: int = 0,
     num_splits: int = 0, needs_lse: bool = False, dialect: str = "", autocast: bool = True, **fields: Any,
 ) -> Request:  # fmt: skip
     """The arguments come in the order of `flash_attn_func`'s. `fields` go into the Request unchanged.
@@ -60,7 +57,7 @@ def make_request(
         scores = replaced(scores, alibi_slopes=alibi_slopes, attn_bias=attn_bias, s_aux=s_aux)
     if scores.dropout_p and "seed" not in fields:
         scores = replaced(scores, seed=draw_seed(q.device))
-    storage = _UNQUANTIZED if k_scale is None and v_scale is None else Storage(k_scale, v_scale)
+    storage = UNQUANTIZED if k_scale is None and v_scale is None else Storage(k_scale, v_scale)
     request = Request(q, k, v, qv, layout, mask, scores, storage, options, new)
     if fields:
         request = replaced(request, **fields)
@@ -183,7 +180,7 @@ def _one_length_each(cache_seqlens: Any, q: Tensor, batch: int) -> Tensor:
 
 
 def _default_scale(q: Tensor, qv: Any) -> float:
-    head_dim = q.size(-1) if q.ndim else 0
+    head_dim = q.shape[-1] if q.ndim and not q.is_nested else 0
     if qv is not None and isinstance(qv, Tensor) and qv.dim():
         head_dim = head_dim + qv.size(-1)
     if type(head_dim) is Tensor:  # as torch.jit.trace gives sizes

@@ -156,10 +156,17 @@ def _check_options(facts: Facts) -> None:
 
 
 def _check_tokens(call: AnyCall) -> None:
-    if call.v.shape[-3] != call.k.shape[-3]:
+    queries, slots, layout = call.q.shape[-3], call.k.shape[-3], call.layout
+    if call.v.shape[-3] != slots:
         _check_values_match_keys(call)
-    queries, slots, layout = call.q.shape[-3], call.capacity, call.layout
-    if max(queries, slots, layout.max_seqlen_q, layout.max_seqlen_k) > MAX_SEQLEN:
+    if layout.block_table is not None:
+        slots *= layout.block_table.shape[1]
+    if (
+        queries > MAX_SEQLEN
+        or slots > MAX_SEQLEN
+        or layout.max_seqlen_q > MAX_SEQLEN
+        or layout.max_seqlen_k > MAX_SEQLEN
+    ):
         check_range("the length of q", queries, 0, MAX_SEQLEN)
         check_range(f"the length of {call.label('k')}", slots, 0, MAX_SEQLEN)
         check_range("max_seqlen_q", layout.max_seqlen_q, -1, MAX_SEQLEN)

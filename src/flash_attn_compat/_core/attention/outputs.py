@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..dispatch.buffers import check_apart, check_buffer
+from ..dispatch.buffers import check_buffer, first_overlap
 from ..dispatch.tensors import runs_eagerly
 from .op import ATTENTION
 from .request import Request, out_shape
@@ -38,8 +38,8 @@ def check_output(out: Tensor, request: Request) -> None:
         raise ValueError("out is a leaf that requires a gradient; it cannot be written in place")
     inputs = ATTENTION.tensors(request)
     if runs_eagerly((out, *inputs.values())):
-        for field, x in inputs.items():
-            check_apart("out", out, request.label(field), x)
+        if field := first_overlap(out, inputs):
+            raise ValueError(f"out overlaps {request.label(field)}; it must have memory of its own")
         if "k_new" in inputs and torch.is_grad_enabled() and any(x.requires_grad for x in (out, *inputs.values())):
             _check_recordable(out)
 

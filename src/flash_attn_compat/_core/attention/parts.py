@@ -86,3 +86,9 @@ class NewTokens(NamedTuple):
     rotary_sin: Any = None
     rotary_seqlens: Any = None  # (B,) the first new position; by default the first new slot
     rotary_interleaved: bool = True
+
+
+# A request's defaults. The search for a request's tensors passes over a part that is one of these very objects.
+DENSE: Layout[Any] = Layout()
+UNQUANTIZED: Storage[Any] = Storage()
+NO_TOKENS = NewTokens()

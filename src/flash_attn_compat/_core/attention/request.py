@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import NamedTuple, Self  # generic before Python 3.11
 
 from ..dispatch.fields import Shaped, Spec, T, replaced
-from .parts import Layout, Mask, NewTokens, Options, Scores, Storage
+from .parts import DENSE, NO_TOKENS, UNQUANTIZED, Layout, Mask, NewTokens, Options, Scores, Storage
 
 
 class Call(NamedTuple, Generic[T]):
@@ -21,12 +21,12 @@ class Call(NamedTuple, Generic[T]):
     k: T  # (B, Sk, Hk, D), (total_k, Hk, D) with cu_seqlens_k, or (pages, page_size, Hk, D) with block_table
     v: T  # as k, with Dv
     qv: T | None = None  # as q, with Dv: a second query, scored against v
-    layout: Layout[T] = Layout()
+    layout: Layout[T] = DENSE
     mask: Mask[T] = Mask()
     scores: Scores[T] = Scores()
-    storage: Storage[T] = Storage()
+    storage: Storage[T] = UNQUANTIZED
     options: Options = Options()
-    new: NewTokens = NewTokens()
+    new: NewTokens = NO_TOKENS
 
     @classmethod
     def of(cls, q: Any, k: Any, v: Any, **fields: Any) -> Self:
@@ -132,7 +132,8 @@ def query_axes(call: AnyCall) -> dict[str, int]:
 
 
 def out_shape(q: Shaped, v: Shaped) -> tuple[int, ...]:
-    return (*q.shape[:-1], _channels(v))
+    *tokens, _ = q.shape
+    return (*tokens, _channels(v))
 
 
 def lse_shape(q: Shaped) -> tuple[int, ...]:

@@ -43,17 +43,26 @@ def check_apart(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors have a byte in common. Interleaved views of one buffer do not."""
-    if b.layout is not torch.strided:
-        return False
-    first, second = a.untyped_storage(), b.untyped_storage()
-    gap = second.data_ptr() - first.data_ptr()
-    # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
-    if gap and not (-second.nbytes() < gap < first.nbytes() and (a.is_cpu or a.is_cuda)):
-        return False
-    start, other = a.data_ptr(), b.data_ptr()
-    extents = (a.shape, a.stride(), a.itemsize), (b.shape, b.stride(), b.itemsize)
-    return 0 not in (start, other) and _share_bytes(*extents, other - start)
+    return first_overlap(a, {"b": b}) is not None
+
+
+def first_overlap(x: Tensor, others: dict[str, Tensor]) -> str | None:
+    """The name of one that has a byte in common with x. Interleaved views of one buffer have none."""
+    storage = x.untyped_storage()
+    base, size = storage.data_ptr(), storage.nbytes()
+    for name, other in others.items():
+        if other.layout is not torch.strided:
+            continue
+        storage = other.untyped_storage()
+        gap = storage.data_ptr() - base
+        # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
+        if gap and not (-storage.nbytes() < gap < size and (x.is_cpu or x.is_cuda)):
+            continue
+        start, other_start = x.data_ptr(), other.data_ptr()
+        extents = (x.shape, x.stride(), x.itemsize), (other.shape, other.stride(), other.itemsize)
+        if start and other_start and _share_bytes(*extents, other_start - start):
+            return name
+    return None
 
 
 @lru_cache(maxsize=256)

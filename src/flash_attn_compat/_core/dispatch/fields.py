@@ -32,7 +32,8 @@ class Spec(NamedTuple):
 
 
 class Field(NamedTuple):
-    path: str  # such as "mask.window_left"
+    part: str  # the name of the part that holds it, if any
+    place: int  # in that part
     spelled: str  # its type, as an operator's schema spells it
     default: Any
 
@@ -42,16 +43,16 @@ Fields = TypeVar("Fields", bound=tuple[Any, ...])  # a named tuple
 _OPTIONS = {float: "float", int: "SymInt", bool: "bool", str: "str"}
 
 
-def fields_of(kind: Any, prefix: str = "") -> dict[str, Field]:
+def fields_of(kind: Any, part: str = "") -> dict[str, Field]:
     """The fields of a named tuple and of its parts, by name."""
     found: dict[str, Field] = {}
-    for name, hint in get_type_hints(kind).items():
+    for place, (name, hint) in enumerate(get_type_hints(kind).items()):
         default = kind._field_defaults.get(name)
         if isinstance(default, tuple):
-            found |= fields_of(type(default), f"{name}.")
+            found |= fields_of(type(default), name)
         else:
             tensor = "Tensor?" if name in kind._field_defaults or get_args(hint) else "Tensor"
-            found[name] = Field(prefix + name, _OPTIONS.get(hint, tensor), default)
+            found[name] = Field(part, place, _OPTIONS.get(hint, tensor), default)
     return found
 
 

@@ -56,20 +56,19 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
         return request
 
     def run(self, request: Request) -> Result:
-        request, tensors, eager, recorded = self.admit(request)
-        if not eager:
-            return self.run_traced(request)
+        plan, recorded = self.cached_plan(request), False
+        if plan is None:
+            request, eager, recorded = self.admit(request)
+            if not eager:
+                return self.run_traced(request)
+            plan = self.plan(request)
         with torch_private.profiler_range(self.profiler_name):
-            plan = self.plan(request, tensors)
             if recorded and not plan.backend.differentiable:
                 return self.run_recorded(plan, request)
             return self.execute(plan, request)
 
-    def admit(self, request: Request) -> tuple[Request, dict[str, Any], bool, bool]:
-        """Returns the request and its tensors, whether the call is eager, and whether autograd records it.
-
-        Under `explain`, the call ends here.
-        """
+    def admit(self, request: Request) -> tuple[Request, bool, bool]:
+        """Settle whether the call is eager, and whether autograd records it. Under `explain`, the call ends here."""
         tensors = self.tensors(request)
         eager, needed = runs_eagerly(tensors.values()), []
         if not eager:
@@ -86,7 +85,7 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
             request = self.with_gradients(request, needed)
         if thread_state.explaining:
             raise Explained(self.route(request))
-        return request, tensors, eager, len(needed) > 0
+        return request, eager, len(needed) > 0
 
     def run_traced(self, request: Request) -> Result:
         return self.result_type(*self.forward(request))

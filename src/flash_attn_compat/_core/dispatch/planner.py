@@ -10,13 +10,14 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from torch.compiler import is_compiling
 
 from ..checks import check_device
 from .backend import Backend
 from .fields import Spec, fields_of, flat, replaced
-from .router import BACKEND_NAMES, Choice, Route, check_route, choose, warn_if_incomplete, warn_if_unfused
-from .tensors import check_memory, has_memory
+from .router import BACKEND_NAMES, Choice, Route, check_route, choose, thread_state, warn_if_incomplete, warn_if_unfused
+from .tensors import check_memory, has_memory, is_plain, is_traced
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
@@ -42,6 +43,14 @@ class _Form(NamedTuple):
     checks: tuple[Callable[[Any], None], ...]
     plans: dict[tuple[Any, ...], dict[Hashable, Plan]]  # by the backends that were asked, and then by their regimes
 
+    def plan(self, request: Any) -> Plan | None:
+        for check in self.checks:
+            check(request)
+        for asked in tuple(self.plans):  # another thread may add one
+            if plan := self.plans[asked].get(asked and _regimes(asked, request)):
+                return plan
+        return None
+
 
 class Planner(ABC, Generic[Request, Facts]):
     facts_type: ClassVar[Any]
@@ -53,10 +62,16 @@ class Planner(ABC, Generic[Request, Facts]):
         self.backends: Sequence[Any] = ()
         self.fields = fields_of(self.facts_type)
         self.tensor_names = tuple(name for name, x in self.fields.items() if x.spelled.startswith("Tensor"))
-        options = (name for name in self.fields if name not in (*self.tensor_names, *self.length_options))
-        self._tensors_of = attrgetter(*(self.fields[name].path for name in self.tensor_names))
-        self._options_of = attrgetter(*(self.fields[name].path for name in options))
-        self._length_axes = {name: self.lengths.get(name, Lengths(slice(0))).axes for name in self.tensor_names}
+        places_by_part: dict[str, list[tuple[str, int, slice | None]]] = {}  # of the tensors
+        for name in self.tensor_names:
+            field, axes = self.fields[name], self.lengths[name].axes if name in self.lengths else None
+            places_by_part.setdefault(field.part, []).append((name, field.place, axes))
+        self._parts = [
+            (part, self.facts_type._field_defaults.get(part), places) for part, places in places_by_part.items()
+        ]
+        options = (x for x in self.fields.items() if x[0] not in (*self.tensor_names, *self.length_options))
+        paths = (f"{x.part}.{name}".lstrip(".") if x.part in places_by_part else x.part for name, x in options)
+        self._options_of = attrgetter(*dict.fromkeys(paths))
         self._forms: dict[Hashable, _Form] = {}
 
     @abstractmethod
@@ -90,34 +105,57 @@ class Planner(ABC, Generic[Request, Facts]):
 
     def tensors(self, request: Any) -> dict[str, Any]:
         """The tensor arguments that were given, by field."""
-        if is_compiling():  # which cannot follow an attrgetter
+        if is_compiling():  # which cannot tell whether two named tuples are one
             return {name: x for name, x in flat(request).items() if x is not None and name in self.tensor_names}
-        return {name: x for name, x in zip(self.tensor_names, self._tensors_of(request), strict=True) if x is not None}
+        found = {}
+        for part_name, default, places in self._parts:
+            part = getattr(request, part_name) if part_name else request
+            if part is not default:
+                for name, place, _ in places:
+                    if part[place] is not None:
+                        found[name] = part[place]
+        return found
 
     def facts(self, request: Request) -> Facts:
         specs = {name: Spec(x.shape, x.dtype, x.device) for name, x in self.tensors(request).items()}
         return self.facts_type._make(replaced(request, **specs))
 
-    def plan(self, request: Request, tensors: dict[str, Any] | None = None) -> Plan:
+    def cached_plan(self, request: Request) -> Plan | None:
+        """The plan of an eager call without gradients, if there has been one like it."""
+        form = None if is_traced() or thread_state.explaining else self._forms.get(self._key(request, admitted=False))
+        return None if form is None else form.plan(request)
+
+    def plan(self, request: Request) -> Plan:
         """For a request that is about to run, so its memory is checked too."""
-        key: list[Any] = [self._options_of(request)]
-        for name, x in (tensors or self.tensors(request)).items():
-            if not has_memory(x):
-                check_memory(request.label(name), x)
-            sizes = list(x.shape)
-            key += name, x.dtype, x.device, len(sizes)
-            del sizes[self._length_axes[name]]
-            key += sizes
-        form = self._forms.get(form_key := (self.traits(request), *key))
+        form = self._forms.get(key := self._key(request, admitted=True))
         if form is None:
-            form = _kept(self._forms, form_key, _Form(self.check_whole(self.facts(request)), {}))
-        for check in form.checks:
-            check(request)
-        for asked, plans in tuple(form.plans.items()):
-            if plan := plans.get(_regimes(asked, request) if asked else ()):
-                return plan
+            form = _kept(self._forms, key, _Form(self.check_whole(self.facts(request)), {}))
+        if plan := form.plan(request):
+            return plan
         plan, asked = self.choose_plan(self.facts(request), self.is_empty(request))
         return _kept(form.plans.setdefault(asked, {}), _regimes(asked, request), plan)
+
+    def _key(self, request: Request, admitted: bool) -> Hashable:
+        """None for a call that is not admitted yet, and has a tensor that the dispatcher or autograd must see."""
+        key: list[Any] = [self._options_of(request)]
+        recording = torch.is_grad_enabled()
+        for part_name, default, places in self._parts:
+            part = getattr(request, part_name) if part_name else request
+            for name, place, axes in () if part is default else places:
+                if (x := part[place]) is None:
+                    continue
+                if not admitted and (not is_plain(x) or (recording and x.requires_grad)):
+                    return None
+                if not has_memory(x):
+                    check_memory(request.label(name), x)
+                if axes is None:
+                    key += name, x.dtype, x.device, x.shape
+                else:
+                    sizes = list(x.shape)
+                    key += name, x.dtype, x.device, len(sizes)
+                    del sizes[axes]
+                    key += sizes
+        return self.traits(request), *key
 
     def route(self, request: Request) -> Route:
         facts = self.facts(request)

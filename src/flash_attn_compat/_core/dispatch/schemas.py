@@ -36,7 +36,7 @@ def schema_of(operator: str, fields: dict[str, Field], mutates: Collection[str],
     names = list(dict.fromkeys([*required, *optional, *fields]))
 
     def argument(name: str) -> str:
-        _, spelled, default = fields[name]
+        *_, spelled, default = fields[name]
         spelled = spelled.replace("Tensor", f"Tensor({name}!)") if name in mutates else spelled
         default = json.dumps(default) if isinstance(default, str) else default
         return f"{spelled} {name}" if name in required else f"{spelled} {name}={default}"

@@ -20,15 +20,14 @@ Returned = TypeVar("Returned")
 
 def runs_eagerly(tensors: Iterable[Any]) -> bool:
     """Whether a call may skip PyTorch's dispatcher: nothing traces or transforms it, and its tensors are plain."""
-    if _is_traced():
-        return False
-    for x in tensors:  # noqa: SIM110 - a generator would take twice as long
-        if type(x) not in _PLAIN or x.is_meta or is_lazy(x):
-            return False
-    return True
+    return not is_traced() and all(is_plain(x) and not x.is_meta for x in tensors)
 
 
-def _is_traced() -> bool:
+def is_plain(x: Any) -> bool:
+    return type(x) in _PLAIN and not is_lazy(x)
+
+
+def is_traced() -> bool:
     return (
         is_compiling()
         or torch_private.has_dispatch_mode() > 0
@@ -74,7 +73,7 @@ def _bytes_needed(x: Any) -> int:
 def check_readable(name: str, x: Any) -> None:
     """For an argument that PyTorch's operators read before `Op.plan` sees it. They crash on freed storage too."""
     check_tensor(name, x)
-    if not _is_traced() and type(x) in _PLAIN and not (x.is_meta or torch_private.is_zero_tensor(x)):
+    if not is_traced() and type(x) in _PLAIN and not (x.is_meta or torch_private.is_zero_tensor(x)):
         check_memory(name, x)
     else:
         check_dense(name, x)
@@ -82,9 +81,11 @@ def check_readable(name: str, x: Any) -> None:
 
 def autocast_dtype(q: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives attention on q's device, or None if autocast is off there."""
-    device_type = "cpu" if q.is_cpu else q.device.type
+    if q.is_cpu:
+        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    device_type = q.device.type
     # torch 2.6 cannot compile the question. Of the devices that a compiler meets, only meta has no autocast.
-    available = q.is_cpu or (not q.is_meta if is_compiling() else torch.amp.is_autocast_available(device_type))
+    available = not q.is_meta if is_compiling() else torch.amp.is_autocast_available(device_type)
     return torch.get_autocast_dtype(device_type) if available and torch.is_autocast_enabled(device_type) else None
 
 
