@@ -51,6 +51,11 @@ def test_the_sweep_prints_a_line_for_each_shape(bench):
     assert lines["sweep-sdxl-cross"].count("SDPA: ") == 1 and "of 7 shapes" in text
 
 
+def test_serving_rows_agree_with_their_peer_on_shared_pages_and_several_queries(bench):
+    status, text = bench("serving-smollm2-*")
+    assert status == 0 and text.count("gather + SDPA: ") == 6 and "(80 shared)" in text and "of 6 shapes" in text
+
+
 def test_whole_models_agree_with_every_stock_setting(bench):
     status, text = bench("model-*-fp32", "--json")
     records = json.loads(text)["comparisons"]

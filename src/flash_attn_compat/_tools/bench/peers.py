@@ -32,12 +32,16 @@ def zentorch_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
-    queries, keys = q.shape[1], k.shape[1]
+    q, k, v = _heads_first(q, k, v)
+    return Peer(_sdpa_call(q, k, v, causal), _tokens_first)
+
+
+def _sdpa_call(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
+    queries, keys = q.shape[2], k.shape[2]
     masking: dict[str, Any] = {"is_causal": causal and queries == keys}
     if causal and 1 < queries < keys:  # SDPA's own causal mask starts from the first key
         masking["attn_mask"] = q.new_full((queries, keys), -torch.inf).triu(keys - queries + 1)
-    q, k, v = _heads_first(q, k, v)
-    return Peer(partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True, **masking), _tokens_first)
+    return partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True, **masking)
 
 
 def zentorch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
@@ -46,9 +50,13 @@ def zentorch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Peer:
     return Peer(partial(zentorch_kernel, q, k, v, causal), _tokens_first)
 
 
-def vllm(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, left: int = -1) -> Peer:
-    """vLLM's vector kernel, on sequences that lie end to end in q, k and v. Its cache and plan are made beforehand."""
-    ops, page_size, shape = _vllm_operators(), 128, q.shape
+def vllm(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, left: int = -1, shared: int = 0) -> Peer:
+    """vLLM's vector kernel, on sequences that lie end to end in q, k and v. Its cache and plan are made beforehand.
+
+    The first `shared` tokens are the same in every sequence, and share their pages.
+    """
+    _load_library("vllm", f"_C_{torch.backends.cpu.get_cpu_capability()}.abi3.so")
+    ops, page_size, shape = torch.ops._C, 128, q.shape
     q, k, v = (x.flatten(0, -3) for x in (q, k, v))
     heads, heads_k, head_dim = q.shape[1], *k.shape[1:]
     layout, window = "vec" if head_dim % 32 == 0 else "vec16", left + 1 if left >= 0 else -1
@@ -63,6 +71,7 @@ def vllm(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, left
         len(lengths), heads, heads_k, head_dim, used, q.dtype, offsets, causal, window, layout, True, None
     )
     table = pad_sequence(list(pages), batch_first=True)
+    table[1:, : shared // page_size] = table[0, : shared // page_size]
 
     def call() -> Tensor:
         out = torch.empty_like(q)
@@ -74,13 +83,25 @@ def vllm(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, left
     return Peer(call, lambda out: out.view(shape))
 
 
-def _vllm_operators() -> Any:
-    """Only its compiled library is loaded, so that vLLM's dependencies need not be installed."""
-    spec = util.find_spec("vllm")
+def pace(q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Peer:
+    """AMD's causal bf16 kernel, on sequences that lie end to end in k and v. Its cache is made beforehand."""
+    _load_library("pace", "lib/libpace_cpp.so")
+    page_size, ids, no_sinks = 64, list(range(len(lengths))), torch.tensor([])
+    k, v = (x.flatten(0, -3) for x in (k, v))
+    pool = torch.classes.pace.SlabPool(sum(length // page_size + 1 for length in lengths), *k.shape[1:], page_size)
+    for i, keys, values in zip(ids, k.split(lengths), v.split(lengths), strict=True):
+        pool.create_sequence(i, len(keys))
+        pool.cache_update([i], keys[None], values[None], [])
+    queries = lengths if q.dim() == 3 else []
+    return Peer(partial(pool.attention, ids, q, queries, [], q.shape[-1] ** -0.5, 0, no_sinks, 0))
+
+
+def _load_library(package: str, path: str) -> None:
+    """Without importing the package, so that its dependencies need not be installed."""
+    spec = util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise ModuleNotFoundError("No module named 'vllm'")
-    torch.ops.load_library(Path(spec.origin).with_name(f"_C_{torch.backends.cpu.get_cpu_capability()}.abi3.so"))
-    return torch.ops._C
+        raise ModuleNotFoundError(f"No module named {package!r}")
+    torch.ops.load_library(Path(spec.origin).parent / path)
 
 
 def sdpa_training(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, causal: bool) -> Peer:
@@ -105,7 +126,7 @@ def gather_sdpa(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, lengths: l
         for row, length in enumerate(lengths):
             pages = block_table[row, : -(-length // k.shape[1])]
             keys, values = (_tokens_first(x[pages].flatten(0, 1)[None, :length]) for x in (k, v))
-            outs.append(sdpa_kernel(_tokens_first(q[row, None]), keys, values, False))
+            outs.append(_sdpa_call(_tokens_first(q[row, None]), keys, values, True)())
         return torch.cat(outs)
 
     return Peer(call, _tokens_first)

@@ -16,7 +16,8 @@ def render(results: dict[str, Any]) -> str:
     sections["peaks"] = [record for record in comparisons if "added_mb" in record]
     tables = [_table(lines(sections[name])) for name, lines in (_COMPARISONS | _OTHERS).items() if sections.get(name)]
     notes = dict.fromkeys(note for record in comparisons for note in _notes(record))
-    return "\n\n".join(filter(None, [_machine(results["machine"]), *tables, _summary(sections["sweep"]), *notes]))
+    summaries = [_summary(sections[table]) for table in ("sweep", "serving")]
+    return "\n\n".join(filter(None, [_machine(results["machine"]), *tables, *summaries, *notes]))
 
 
 def title(record: Record) -> str:
@@ -152,5 +153,6 @@ _COMPARISONS: dict[str, Callable[[list[Record]], Lines]] = {
     "kernels": _kernels,
     "models": _by_dtype,
     "sweep": _by_dtype,
+    "serving": _by_dtype,
 }
 _OTHERS = {"peaks": _peaks, "overhead": _overhead, "scaling": _scaling, "growth": _growth, "memory": _memory}

@@ -12,7 +12,7 @@ from ... import fa3, use_backend
 from . import fused, layers, models, redirected, workloads
 from .routed import beside_flash_attn
 from .shapes import Shape
-from .sweep import SHAPES
+from .sweep import SERVING_SHAPES, SHAPES
 from .workloads import Workload, decode, delta_rule, dense
 
 
@@ -30,7 +30,8 @@ class Row(NamedTuple):
 
 
 _DENSE_PEERS = ("SDPA", "zentorch", "vLLM")
-_VARLEN_PEERS = ("SDPA loop", "zentorch loop", "vLLM")
+_VARLEN_PEERS = ("SDPA loop", "zentorch loop", "vLLM", "PACE")
+_DECODE_PEERS = ("gather + SDPA", "vLLM", "PACE")
 _PREFILL = Shape(4096, 16, 4, 128)
 _PREFILL_FP32 = replace(_PREFILL, dtype=torch.float32)
 _DECODE = Shape(4096, 32, 8, 128, batch=16, queries=1)
@@ -44,14 +45,14 @@ _delta_rule = partial(Row, peers=("transformers",))
 _layer = partial(Row, peers=(layers.PEER,), about=layers.ABOUT, grows=False, weighs_memory=True)
 
 CPU_ROWS = [
-    Row("prefill", dense, _PREFILL, _DENSE_PEERS, "{shape}, causal"),
+    Row("prefill", dense, _PREFILL, (*_DENSE_PEERS, "PACE"), "{shape}, causal"),
     Row("prefill-fp32", dense, _PREFILL_FP32, _DENSE_PEERS, "{shape}, causal"),
-    Row("prefill-fp16", dense, replace(_PREFILL, dtype=torch.float16), ("our fp32", "vLLM"), "{shape}, causal"),
+    Row("prefill-fp16", dense, replace(_PREFILL, dtype=torch.float16), _DENSE_PEERS, "{shape}, causal"),
     _medium("prefill-medium", dense, _PREFILL_FP32, ("our fp32", "SDPA"), '{shape}, causal, precision "medium"'),
     Row("encoder", dense, Shape(512, 12, 12, 64, batch=8, causal=False), _DENSE_PEERS),
     Row("window", workloads.window, Shape(8192, 8, 2, 128), ("flex_attention", "vLLM"), "{shape}, a window of 512"),
     Row("varlen", workloads.varlen, Shape(1024, 16, 4, 64, batch=64), _VARLEN_PEERS, "{shape}, causal, ragged"),
-    Row("decode", decode, _DECODE, ("gather + SDPA", "vLLM"), "{shape}, ragged, pages of 16"),
+    Row("decode", decode, _DECODE, _DECODE_PEERS, "{shape}, ragged, pages of 16"),
     Row("decode-int8", partial(decode, storage="int8"), _DECODE, ("our bf16",), "{shape}, int8 cache"),
     Row("decode-int4", partial(decode, storage="int4"), _DECODE, ("our bf16",), "{shape}, int4 cache"),
     Row("train", workloads.train, Shape(2048, 8, 2, 64, batch=2), ("SDPA",), "{shape}, causal, with backward"),
@@ -144,6 +145,9 @@ def _in_both_dtypes(*rows: Row) -> list[Row]:
 _sweep = partial(Row, build=dense, peers=("SDPA",), about="{shape.sizes}", table="sweep")
 SWEEP_ROWS = _in_both_dtypes(*(_sweep(f"sweep-{name}", shape=shape) for name, shape in SHAPES.items()))
 
+_serving = partial(Row, build=partial(decode, shortest=0.9), peers=_DECODE_PEERS, about="{shape.sizes}", table="serving")
+SERVING_ROWS = [_serving(f"serving-{name}", shape=shape) for name, shape in SERVING_SHAPES.items()]
+
 _model = partial(Row, grows=False, table="models", setting=torch.no_grad)
 MODEL_ROWS = _in_both_dtypes(
     _model("model-prompt", models.prompt, Shape(4096, 9, 3, 64), ("SDPA",), "SmolLM2-135M, {shape.tokens} tokens"),
@@ -171,7 +175,7 @@ REDIRECT_ROW = _model(
     "SmolLM2-135M with CUDA redirected, 16 tokens after {shape.tokens}",
 )
 
-ROWS = {row.name: row for row in CPU_ROWS + CUDA_ROWS + SWEEP_ROWS + MODEL_ROWS + [REDIRECT_ROW]}
+ROWS = {row.name: row for row in CPU_ROWS + CUDA_ROWS + SWEEP_ROWS + SERVING_ROWS + MODEL_ROWS + [REDIRECT_ROW]}
 
 # A backend whose memory is quadratic in the tokens needs gigabytes for this.
 MEMORY_ROW = Row("memory", partial(workloads.train, left=512), Shape(32768, 1, 1, 32), ())

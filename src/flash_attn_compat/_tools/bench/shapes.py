@@ -18,6 +18,7 @@ class Shape:
     dtype: torch.dtype = torch.bfloat16
     causal: bool = True
     queries: int | None = None  # if not one for each token
+    shared: int = 0  # tokens at the start of every sequence, which lie in the same pages
     device: str = "cpu"
     quick: bool = False  # too small to judge speed by, so peers are not compiled
 
@@ -28,7 +29,8 @@ class Shape:
     def sizes(self) -> str:
         batch = f"{self.batch} x " if self.batch > 1 else ""
         tokens = f"{self.queries} on {self.tokens}" if self.queries else self.tokens
-        return f"{batch}{tokens} tokens, {self.heads}/{self.heads_k} heads, D {self.head_dim}"
+        shared = f" ({self.shared} shared)" if self.shared else ""
+        return f"{batch}{tokens} tokens{shared}, {self.heads}/{self.heads_k} heads, D {self.head_dim}"
 
     @property
     def dtype_name(self) -> str:
@@ -63,7 +65,8 @@ class Shape:
         heads_k = min(self.heads_k, 2)
         heads = heads_k * (self.heads // self.heads_k)
         tokens, queries, batch = min(self.tokens, 160), self.queries and min(self.queries, 40), min(self.batch, 2)
-        return replace(self, tokens=tokens, queries=queries, batch=batch, heads=heads, heads_k=heads_k, quick=True)
+        small = replace(self, tokens=tokens, queries=queries, batch=batch, heads=heads, heads_k=heads_k, quick=True)
+        return replace(small, shared=min(self.shared, tokens // 2))
 
     def nearby(self) -> dict[str, "Shape"]:
         """What a kernel that was tuned to the table alone would be slow on."""

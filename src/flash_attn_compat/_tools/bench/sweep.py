@@ -63,3 +63,25 @@ SHAPES = {
     "whisper-cross": _two_way(1500, 20, 20, 64, queries=1),
     "detr-cross": _two_way(850, 8, 8, 32, batch=2, queries=100),
 }
+
+# One step of a small server, from a paged cache.
+SERVING_SHAPES = {
+    "smollm2-1": Shape(128, 9, 3, 64, queries=1),
+    "smollm2-1-long": Shape(2048, 9, 3, 64, queries=1),
+    "smollm2-8": Shape(900, 9, 3, 64, batch=8, queries=1),
+    "smollm2-32": Shape(100, 9, 3, 64, batch=32, queries=1),
+    "smollm2-prefix": Shape(1200, 9, 3, 64, batch=8, queries=1, shared=1024),
+    "smollm2-chunk": Shape(1000, 9, 3, 64, queries=48),
+    "gpt2-8": Shape(500, 12, 12, 64, batch=8, queries=1),
+    "gpt2-speculative": Shape(700, 12, 12, 64, batch=2, queries=4),
+    "qwen2.5-4": Shape(1500, 14, 2, 64, batch=4, queries=1),
+    "qwen2.5-speculative": Shape(1000, 14, 2, 64, batch=4, queries=5),
+    "qwen3-1": Shape(300, 16, 8, 128, queries=1),
+    "qwen3-16": Shape(600, 16, 8, 128, batch=16, queries=1),
+    "llama3.2-2": Shape(3000, 24, 8, 128, batch=2, queries=1),
+    "llama3-prefix": Shape(2400, 32, 8, 128, batch=16, queries=1, shared=2048),
+    "llama3-speculative": Shape(2000, 32, 8, 128, queries=8),
+    "phi3-4": Shape(400, 32, 32, 96, batch=4, queries=1),
+    "gemma3-4": Shape(1000, 4, 1, 256, batch=4, queries=1),
+    "gemma2-1": Shape(2000, 8, 4, 256, queries=1),
+}

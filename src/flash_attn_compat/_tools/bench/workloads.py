@@ -47,6 +47,7 @@ def dense(shape: Shape, function: Callable[..., Any] = flash_attn_func, requires
         "SDPA": partial(peers.sdpa, q, k, v, shape.causal),
         "zentorch": partial(peers.zentorch, q, k, v, shape.causal),
         "vLLM": partial(peers.vllm, q, k, v, [shape.tokens] * shape.batch, shape.causal),
+        "PACE": partial(peers.pace, q, k, v, [shape.tokens] * shape.batch),
         "our fp32": lambda: Peer(partial(matmul_precision("highest")(ours), q.float(), k.float(), v.float())),
     }
     return Workload(partial(ours, q, k, v), rivals, shape.flops(shape.pairs()))
@@ -107,29 +108,34 @@ def varlen(shape: Shape) -> Workload:
         "SDPA loop": partial(peers.loop, "torch", q, k, v, offsets, shape.causal),
         "zentorch loop": partial(peers.loop, "zentorch", q, k, v, offsets, shape.causal),
         "vLLM": partial(peers.vllm, q, k, v, lengths, shape.causal),
+        "PACE": partial(peers.pace, q, k, v, lengths),
     }
     flops = shape.flops(sum(replace(shape, tokens=length, batch=1).pairs() for length in lengths))
     return Workload(partial(flash_attn_varlen_func, q, k, v, *packing, causal=shape.causal), rivals, flops)
 
 
-def decode(shape: Shape, storage: str | None = None, page_size: int = 16) -> Workload:
-    """Lengths are spaced evenly from a quarter of the longest, and the pages are shuffled."""
-    lengths = torch.linspace(shape.tokens / 4, shape.tokens, shape.batch).ceil().int()
-    counts = (-(-lengths // page_size)).tolist()
+def decode(shape: Shape, storage: str | None = None, page_size: int = 16, shortest: float = 0.25) -> Workload:
+    """Lengths are spaced evenly down to a share of the longest, and the pages are shuffled."""
+    lengths = torch.linspace(shape.tokens, shape.tokens * shortest, shape.batch).flip(0).ceil().int()
+    counts, sizes = (-(-lengths // page_size)).tolist(), lengths.tolist()
     rows = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
     table = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True).to(shape.device)
-    q = shape.random(shape.batch, 1, shape.heads, shape.head_dim)
+    table[1:, : shape.shared // page_size] = table[0, : shape.shared // page_size]
+    q = shape.random(shape.batch, shape.queries or 1, shape.heads, shape.head_dim)
     k, v = (shape.random(sum(counts), page_size, shape.heads_k, shape.head_dim) for _ in "kv")
-    attend = partial(flash_attn_with_kvcache, q, cache_seqlens=lengths.to(shape.device), block_table=table)
-    flops = shape.flops(int(lengths.sum()))
+    attend = partial(flash_attn_with_kvcache, q, cache_seqlens=lengths.to(shape.device), block_table=table, causal=True)
+    flops = shape.flops(sum(replace(shape, tokens=length, batch=1).pairs() for length in sizes))
 
-    def repaged() -> Peer:
-        in_use = torch.arange(table.shape[1] * page_size) < lengths[:, None]
-        return peers.vllm(q, k[table].flatten(1, 2)[in_use], v[table].flatten(1, 2)[in_use], lengths.tolist(), True)
+    def end_to_end(pages: Tensor) -> Tensor:
+        return pages[table].flatten(1, 2)[torch.arange(table.shape[1] * page_size) < lengths[:, None]]
 
     if storage is None:
-        gather = partial(peers.gather_sdpa, q, k, v, table, lengths.tolist())
-        return Workload(partial(attend, k, v), {"gather + SDPA": gather, "vLLM": repaged}, flops, k.nbytes + v.nbytes)
+        rivals: dict[str, Callable[[], Peer]] = {
+            "gather + SDPA": partial(peers.gather_sdpa, q, k, v, table, sizes),
+            "vLLM": lambda: peers.vllm(q, end_to_end(k), end_to_end(v), sizes, True, shared=shape.shared),
+            "PACE": lambda: peers.pace(q, end_to_end(k), end_to_end(v), sizes),
+        }
+        return Workload(partial(attend, k, v), rivals, flops, k.nbytes + v.nbytes)
 
     (k, k_scale), (v, v_scale) = quantize_kv(k, storage), quantize_kv(v, storage)
 
