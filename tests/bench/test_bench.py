@@ -174,7 +174,7 @@ def test_the_sparse_cuda_rows_run_on_the_cpu_too():
 def test_the_direct_peer_is_the_routed_generation(generation, expected, monkeypatch):
     class Module(SimpleNamespace):
         def __getattr__(self, function):
-            return lambda q, k, v, **options: (self.name, function, set(options))
+            return lambda q, k, v, **options: (self.name, function, set(options) - {"causal"})
 
     monkeypatch.setattr(routed, "import_real", lambda name: Module(name=name))
     monkeypatch.setattr(routed, "explain", lambda call: Route("flash_attn", {}, details=(f"{generation} 1.0",)))

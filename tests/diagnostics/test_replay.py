@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import flash_attn_compat as fa
+from flash_attn_compat._core.precision import matmul_precision
 from flash_attn_compat._tools.diagnostics import saved_call
 from tests.support.attention import CASES, prepare
 
@@ -40,6 +41,19 @@ def test_a_failing_call_is_saved_and_replayed(name, tmp_path, break_vanilla, mon
     mended = command("replay", path)
     assert mended.code == 0 and "the saved result: FAILS at sequence 0" in mended.out
     assert "vanilla on cpu: agrees" in mended.out and __file__ in mended.out
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_a_call_is_verified_and_replayed_at_its_matmul_precision(precision, tmp_path, break_vanilla, command):
+    inputs, path = torch.randn(3, 1, 300, 2, 64), tmp_path / "call.safetensors"
+    with matmul_precision(precision):
+        with fa.verify():
+            fa.flash_attn_func(*inputs, causal=True)
+        break_vanilla(after=lambda result: result.out[0].add_(1))
+        with pytest.raises(fa.VerificationError), fa.verify(path):
+            fa.flash_attn_func(*inputs, backend="vanilla")
+    assert saved_call.load(path).matmul_precision == {"high": "highest"}.get(precision, precision)
+    assert command("replay", path, "--backend", "cpu").code == 0 and torch.get_float32_matmul_precision() == "highest"
 
 
 def test_only_the_pages_of_the_call_are_saved(tmp_path):

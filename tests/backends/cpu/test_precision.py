@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat._core.precision import matmul_precision
 from flash_attn_compat.flash_attn_interface import _flash_attn_backward
 from tests.support.attention.rounding import NARROW, exact_attention, times_the_rounding
 
@@ -21,12 +22,6 @@ def with_sinks(count, height):
     k[:, :count, :, 0] = height
     v[:, count:] += 2
     return q, k, v
-
-
-@pytest.fixture
-def matmul_precision():
-    yield torch.set_float32_matmul_precision
-    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
@@ -137,15 +132,15 @@ def test_rows_that_fall_back_to_fp32_change_no_bit_of_the_others(instruction_set
     assert torch.equal(out[:, 1::3], want[:, 1::3]) and torch.equal(out[:, 2::3], want[:, 2::3])
 
 
-def test_fp32_is_exact_unless_the_matmul_precision_is_medium(matmul_precision, instruction_set):
+def test_fp32_is_exact_unless_the_matmul_precision_is_medium(instruction_set):
     q, k, v = random_heads()
     want, exact = exact_attention(q, k, v), fa.flash_attn_func(q, k, v, backend="cpu")
     exact_error = (exact - want).norm()
     assert exact_error < 1e-6 * want.norm()
-    matmul_precision("high")
-    assert torch.equal(fa.flash_attn_func(q, k, v, backend="cpu"), exact)
-    matmul_precision("medium")
-    error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
+    with matmul_precision("high"):
+        assert torch.equal(fa.flash_attn_func(q, k, v, backend="cpu"), exact)
+    with matmul_precision("medium"):
+        error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
     assert error < 2 * (want.bfloat16() - want).norm()
     if instruction_set not in ("baseline", "avx512", "neon_dot", "neon_bf16"):  # these have no fast int16 product
         assert error > 10 * exact_error

@@ -10,11 +10,11 @@ from ..._core.attention.features import FEATURES
 from ..._core.attention.new_tokens import check_values
 from ..._core.attention.request import Gradients, Request, Result
 from ..._core.attention.sequences import INDEX_FIELDS, sequences
+from ..._core.precision import as_precise_as
 from . import extension
 
 _FP8 = torch.float8_e4m3fn
 _BIAS_ENTRIES_AT_ONCE = 2**21
-_AS_PRECISE_AS = {"high": torch.float16, "tf32": torch.float16, "medium": torch.bfloat16, "bf16": torch.bfloat16}
 
 
 class Cpu(Backend):
@@ -74,18 +74,10 @@ def launch(kernel: Callable[..., bool], request: Request, *others: Tensor | None
     call = request
     if _FP8 in (request.k.dtype, request.v.dtype):
         call = request._replace(k=_exportable(request.k), v=_exportable(request.v))
-    if not kernel(extension.instruction_set(), torch.get_num_threads(), call, _precision(request.q.dtype), *others):
+    precision = extension.significant_bits(as_precise_as(request.q.dtype))
+    if not kernel(extension.instruction_set(), torch.get_num_threads(), call, precision, *others):
         (sequences if request.new.k_new is None else check_values)(request)  # which names the index
         raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
-
-
-def _precision(dtype: torch.dtype) -> int:
-    """The significant bits that a result must have. For fp32, PyTorch's matmul precision may lower them."""
-    if dtype == torch.float32:
-        # Since PyTorch 2.9 each device has a setting, and asking for the common one raises if they differ.
-        matmul = getattr(torch.backends.mkldnn, "matmul", None)
-        dtype = _AS_PRECISE_AS.get(matmul.fp32_precision if matmul else torch.get_float32_matmul_precision(), dtype)
-    return extension.significant_bits(dtype)
 
 
 def _exportable(stored: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import fa3, use_backend
+from ..._core.precision import matmul_precision
 from . import fused, layers, models, redirected, workloads
 from .routed import beside_flash_attn
 from .shapes import Shape
@@ -36,7 +37,7 @@ _PREFILL = Shape(4096, 16, 4, 128)
 _PREFILL_FP32 = replace(_PREFILL, dtype=torch.float32)
 _DECODE = Shape(4096, 32, 8, 128, batch=16, queries=1)
 _TINY = Shape(128, 9, 3, 64, dtype=torch.float32, queries=1)
-_MEDIUM = partial(workloads.matmul_precision, "medium")
+_MEDIUM = partial(matmul_precision, "medium")
 
 _tiny = partial(Row, shape=_TINY, peers=("SDPA",), grows=False)
 _autocast = partial(_tiny, setting=partial(torch.autocast, "cpu", torch.bfloat16), arithmetic=torch.bfloat16)
@@ -145,8 +146,10 @@ def _in_both_dtypes(*rows: Row) -> list[Row]:
 _sweep = partial(Row, build=dense, peers=("SDPA",), about="{shape.sizes}", table="sweep")
 SWEEP_ROWS = _in_both_dtypes(*(_sweep(f"sweep-{name}", shape=shape) for name, shape in SHAPES.items()))
 
-_serving = partial(Row, build=partial(decode, shortest=0.9), peers=_DECODE_PEERS, about="{shape.sizes}", table="serving")
-SERVING_ROWS = [_serving(f"serving-{name}", shape=shape) for name, shape in SERVING_SHAPES.items()]
+SERVING_ROWS = [
+    Row(f"serving-{name}", partial(decode, shortest=0.9), shape, _DECODE_PEERS, "{shape.sizes}", table="serving")
+    for name, shape in SERVING_SHAPES.items()
+]
 
 _model = partial(Row, grows=False, table="models", setting=torch.no_grad)
 MODEL_ROWS = _in_both_dtypes(

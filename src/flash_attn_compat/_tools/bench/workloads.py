@@ -1,7 +1,6 @@
 """For a shape: our call, its peers and the work that it does."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, cycle
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import vllm
+from ..._core.precision import matmul_precision
 from ...flash_attn_interface import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ...linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from ...quantization import dequantize_kv, quantize_kv
@@ -28,16 +28,6 @@ class Workload(NamedTuple):
     flops: float = 0  # of the visible pairs alone
     bytes_read: float = 0  # where memory is the limit
     layers: int = 1  # whose rounding errors add up
-
-
-@contextmanager
-def matmul_precision(precision: str) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 def dense(shape: Shape, function: Callable[..., Any] = flash_attn_func, requires_grad: bool = False) -> Workload:

@@ -24,7 +24,9 @@ _OVERHEAD = "overhead"
 _TABLES = {name: row.table for name, row in ROWS.items()} | {_OVERHEAD: "kernels"}
 _SECONDS = {"kernels": 1, "sweep": 0.3, "serving": 0.3, "models": 2}  # for each contender in a row of that table
 _KERNELS = [name for name, table in _TABLES.items() if table == "kernels"]
-_CHOICES = f"the rows are {', '.join(_KERNELS)}, sweep-*, serving-* and model-*, and the tables are {', '.join(_SECONDS)}"
+_CHOICES = (
+    f"the rows are {', '.join(_KERNELS)}, sweep-*, serving-* and model-*, and the tables are {', '.join(_SECONDS)}"
+)
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 

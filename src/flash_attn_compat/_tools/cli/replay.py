@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._core.dispatch.fields import flat
+from ..._core.precision import matmul_precision
 from ..diagnostics import saved_call
 from ..diagnostics.comparison import first_mismatch, moved, reference
 from . import options
@@ -22,12 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     try:
-        op, request, saved, origin = saved_call.load(args.file)
+        call = saved_call.load(args.file)
     except saved_call.UnreadableCall as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    with matmul_precision(call.matmul_precision):
+        return _replay(call, args)
+
+
+def _replay(call: saved_call.SavedCall, args: argparse.Namespace) -> int:
+    op, request, saved, origin, precision = call
     print("Saved from", *(f"  {name}: {value}" for name, value in origin.items()), sep="\n")
-    print("Call", *_arguments(op, request), sep="\n", flush=True)
+    print("Call", *_arguments(op, request), f"  matmul precision: {precision}", sep="\n", flush=True)
 
     want = reference(request)
 

@@ -14,6 +14,7 @@ from ..._core.attention.request import Request, Result
 from ..._core.attention.sequences import read_offsets, sequences
 from ..._core.delta_rule import request as delta_rule
 from ..._core.dispatch.fields import mapped
+from ..._core.precision import as_precise_as
 
 # The error allowed, relative to the size of the values. For the 16-bit types it is eight roundings.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-8, torch.bfloat16: 2**-5}
@@ -73,9 +74,10 @@ def first_mismatch(request: Any, got: Any, want: Any, tolerance: float | None = 
     """All three are on the CPU. Rows are searched by sequence, then token, then head."""
     if not want.out.numel():
         return None
+    share = TOLERANCE[as_precise_as(request.q.dtype)]
     if isinstance(request, Request):
-        return _in_attention(request, got, want, TOLERANCE[request.q.dtype] if tolerance is None else tolerance)
-    share = max(TOLERANCE[request.q.dtype], DELTA_RULE_TOLERANCE) if tolerance is None else tolerance
+        return _in_attention(request, got, want, share if tolerance is None else tolerance)
+    share = max(share, DELTA_RULE_TOLERANCE) if tolerance is None else tolerance
     return _in_delta_rule(request, got, want, share)
 
 

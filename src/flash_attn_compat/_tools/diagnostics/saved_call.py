@@ -27,6 +27,7 @@ class SavedCall(NamedTuple):
     request: Any
     result: Any
     origin: dict[str, Any]  # who made the call, and what ran it. Only for people to read
+    matmul_precision: str = "highest"  # or "medium"
 
 
 class UnreadableCall(ValueError):
@@ -42,6 +43,8 @@ def save(path: Path, call: SavedCall) -> None:
     }
     options = {name: kind(flat(call.request)[name]) for name, kind in _options(call.op).items()}
     metadata = {"options": json.dumps(options), "origin": json.dumps(call.origin)}
+    if call.matmul_precision != "highest":
+        metadata["matmul_precision"] = call.matmul_precision
     if call.op is not ATTENTION:
         metadata["operator"] = call.op.operator_name
     save_file(tensors, path, {"format": FORMAT, "version": str(VERSION), **metadata})
@@ -100,7 +103,9 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> SavedCall
             check_dtype(f"result.{name}", x, (like.dtype,))
             if x.shape != like.shape:
                 raise ValueError(f"result.{name} has shape {tuple(x.shape)}; it must be {tuple(like.shape)}")
-    return SavedCall(op, request, op.result_type(**outputs), origin)
+    if (precision := metadata.get("matmul_precision", "highest")) not in ("highest", "medium"):
+        raise ValueError(f"matmul_precision is {precision!r}; it must be 'medium', or absent")
+    return SavedCall(op, request, op.result_type(**outputs), origin, precision)
 
 
 def _options(op: Op[Any, Any, Any]) -> dict[str, type]:

@@ -19,6 +19,7 @@ from ..._core.append.op import APPEND
 from ..._core.attention.request import Request
 from ..._core.dispatch.op import Op, interceptors
 from ..._core.dispatch.planner import Plan
+from ..._core.precision import as_precise_as
 from .comparison import check_indices, first_mismatch, first_saturated, moved, reference, without_spare_pages
 
 SWITCH, SAVE = "FLASH_ATTN_COMPAT_VERIFY", "FLASH_ATTN_COMPAT_VERIFY_SAVE"
@@ -126,8 +127,9 @@ def _store(path: Path, op: Op[Any, Any, Any], request: Any, result: Any, origin:
 
     from . import saved_call
 
+    precision = "highest" if as_precise_as(request.q.dtype) == request.q.dtype else "medium"
     try:
-        saved_call.save(path, saved_call.SavedCall(op, request, result, origin))
+        saved_call.save(path, saved_call.SavedCall(op, request, result, origin, precision))
     except (OSError, SafetensorError) as error:
         return error
     return None
