@@ -113,6 +113,8 @@ def test_default_device_and_legacy_types():
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)
     x = torch.cuda.LongTensor([1, 2])
+    for y in x, x.cpu():  # torchvision scales an image's bytes only if this holds
+        assert as_seen_by("torchvision", "isinstance(y, torch.LongTensor)", y=y)
     assert x.type(torch.cuda.FloatTensor).dtype == x.type("torch.cuda.FloatTensor").dtype == torch.float32
 
 

@@ -84,14 +84,6 @@ def program_asks(depth: int = 1) -> bool:
     return frame is None or is_program(frame.f_globals)
 
 
-def program_reads() -> bool:
-    """The same for a module's attribute, which torch.compile's guards also read while the program is making a call."""
-    if not program_asks(depth=2):
-        return False
-    frame = sys._getframe(2)
-    return opname[frame.f_code.co_code[frame.f_lasti]] in _READS or "getattr" in frame.f_code.co_names
-
-
 def wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> None:
     """Replace a function by `wrapper(function)`, if this release has it."""
     if real := getattr(owner, name, None):
@@ -114,12 +106,15 @@ def for_program(owner: Any, name: str, pretended: Function) -> None:
         PRETENDED[getattr(owner, name)] = pretended
 
 
-def show(module: ModuleType, values: dict[str, Any]) -> None:
+def show(module: ModuleType, values: dict[str, Any], is_told: Function = lambda: program_asks(2)) -> None:
     """Give the program other values for a module's classes and constants. PyTorch compares its own by identity."""
 
     def attribute(name: str) -> property:
         def read(module: ModuleType) -> Any:
-            return values[name] if program_reads() else vars(module)[name]
+            # torch.compile's guards read it too, from C++, while the program is making a call.
+            code, place = sys._getframe(1).f_code, sys._getframe(1).f_lasti
+            is_read = opname[code.co_code[place]] in _READS or "getattr" in code.co_names
+            return values[name] if is_read and is_told() else vars(module)[name]
 
         def write(module: ModuleType, value: Any) -> None:
             values[name] = vars(module)[name] = value

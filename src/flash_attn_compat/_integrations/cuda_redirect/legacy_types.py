@@ -23,7 +23,8 @@ class _LegacyType(type(Tensor)):  # type: ignore[misc]
         return settle(result, True).to("cuda") if cls.is_cuda and not _holds_tensor(args) else _made(result, args)
 
     def __instancecheck__(cls, x: Any) -> bool:
-        return isinstance(x, Tensor) and x.layout == torch.strided and _type_name(x) == _name(cls)
+        """PyTorch's own check goes by the dispatch keys, and so would refuse the host's tensors."""
+        return isinstance(x, Tensor) and (_type_name(x) if program_asks() else Tensor.type(x)) == _name(cls)
 
 
 def patch() -> None:
@@ -32,7 +33,7 @@ def patch() -> None:
         show(module, {
             name: _LegacyType(name, (Tensor,), {**attributes, "on_the_cpu": real, "dtype": real.dtype})
             for name, real in _ON_THE_CPU.items()
-        })  # fmt: skip
+        }, has_a_host)  # fmt: skip
     Tensor.__init__ = _init  # type: ignore[method-assign, assignment]
     wrap(Tensor, "type", _type)
     wrap(torch, "set_default_tensor_type", _setting_the_default)
