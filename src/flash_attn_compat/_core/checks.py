@@ -82,7 +82,7 @@ def number(name: str, value: Any) -> float:
 def flag(name: str, value: Any) -> bool:
     if type(value) is not bool and isinstance(value, Tensor):
         _check_single(name, value, "True or False")
-    return bool(value)
+    return True if value else False  # noqa: SIM210 - torch 2.6 cannot compile bool() of a symbolic integer
 
 
 def _check_single(name: str, value: Any, wanted: str) -> None:

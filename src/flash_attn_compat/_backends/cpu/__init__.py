@@ -1,6 +1,5 @@
 """Our C++ vector kernels. Their source is in csrc."""
 
-from .attention import BACKEND
 from .extension import (
     instruction_set,
     instruction_sets,
@@ -11,7 +10,6 @@ from .extension import (
 )
 
 __all__ = [
-    "BACKEND",
     "instruction_set",
     "instruction_sets",
     "peak_gflops",

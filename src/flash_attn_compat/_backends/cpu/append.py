@@ -14,7 +14,7 @@ class Cpu(Backend):
 
     def forward(self, request: Request) -> Appended:
         rotated = None if request.new.rotary_cos is None else request.q.new_empty(request.q.shape)
-        attention.launch(extension.kernels.append, request, rotated)
+        attention.Launcher(request).launch(extension.kernels.append, request, rotated)
         return Appended(rotated, lengths_after(request))
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._core.attention.backend import Backend
+from ..._core.attention.backend import Backend, Kernel
 from ..._core.attention.features import FEATURES
 from ..._core.attention.new_tokens import check_values
-from ..._core.attention.request import Gradients, Request, Result
+from ..._core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ..._core.attention.sequences import INDEX_FIELDS, sequences
 from ..._core.precision import as_precise_as
 from . import extension
@@ -32,14 +32,24 @@ class Cpu(Backend):
     def unavailable(self) -> str | None:
         return extension.load_error
 
+    def kernel(self, facts: Facts) -> Kernel:
+        return Launcher(facts)
+
+
+class Launcher(Kernel):
+    def __init__(self, facts: AnyCall) -> None:
+        self.dtype, self.has_fp8 = facts.q.dtype, _FP8 in (facts.k.dtype, facts.v.dtype)
+        self.out_is_like_q = facts.head_dim == facts.head_dim_v
+        self.keeps_lse = facts.options.needs_lse or facts.options.needs_grad
+
     def appends(self, request: Request) -> bool:
         return True
 
     def forward(self, request: Request) -> Result:
-        q, options = request.q, request.options
-        out = q.new_empty(request.out_shape)
-        lse = q.new_empty(request.lse_shape, dtype=torch.float32) if options.needs_lse or options.needs_grad else None
-        launch(extension.kernels.forward, request, out, lse)
+        q = request.q
+        out = torch.empty_like(q) if self.out_is_like_q and q.is_contiguous() else q.new_empty(request.out_shape)
+        lse = q.new_empty(request.lse_shape, dtype=torch.float32) if self.keeps_lse else None
+        self.launch(extension.kernels.forward, request, out, lse)
         return Result(out, lse)
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
@@ -48,10 +58,18 @@ class Cpu(Backend):
         dq, dk, dv = ((x.new_zeros if padded else x.new_empty)(x.shape) for x in (request.q, request.k, request.v))
         bias = request.scores.attn_bias if request.options.needs_bias_grad else None
         sums = None if bias is None else _bias_sums(request, bias)
-        launch(extension.kernels.backward, request, out, lse, dout, dq, dk, dv, sums)
+        self.launch(extension.kernels.backward, request, out, lse, dout, dq, dk, dv, sums)
         return Gradients(
             dq, dk, dv, None if bias is None or sums is None else sums.sum_to_size(bias.shape).to(bias.dtype)
         )
+
+    def launch(self, kernel: Callable[..., bool], request: Request, *others: Tensor | None) -> None:
+        """A kernel returns False, with nothing written, if an index would lead out of a tensor."""
+        call = request._replace(k=_exportable(request.k), v=_exportable(request.v)) if self.has_fp8 else request
+        precision = extension.SIGNIFICANT_BITS[as_precise_as(self.dtype)]
+        if not kernel(extension.instruction_set(), torch.get_num_threads(), call, precision, *others):
+            (sequences if request.new.k_new is None else check_values)(request)  # which names the index
+            raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
 
 
 def _bias_sums(request: Request, bias: Tensor) -> Tensor:
@@ -67,17 +85,6 @@ def _bias_sums(request: Request, bias: Tensor) -> Tensor:
     heads = heads if heads > 1 else min(request.heads_k, copies)
     batch = batch if batch > 1 else min(request.batch, max(1, copies // heads))
     return bias.new_empty((batch, heads, queries, keys), dtype=torch.float32)
-
-
-def launch(kernel: Callable[..., bool], request: Request, *others: Tensor | None) -> None:
-    """A kernel returns False, with nothing written, if an index would lead out of a tensor."""
-    call = request
-    if _FP8 in (request.k.dtype, request.v.dtype):
-        call = request._replace(k=_exportable(request.k), v=_exportable(request.v))
-    precision = extension.significant_bits(as_precise_as(request.q.dtype))
-    if not kernel(extension.instruction_set(), torch.get_num_threads(), call, precision, *others):
-        (sequences if request.new.k_new is None else check_values)(request)  # which names the index
-        raise ValueError("the offsets, lengths or pages of the sequences changed during the call")
 
 
 def _exportable(stored: Tensor) -> Tensor:

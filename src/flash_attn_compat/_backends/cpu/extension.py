@@ -14,6 +14,7 @@ import torch
 from . import thread_pool
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_ISA"
+SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24}
 
 kernels: Any = None
 load_error: str | None = None
@@ -58,13 +59,9 @@ def shares_thread_pool() -> bool:
     return kernels.shares_pool()
 
 
-def significant_bits(dtype: torch.dtype) -> int:
-    return {torch.bfloat16: 8, torch.float16: 11}.get(dtype, 24)
-
-
 def peak_gflops(dtype: torch.dtype) -> float:
     """The rate of the fastest instruction that could serve `dtype`, measured now on every thread."""
-    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), significant_bits(dtype))
+    return kernels.peak_gflops(instruction_set(), torch.get_num_threads(), SIGNIFICANT_BITS[dtype])
 
 
 def read_bandwidth() -> float:

@@ -41,6 +41,9 @@ class Field(NamedTuple):
 T = TypeVar("T", bound=Shaped, covariant=True)  # a field that holds a tensor, or its Spec
 Fields = TypeVar("Fields", bound=tuple[Any, ...])  # a named tuple
 _OPTIONS = {float: "float", int: "SymInt", bool: "bool", str: "str"}
+# Filled as each Op is defined. torch 2.6 can compile a lookup here, and none in a named tuple's class.
+_PART_OF: dict[str, str] = {}
+_PARTS: dict[str, Any] = {}
 
 
 def fields_of(kind: Any, part: str = "") -> dict[str, Field]:
@@ -49,7 +52,10 @@ def fields_of(kind: Any, part: str = "") -> dict[str, Field]:
     for place, (name, hint) in enumerate(get_type_hints(kind).items()):
         default = kind._field_defaults.get(name)
         if isinstance(default, tuple):
-            found |= fields_of(type(default), name)
+            inner = fields_of(type(default), name)
+            found |= inner
+            _PARTS[name] = type(default)
+            _PART_OF.update(dict.fromkeys(inner, name))
         else:
             tensor = "Tensor?" if name in kind._field_defaults or get_args(hint) else "Tensor"
             found[name] = Field(part, place, _OPTIONS.get(hint, tensor), default)
@@ -60,7 +66,7 @@ def flat(fields: Any) -> dict[str, Any]:
     """The value of every field, by name."""
     kind, found = type(fields), {}
     for name, value in zip(kind._fields, fields, strict=True):
-        if isinstance(kind._field_defaults.get(name), tuple):
+        if name in _PARTS:
             found.update(flat(value))
         else:
             found[name] = value
@@ -73,8 +79,8 @@ def assembled(kind: Any, values: dict[str, Any]) -> Any:
     for name in kind._fields:
         if name in values:
             found[name] = values[name]
-        elif isinstance(part := kind._field_defaults.get(name), tuple):
-            found[name] = assembled(type(part), values)
+        elif name in _PARTS:
+            found[name] = assembled(_PARTS[name], values)
     return kind(**found)
 
 
@@ -86,7 +92,7 @@ def replaced(fields: Fields, **changes: Any) -> Fields:
         if name in kind._fields:
             values[kind._fields.index(name)] = value
         else:
-            place = _part_with(kind, name)
+            place = kind._fields.index(_PART_OF[name])
             values[place] = replaced(values[place], **{name: value})
     return kind(*values)
 
@@ -94,10 +100,3 @@ def replaced(fields: Fields, **changes: Any) -> Fields:
 def mapped(fields: Fields, function: Callable[[str, Any], Any]) -> Fields:
     """With `function(name, tensor)` in the place of each tensor."""
     return replaced(fields, **{name: function(name, x) for name, x in flat(fields).items() if torch.is_tensor(x)})
-
-
-def _part_with(kind: Any, name: str) -> int:
-    for part, default in kind._field_defaults.items():
-        if isinstance(default, tuple) and name in type(default)._fields:  # type: ignore[attr-defined]
-            return kind._fields.index(part)
-    raise TypeError(f"got an unexpected keyword argument {name!r}")

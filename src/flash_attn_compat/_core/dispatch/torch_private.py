@@ -109,3 +109,27 @@ def keep_symbolic_offsets() -> None:
         def offset(view: Any) -> Any:
             traced = V.graph.current_node.meta["val"]
             return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+
+
+def guard_offsets(written: torch.Tensor) -> None:
+    """For code that Dynamo traces. Strided inputs that share a storage are rebuilt from it at the example's offsets if
+    one is written, and no guard says so: the caches of every layer of a pool would be those of the first.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_offsets)
+
+
+def _guard_offsets(context: Any) -> None:
+    with suppress(ImportError, AttributeError):
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+
+        storage = context.get_local("written").as_fake().untyped_storage()
+        inputs = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.graphargs
+        views = [x for x in inputs if x.fake_tensor is not None and x.fake_tensor.untyped_storage() is storage]
+        if len(views) > 1 and not all(x.fake_tensor.is_contiguous() for x in views):
+            for view in views:
+                if isinstance(view.fake_tensor.storage_offset(), int):
+                    offset = CallFunctionNoArgsSource(AttrSource(view.source, "storage_offset"))
+                    install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
