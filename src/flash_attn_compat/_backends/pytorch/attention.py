@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._core.attention import backend
 from ..._core.attention.features import FEATURES, features_of
 from ..._core.attention.request import Facts, Gradients, Request, Result
+from ..._core.dispatch.first_use import on_untried_gpus
 from ..common import sdpa
 from ..common.results import finished, finished_gradients, reads_lse
 from ..common.tensors import VECTOR_BYTES, round_up
@@ -136,6 +137,7 @@ class PyTorch(backend.Backend):
         "Ran on the CPU against a float64 oracle. Its CUDA, ROCm, XPU and MPS calls were bound to PyTorch's "
         "operator schemas and ran over CPU stand-ins. It has not run on an accelerator."
     )
+    unproven = on_untried_gpus
 
     def declines(self, facts: Facts) -> list[str]:
         reasons, method = super().declines(facts), _choose(facts)

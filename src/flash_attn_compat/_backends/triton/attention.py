@@ -7,6 +7,7 @@ import torch
 from ..._core.attention.backend import Backend, Kernel
 from ..._core.attention.features import FEATURES
 from ..._core.attention.request import Facts
+from ..._core.dispatch.first_use import on_untried_gpus
 from . import tiles, toolchain
 
 # Rows and programs are counted in 32 bits. Addresses have 64.
@@ -25,6 +26,7 @@ class Triton(Backend):
         "The kernels' source ran in Triton's interpreter against a float64 oracle, and compiled for NVIDIA and AMD "
         "GPUs. They have not run on a GPU, or been compiled for Intel's."
     )
+    unproven = on_untried_gpus
 
     def unavailable(self) -> str | None:
         return toolchain.missing()

@@ -15,6 +15,7 @@ from ..dispatch.planner import Plan
 from ..dispatch.registration import Operator
 from .checks import LENGTHS, check
 from .features import without_gradient
+from .miniature import Miniature
 from .parts import NewTokens
 from .request import Facts, Request, Result, Saved, query_axes
 from .sequences import sequences
@@ -33,6 +34,7 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
     unused = NewTokens._fields
     differentiable, gradient_fields = ("q", "k", "v", "qv", "s_aux", "attn_bias"), ("q", "k", "v")
     check = staticmethod(check)
+    miniature_type = Miniature
 
     def __init__(self) -> None:
         super().__init__()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..dispatch.fields import flat, mapped, replaced
+from ..dispatch.tensors import has_streams, is_capturing
 from .request import Request
 from .sequences import INDEX_FIELDS
 
@@ -56,16 +57,12 @@ def on_host(request: Request) -> Request:
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """`x.to(device)`, with no wait on a device that has streams. Only a copy from pinned memory can be queued."""
-    if not _has_streams(device):
+    if not has_streams(device):
         return x.to(device)
     _refuse_capture(device, "uploads indices")  # a replay would read memory that has been freed
     return x.contiguous().pin_memory().to(device, non_blocking=True)
 
 
-def _has_streams(device: torch.device) -> bool:
-    return hasattr(getattr(torch, device.type, None), "is_current_stream_capturing")
-
-
 def _refuse_capture(device: torch.device, action: str) -> None:
-    if _has_streams(device) and getattr(torch, device.type).is_current_stream_capturing():
+    if is_capturing(device):
         raise RuntimeError(f"this call {action}, which a graph cannot capture; run it outside the graph")

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..dispatch.fields import replaced
 from ..dispatch.gradients import DifferentiableOp
 from .checks import LENGTHS, check
+from .miniature import Miniature
 from .request import Facts, OutputGradients, Request, Result
 
 
@@ -18,6 +19,7 @@ class DeltaRule(DifferentiableOp[Request, Facts, Result]):
     differentiable = gradient_fields = ("q", "k", "v", "g", "beta", "initial_state")
     lengths = LENGTHS
     check = staticmethod(check)
+    miniature_type = Miniature
 
     def check_devices(self, call: Any) -> None:
         super().check_devices(replaced(call, cu_seqlens_cpu=None))

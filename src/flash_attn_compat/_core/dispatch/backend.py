@@ -1,7 +1,7 @@
 """What every backend declares, whichever operator it serves."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -20,6 +20,15 @@ class Feature(NamedTuple):
 
 class Unloadable(Exception):
     """A kernel could not be compiled or loaded, and nothing has run. From now on its backend declines such calls."""
+
+
+class Candidate(Protocol):
+    """One way to serve a call: a backend, or a choice among its vendor's operators. It is hashable."""
+
+    @property
+    def name(self) -> str: ...
+
+    def kernel(self, facts: Any) -> Any: ...
 
 
 class Backend(Generic[Facts]):
@@ -51,6 +60,10 @@ class Backend(Generic[Facts]):
     def would_rather_not(self, facts: Facts) -> list[str]:
         """Why it would serve the call badly. It then gets the call only if no other backend wants it."""
         return []
+
+    def unproven(self, facts: Facts) -> Iterable[Candidate]:
+        """On hardware where it has never run, its ways to serve the call. The first to pass first_use.py serves."""
+        return ()
 
     def regime(self, request: Any) -> Hashable:
         """Those lengths and settings, or classes of them, on which its answers and its choice of kernel depend.

@@ -14,6 +14,7 @@ import torch
 from torch.compiler import is_compiling
 
 from ..checks import check_device
+from . import first_use
 from .backend import Backend
 from .fields import Spec, fields_of, flat, replaced
 from .router import BACKEND_NAMES, Choice, Route, check_route, choose, thread_state, warn_if_incomplete, warn_if_unfused
@@ -56,6 +57,7 @@ class Planner(ABC, Generic[Request, Facts]):
     facts_type: ClassVar[Any]
     lengths: ClassVar[Mapping[str, Lengths]]  # by field
     length_options: ClassVar[tuple[str, ...]] = ()  # the options that are lengths too
+    miniature_type: ClassVar[Any]  # for the first-use check, if a backend is ever `unproven`
     warns: ClassVar[bool] = True  # when a call gets no fused kernel
 
     def __init__(self) -> None:
@@ -133,7 +135,7 @@ class Planner(ABC, Generic[Request, Facts]):
         if plan := form.plan(request):
             return plan
         plan, asked = self.choose_plan(self.facts(request), self.is_empty(request))
-        return _kept(form.plans.setdefault(asked, {}), _regimes(asked, request), plan)
+        return plan if asked is None else _kept(form.plans.setdefault(asked, {}), _regimes(asked, request), plan)
 
     def _key(self, request: Request, admitted: bool) -> Hashable:
         """None for a call that is not admitted yet, and has a tensor that the dispatcher or autograd must see."""
@@ -160,8 +162,8 @@ class Planner(ABC, Generic[Request, Facts]):
     def route(self, request: Request) -> Route:
         facts = self.facts(request)
         self.check_whole(facts)
-        backend, route, _ = self._choose(facts)
-        return route if backend is None else replace(route, details=tuple(backend.details(facts)))
+        (backend, route, _), verdict = self._choose(facts)
+        return route if backend is None else replace(route, details=(*backend.details(facts), *verdict.failures))
 
     def check_whole(self, facts: Facts) -> tuple[Callable[[Any], None], ...]:
         """Returns the checks that each later call of this form must pass again."""
@@ -177,18 +179,25 @@ class Planner(ABC, Generic[Request, Facts]):
         for name, x in self.tensors(call).items():
             check_device(call.label(name), x, call.q.device)
 
-    def _choose(self, facts: Facts) -> Choice:
-        return choose(self.backends, facts, self.pin(facts))
+    def _choose(self, facts: Facts, is_empty: bool = False) -> tuple[Choice, first_use.Verdict]:
+        failed: dict[str, Sequence[str]] = {}
+        while True:
+            choice = choose(self.backends, facts, self.pin(facts), failed)
+            if choice.backend is None or is_empty:
+                return choice, first_use.Verdict(self.reference)
+            if (verdict := first_use.verdict(self, choice.backend, facts)).candidate is not None:
+                return choice, verdict
+            failed[choice.backend.name] = verdict.failures
 
-    def choose_plan(self, facts: Facts, is_empty: bool = False) -> tuple[Plan, tuple[Any, ...]]:
-        """Also returns the backends on whose regimes the plan depends."""
-        backend, route, asked = self._choose(facts)
+    def choose_plan(self, facts: Facts, is_empty: bool = False) -> tuple[Plan, tuple[Any, ...] | None]:
+        """Also returns the backends on whose regimes the plan depends, or None if it holds for this call alone."""
+        (backend, route, asked), verdict = self._choose(facts, is_empty)
         check_route(route, self.pin(facts))
         if self.warns and not route.pinned:
             warn_if_unfused(route, facts.q.device)
             warn_if_incomplete(self.backends, facts.q.device)
-        backend = self.reference if is_empty else backend
-        return Plan(backend, backend.kernel(facts)), asked
+        plan = Plan(self.reference if is_empty else backend, verdict.candidate.kernel(facts))
+        return plan, asked if verdict.final else None
 
 
 def _regimes(backends: tuple[Any, ...], request: Any) -> Hashable:

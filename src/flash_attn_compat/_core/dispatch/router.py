@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,10 +48,11 @@ class Choice(NamedTuple):
     asked: tuple[Any, ...]  # the backends whose answers may change with the lengths or the settings
 
 
-def choose(backends: Sequence[Backend[Any]], facts: Any, pin: str) -> Choice:
+def choose(backends: Sequence[Backend[Any]], facts: Any, pin: str, failed: Mapping[str, Sequence[str]] = {}) -> Choice:
     """The first backend that wants the call, or else the first that can serve it.
 
-    Those after one that wants it are not asked, so their packages stay unloaded.
+    Those after one that wants it are not asked, so their packages stay unloaded. `failed` has the reasons of those
+    that have failed their first-use check.
     """
     q, device_type = facts.q, facts.q.device.type
     willing, reluctant, asked, declined = None, [], [], {}
@@ -69,7 +70,7 @@ def choose(backends: Sequence[Backend[Any]], facts: Any, pin: str) -> Choice:
             missing = backend.unavailable()
             if backend.has_regimes and not (reasons or missing or backend.lacks(facts)):
                 asked.append(backend)
-            reasons += [missing] if missing else backend.declines(facts)
+            reasons += [missing] if missing else failed.get(backend.name) or backend.declines(facts)
             if not reasons and (reasons := backend.would_rather_not(facts)):
                 reluctant.append(backend)
         if reasons:

@@ -37,6 +37,14 @@ def is_traced() -> bool:
     )
 
 
+def has_streams(device: torch.device) -> bool:
+    return hasattr(getattr(torch, device.type, None), "is_current_stream_capturing")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return has_streams(device) and getattr(torch, device.type).is_current_stream_capturing()
+
+
 def is_lazy(x: Tensor) -> bool:
     """Whether the dispatcher must first make x's values: it is a negated view, or stands for zeros."""
     return x.is_neg() or torch_private.is_zero_tensor(x)

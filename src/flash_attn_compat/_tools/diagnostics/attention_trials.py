@@ -15,7 +15,7 @@ from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Request
 from ...quantization import quantize_kv
 from . import definitions
-from .trials import TOLERANCE, Declined, Measurement, compare, gradients, leaves
+from .trials import TOLERANCE, Declined, Measurement, compare, gradients, leaves, refusal
 
 OP = ATTENTION
 NAMES = ("plain", *FEATURES, "append")
@@ -39,7 +39,7 @@ def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device
     for mode in modes:
         for features in _forms(frozenset({feature, *mode})):
             request = leaves(build(features, dtype)._replace(backend=backend), OP.differentiable, device)
-            if reasons := OP.route(request).declined.get(backend):
+            if reasons := refusal(OP, request, backend):
                 refusals.append(reasons)
             else:
                 served = True

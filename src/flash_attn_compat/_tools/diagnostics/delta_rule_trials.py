@@ -12,7 +12,7 @@ from ..._core.delta_rule.op import DELTA_RULE
 from ..._core.delta_rule.request import Request
 from . import definitions
 from .comparison import DELTA_RULE_TOLERANCE
-from .trials import TOLERANCE, Declined, Measurement, compare, gradients, leaves
+from .trials import TOLERANCE, Declined, Measurement, compare, gradients, leaves, refusal
 
 OP = DELTA_RULE
 NAMES = ("plain", *FEATURES)
@@ -27,7 +27,7 @@ def measure(feature: str, backend: str, dtype: torch.dtype, device: torch.device
     for mode in modes:
         features = frozenset({feature, *mode})
         request = leaves(build(features, dtype)._replace(backend=backend), OP.differentiable, device)
-        refusals.append(OP.route(request).declined.get(backend, []))
+        refusals.append(refusal(OP, request, backend))
         if not refusals[-1]:
             got = _results(request, *OP.run(request))
             yield from compare(" + ".join(sorted(features)), got, _expected(features, dtype), tolerance)

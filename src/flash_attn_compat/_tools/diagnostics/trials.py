@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core.dispatch.fields import flat
+from ..._core.dispatch.first_use import FAILED
 from . import comparison
 from .comparison import moved
 
@@ -27,6 +28,14 @@ class Measurement(NamedTuple):
     name: str  # of the tensor, and of the call that made it
     error: float
     allowed: float
+
+
+def refusal(op: Any, request: Any, backend: str) -> list[str]:
+    """Why the backend declines the request. A failed first-use check is a finding, and so it raises."""
+    reasons: list[str] = op.route(request).declined.get(backend, [])
+    if any(FAILED in reason for reason in reasons):
+        raise RuntimeError("; ".join(reasons))
+    return reasons
 
 
 def leaves(request: Any, names: tuple[str, ...], device: torch.device | str, dtype: torch.dtype | None = None) -> Any:
