@@ -9,7 +9,7 @@ export OMP_NUM_THREADS=1               # the tensors are small
 
 scripts/side-env npu --no-deps --no-compile torch-npu==2.13.0 pyyaml
 # The simulation reads only the schemas from these.
-for release in 2.5.1 2.7.1 2.9.0 2.10.0 2.14.0; do
+for release in 2.6.0 2.7.1 2.9.0 2.10.0 2.14.0; do
   compgen -G "$env/wheels/torch_npu-$release-*" >/dev/null ||
     "$env/bin/python" -m pip download -q --no-deps --python-version 3.11 -d "$env/wheels" "torch-npu==$release"
 done

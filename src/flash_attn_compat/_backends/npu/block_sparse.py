@@ -14,6 +14,7 @@ from ..._core.attention.request import AnyCall, Gradients, Request
 from ..._core.attention.transfers import upload
 from ..common.tensors import widened
 from . import tiles
+from .tile_masks import has_tensors
 from .tokens import (
     Batch,
     Index,
@@ -36,7 +37,7 @@ from .vendor import has_operator, stack
 class _Call(NamedTuple):
     queries: Index
     qkv: list[Tensor]
-    mask: Tensor  # (sequence, head, query block, key block); 1 keeps a block
+    mask: Tensor  # (sequence, head, query block, key block); True keeps a block. The forward operator takes it as int8
     empty: Tensor  # (token, head) rows that keep no block
     lengths: tuple[list[int], list[int]]  # of each sequence, not cumulative
     layout: str
@@ -47,10 +48,12 @@ def fits(facts: AnyCall) -> bool:
         facts.mask.block_mask is not None
         and facts.q.dtype != torch.float32
         and facts.scores.alibi_slopes is None
+        and facts.qv is None
+        and not has_tensors(facts)
         and max(facts.head_dim, facts.head_dim_v) <= 128
         and facts.mask.block_k % 128 == 0
         and not (
-            _cuts_blocks(facts) and max(facts.mask.block_q, facts.mask.block_k) > 512
+            tiles.cuts_keys(facts) and max(facts.mask.block_q, facts.mask.block_k) > 512
         )  # the cut ones would be too large
         and stack().cann >= (9, 0)
         and has_operator("npu_block_sparse_attention", "softmax_lse_flag")
@@ -60,24 +63,24 @@ def fits(facts: AnyCall) -> bool:
 def fits_backward(facts: AnyCall) -> bool:
     if facts.options.deterministic:  # the operator makes no promise about the order of its sums
         return False
-    return fits(facts) and stack().chip != "950" and has_operator("npu_block_sparse_attention_backward")
+    return stack().chip != "950" and has_operator("npu_block_sparse_attention_backward")
 
 
-def forward(batch: Batch) -> Rows:
+def forward(batch: Batch, inner_precise: int) -> Rows:
     request = batch.request
     group = request.heads // request.heads_k
     channels = 64 if max(request.head_dim, request.head_dim_v) <= 64 else 128
     call = _call(batch, channels, repeats=1 if 64 % group == 0 else group)
     out, lse = torch.ops.npu.npu_block_sparse_attention(
-        *call.qkv, call.mask, [request.mask.block_q, request.mask.block_k], q_input_layout=call.layout,
+        *call.qkv, call.mask.to(torch.int8), [request.mask.block_q, request.mask.block_k], q_input_layout=call.layout,
         kv_input_layout=call.layout, num_key_value_heads=call.qkv[1].shape[1], scale_value=request.scores.softmax_scale,
-        inner_precise=4 if stack().chip == "950" else 0, actual_seq_lengths=call.lengths[0],
+        inner_precise=inner_precise, actual_seq_lengths=call.lengths[0],
         actual_seq_lengths_kv=call.lengths[1], softmax_lse_flag=1,
     )  # fmt: skip
     out = _tokens_first(out)[..., : request.head_dim_v].masked_fill(call.empty[..., None], 0)
     lse = _tokens_first(lse)[..., 0].masked_fill(call.empty, -torch.inf)
     whole = joined(request, [(call.queries, Rows(out, lse))])
-    return _merged(whole, tiles.forward(batch, edges_only=True)) if _cuts_blocks(request) else whole
+    return _merged(whole, tiles.forward(batch, edges_only=True)) if tiles.cuts_keys(request) else whole
 
 
 def backward(batch: Batch, saved: Saved) -> Gradients:
@@ -102,13 +105,9 @@ def backward(batch: Batch, saved: Saved) -> Gradients:
         dks.append((keys, dk))
         dvs.append((keys, dv))
     whole = Gradients(placed(request.q, dqs), placed(request.k, dks), placed(request.v, dvs))
-    if not _cuts_blocks(request):
+    if not tiles.cuts_keys(request):
         return whole
     return Gradients(*map(torch.add, tiles.backward(batch, saved, edges_only=True)[:3], whole[:3]))
-
-
-def _cuts_blocks(facts: AnyCall) -> bool:
-    return facts.mask.window_left >= 0 or facts.mask.window_right >= 0 or facts.mask.attention_chunk > 0
 
 
 def _call(batch: Batch, channels: int, repeats: int) -> _Call:
@@ -125,7 +124,7 @@ def _call(batch: Batch, channels: int, repeats: int) -> _Call:
     mask[..., 0] |= empty  # the operator needs a block in every row
     run, place = spread(lengths[0])
     run, block = upload(torch.stack([run, place // request.mask.block_q]), mask.device)
-    return _Call(queries, qkv, mask.to(torch.int8).contiguous(), empty.transpose(1, 2)[run, block], lengths, layout)
+    return _Call(queries, qkv, mask.contiguous(), empty.transpose(1, 2)[run, block], lengths, layout)
 
 
 def _whole_blocks_kept(request: Request, indices: list[int], lengths_q: list[int], lengths_k: list[int]) -> Tensor:

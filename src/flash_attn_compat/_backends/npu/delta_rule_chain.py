@@ -78,7 +78,7 @@ def backward(request: Request, lengths: list[int], dout: Tensor, dfinal_state: T
     do = layout.arrange(request.v, v.shape[3:], (layout.tokens, dout.flatten(0, 1)[: len(layout.tokens)]), *reads)
 
     inverse, w, h, updates = _states(k, v, g, beta)
-    du = ops.chunk_bwd_dv_local(q, k, do, g, 1.0, _CHUNK, A=inverse)
+    du = ops.chunk_bwd_dv_local(q, k, do, g, 1.0, _CHUNK)
     dh, _, du = ops.chunk_gated_delta_rule_bwd_dhu(q, k, w, do, du, 1.0, _CHUNK, g=g)
     dq, dk, dw, dg = ops.chunk_bwd_dqkwg(q, k, updates, g, h, do, dh, du, _CHUNK, scale=1.0)
     dinverse = ops.prepare_wy_repr_bwd_da(k, v, beta, inverse, dw, du, g, chunk_size=_CHUNK)

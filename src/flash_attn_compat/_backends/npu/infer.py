@@ -3,16 +3,16 @@
 from typing import Any
 
 import torch
-from einops import rearrange
+from einops import rearrange, repeat
 from torch import Tensor
 
-from ..._core.attention.quantization import QUANTIZED
-from ..._core.attention.request import AnyCall, Request
+from ..._core.attention.quantization import QUANTIZED, without_repeats
+from ..._core.attention.request import AnyCall, Facts, Request
 from ..._core.attention.sequences import Sequence
 from ..._core.attention.transfers import upload
 from ..common.results import reads_lse
 from . import operators, pages
-from .tokens import Batch, Index, Live, Rows, flat, grouped, integers, is_cached, joined, longest, query_index, spread
+from .tokens import Batch, Index, Live, Rows, flat, grouped, is_cached, joined, longest, query_index, spread
 from .vendor import has_operator, stack
 
 _MAX_BATCH = 65536
@@ -30,6 +30,7 @@ _MODES = {
     ("token and head", False): (3, ("int8", "int4")),
     ("token and head", True): (5, ("int8",)),
 }
+_GRANULARITIES = {"channel": "tensor, head or channel", "token": "token across all heads"}
 
 
 def forward(batch: Batch) -> Rows | None:
@@ -61,20 +62,38 @@ def takes_tensors(call: AnyCall) -> bool:
     )
 
 
+def advice(facts: Facts) -> list[str]:
+    """For a quantised cache that only its scales keep from being read in place."""
+    if not _format(facts) or stack().chip == "310P" or _reads_in_place(facts, _granularity(facts)):
+        return []
+    wanted = ", or for each ".join(text for name, text in _GRANULARITIES.items() if _reads_in_place(facts, name))
+    remedy = f"with a scale for each {wanted}" if wanted else "only without pages on this chip"
+    return [f"the keys in use are dequantised at every step; {_format(facts)} is read in place {remedy}"]
+
+
+def _reads_in_place(call: AnyCall, granularity: str) -> bool:
+    if _format(call) == "int4" and call.page_size and stack().chip != "950":
+        return False
+    return _format(call) in _MODES.get((granularity, call.page_size > 0), (0, ()))[1]
+
+
 def _takes_sequences(request: Request, live: Live) -> bool:
     form, rows = _format(request), _rows(request, live)
-    if form and form not in _MODES.get((_granularity(request), request.page_size > 0), (0, ()))[1]:
+    if form and not _reads_in_place(request, _granularity(request)):
         return False
     if request.page_size:
-        if not pages.pool_covers(request, live) or (form == "int4" and stack().chip != "950"):
+        if not pages.pool_covers(request, live):
             return False
     elif len(set(rows)) < len(live) or _pads_much(max(rows) + 1, live):
         return False
     if max(rows) >= _MAX_BATCH:
         return False
-    seqlen_q, seqlen_k = longest(pages.from_page_starts(request, live))
+    extended = pages.from_page_starts(request, live)
+    seqlen_q, seqlen_k = longest(extended)
     if seqlen_q > 1:
         return not form and request.page_size % 128 == 0
+    if extended != live:  # for one query the operator ignores a window, and with a mask it loses keys after the 512th
+        return False
     return (seqlen_k if request.page_size else request.capacity) <= _MAX_DECODE_KEYS
 
 
@@ -124,13 +143,12 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
     options: dict[str, Any] = pages.table_options(request, live) if request.page_size else {}
     if seqlen_q > 1:
         options |= operators.mask_options(request, live) | {"actual_seq_lengths": [s.seqlen_q for s in lined_up]}
-    elif live != batch.live:  # with one query the operator ignores a window, but not a mask
-        hidden = integers((s.k_start % request.page_size for s in batch.live.values()), q.device)
-        slots = torch.arange(options["block_table"].shape[1] * request.page_size, device=q.device)
-        options["atten_mask"] = slots < hidden.view(-1, 1, 1, 1)
     in_use = slice(None if request.page_size else count)
+    factors: list[Tensor] = []
     if _format(request):
-        options |= _scale_options(request, in_use)
+        scales, factors = _scale_options(request, in_use)
+        options |= scales
+    q = (q * factors[0]).to(q.dtype) if factors else q
     out, lse = _call(
         q.reshape(count, seqlen_q, -1).contiguous(), request.k[in_use].flatten(2), request.v[in_use].flatten(2),
         input_layout="BSH", num_heads=request.heads, num_key_value_heads=request.heads_k,
@@ -138,7 +156,8 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
         softmax_lse_flag=reads_lse(request), **options,
     )  # fmt: skip
     lse = rearrange(lse, "b h s 1 -> (b s) h")[places] if reads_lse(request) else None
-    return queries, Rows(out.view(q.shape)[places], lse)
+    out = out.view(q.shape)[places]
+    return queries, Rows(out.mul_(factors[1]) if factors else out, lse)
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -154,10 +173,11 @@ def _format(call: AnyCall) -> str:
     return QUANTIZED[call.k.dtype].name if call.k.dtype in QUANTIZED else ""
 
 
-def _granularity(request: Request) -> str:
+def _granularity(call: AnyCall) -> str:
     """The coarsest scales that can stand for both k's and v's."""
-    scales = [scale for scale in (request.storage.k_scale, request.storage.v_scale) if scale is not None]
-    varying = {axis for x in scales for axis in range(-x.dim(), 0) if x.shape[axis] > 1 and x.stride(axis)}
+    scales = call.storage.k_scale, call.storage.v_scale
+    shapes = [(without_repeats(x) if isinstance(x, Tensor) else x).shape for x in scales if x is not None]
+    varying = {axis for shape in shapes for axis in range(-len(shape), 0) if shape[axis] > 1}
     if not varying & {-4, -3}:
         return "channel"
     return "element" if -1 in varying else "token and head" if -2 in varying else "token"
@@ -179,8 +199,15 @@ def _arranged_scales(request: Request, rows: slice) -> list[Tensor]:
     return [arranged(request.storage.k_scale), arranged(request.storage.v_scale)]
 
 
-def _scale_options(request: Request, rows: slice) -> dict[str, Any]:
+def _scale_options(request: Request, rows: slice) -> tuple[dict[str, Any], list[Tensor]]:
+    """Scales for each channel take the dtype of q. What fp16 loses of them comes back as factors of q and out."""
     mode, _ = _MODES[_granularity(request), request.page_size > 0]
-    k, v = (x.to(torch.float32 if mode else request.q.dtype).contiguous() for x in _arranged_scales(request, rows))
+    given = exact = _arranged_scales(request, rows)
+    factors = []
+    if not mode and request.q.dtype == torch.float16:
+        given = [x.abs().clamp(min=torch.finfo(torch.float16).tiny).half() for x in exact]
+        sizes = {"kv": request.heads_k, "g": request.heads // request.heads_k}
+        factors = [repeat(x.float() / y, "1 (kv d) -> (kv g) d", **sizes) for x, y in zip(exact, given, strict=True)]
+    k, v = (x.to(torch.float32 if mode else request.q.dtype).contiguous() for x in given)
     scales = {"key_antiquant_scale": k, "value_antiquant_scale": v}
-    return {**scales, "key_antiquant_mode": mode, "value_antiquant_mode": mode}
+    return {**scales, "key_antiquant_mode": mode, "value_antiquant_mode": mode}, factors

@@ -1,5 +1,6 @@
 """npu_fusion_attention and its gradient, with one signature for both versions, and their shared mask."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +16,7 @@ from .tokens import Live, longest
 from .vendor import stack
 
 FULL_MASK, CAUSAL, BAND = 1, 3, 4  # sparse_mode. Both of the last two align to the bottom right, as we do
+_SWITCHING = threading.Lock()  # each device has a thread for its backward passes
 
 
 @cache
@@ -33,7 +35,7 @@ def mask_options(request: Request, live: Live) -> dict[str, Any]:
     mask = compressed_mask(request.q.device)
     if open_left and right == 0:
         return {"atten_mask": mask, "sparse_mode": CAUSAL}
-    sides = {"pre_tokens": seqlen_k if open_left else left, "next_tokens": seqlen_q if open_right else right}
+    sides = {"pre_tokens": seqlen_k if open_left else left, "next_tokens": seqlen_q - 1 if open_right else right}
     return {"atten_mask": mask, "sparse_mode": BAND, **sides}
 
 
@@ -48,29 +50,32 @@ def attend(
 
 def gradients(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor,
-    layout: str, scale: float, options: dict[str, Any],
+    layout: str, scale: float, options: dict[str, Any], total: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """`lse` is in the operator's order. Its weights are exp(score - maximum) / sum, so the LSE and 1 can stand in."""
-    top = lse[..., None].expand(*lse.shape, 8).contiguous()
+    """The weights are exp(score - lse) / total, with both in the operator's order. By default the total is 1."""
+    total = torch.ones_like(lse) if total is None else total
+    top, total = (x[..., None].expand(*x.shape, 8).contiguous() for x in (lse, total))
     *tensors, out = _with_channels((q, k), (v, dout, out))
     dq, dk, dv, *_ = _call(
         "npu_fusion_attention_grad", tensors, layout, scale_value=scale, softmax_max=top,
-        softmax_sum=torch.ones_like(top), attention_in=out, **options,
+        softmax_sum=total, attention_in=out, **options,
     )  # fmt: skip
     return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]]
 
 
 @contextmanager
-def determinism(wanted: bool) -> Iterator[None]:
-    """The operators have no argument for it. torch_npu reads PyTorch's switch each time that it launches one."""
-    switches = wanted and not torch.are_deterministic_algorithms_enabled()
-    if switches:
+def determinism(device: torch.device) -> Iterator[None]:
+    """The operators have no argument for it. At each launch, torch_npu passes PyTorch's switch to CANN and to HCCL."""
+    with _SWITCHING:
+        if torch.are_deterministic_algorithms_enabled():
+            yield
+            return
         torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    finally:
-        if switches:
+        try:
+            yield
+        finally:
             torch.set_deterministic_debug_mode("default")
+            torch.zeros(1, device=device)  # this launch switches HCCL back, before the next collective is queued
 
 
 def _with_channels(like_keys: tuple[Tensor, ...], like_values: tuple[Tensor, ...]) -> list[Tensor]:
@@ -88,4 +93,5 @@ def _call(name: str, tensors: list[Tensor], layout: str, **options: Any) -> Any:
     else:
         options = {key.replace("_tokens", "_tockens"): value for key, value in options.items()}
     heads = tensors[0].shape[layout.index("N")]
-    return getattr(torch.ops.npu, name)(*tensors, heads, layout, **options)
+    # `sync` is for dropout. Unless it is set, every call also holds up a second stream, which no graph can capture.
+    return getattr(torch.ops.npu, name)(*tensors, heads, layout, sync="keep_prob" not in options, **options)

@@ -1,6 +1,6 @@
 """Packed queries over a paged cache: npu_fused_infer_attention_score in the TND layout, which needs CANN 8.5.
 
-It serves chunked prefill with no padding and over small pages, and absorbed MLA decoding.
+It serves chunked prefill with no padding and over small pages, decoding with a window, and absorbed MLA decoding.
 """
 
 from itertools import accumulate
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.attention.indexing import take
-from ..._core.attention.request import Request
+from ..._core.attention.request import AnyCall, Request
 from ..._core.attention.transfers import upload
 from ..common.results import reads_lse
 from . import operators, pages
@@ -21,7 +21,6 @@ _MAX_SEQUENCES = 4096
 _MAX_TOKENS = 2**20
 _MAX_PAGE_SIZE = 1024
 _MAX_GROUP = 64
-_HEAD_DIMS = ((64, 64), (128, 128), (192, 128))  # of k and v
 _LATENT, _ROPE = 512, 64  # MLA's channels
 _MAX_MLA_HEADS = 128
 _MAX_MLA_QUERIES = 16
@@ -34,38 +33,44 @@ def forward(batch: Batch) -> Rows | None:
     request, live = batch
     if (absorbed := _absorbed(request)) is not None:
         return _attend_latent(absorbed, live)
-    seqlen_q, _ = longest(live)
-    if (
-        seqlen_q == 1  # infer.py decodes on every CANN, and with a window
-        or request.qv is not None
-        or (request.head_dim, request.head_dim_v) not in _HEAD_DIMS
-        # Releases without `sink`, which came in torch_npu 2.9, may give the output the head size of q.
-        or (request.head_dim != request.head_dim_v and not has_operator("npu_fusion_attention", "sink"))
-        or request.heads > _MAX_GROUP * request.heads_k
-        or not (request.k.is_contiguous() and request.v.is_contiguous())
-    ):
-        return None
     live = pages.from_page_starts(request, live)
+    decodes = longest(live)[0] == 1 and live == batch.live  # with no window to apply, infer.py does so on every CANN
+    if decodes or not _takes_heads(request) or not (request.k.is_contiguous() and request.v.is_contiguous()):
+        return None
     queries, options = query_index(request, live), pages.table_options(request, live)
     rows = _call(request, live, flat(request.q)[queries], request.k, request.v, options)
     return joined(request, [(queries, rows)])
 
 
+def takes_tensors(call: AnyCall) -> bool:
+    return (
+        stack().cann >= (8, 5)
+        and 0 < call.page_size <= _MAX_PAGE_SIZE
+        and call.page_size % 16 == 0
+        and call.k.dtype == call.v.dtype == call.q.dtype
+        and pages.is_plain_inference(call)
+        and has_operator("npu_fused_infer_attention_score", "query_rope")
+    )
+
+
+def _takes_heads(request: Request) -> bool:
+    sizes = {(64, 64), (128, 128)} | ({(256, 256)} if stack().cann >= (9, 0) else set())  # of k and v
+    # Releases without `sink`, which came in torch_npu 2.9, may give the output the head size of q.
+    if stack().chip != "950" and has_operator("npu_fusion_attention", "sink"):
+        sizes.add((192, 128))
+    fits_group = request.heads <= _MAX_GROUP * request.heads_k
+    return request.qv is None and fits_group and (request.head_dim, request.head_dim_v) in sizes
+
+
 def _takes(batch: Batch) -> bool:
     request, live = batch
     return (
-        stack().cann >= (8, 5)
-        and 0 < request.page_size <= _MAX_PAGE_SIZE
-        and request.page_size % 16 == 0
-        and request.k.dtype == request.v.dtype == request.q.dtype
-        and pages.is_plain_inference(request)
-        and pages.fits_pool(request)
+        pages.fits_pool(request)
         and pages.can_hide_first_keys(batch)
         and pages.pool_covers(request, live)
         and (request.mask.window_right == 0 or longest(live)[0] == 1)  # with no mask, users report wrong prefills
         and len(live) <= _MAX_SEQUENCES
         and sum(s.seqlen_q for s in live.values()) <= _MAX_TOKENS
-        and has_operator("npu_fused_infer_attention_score", "query_rope")
     )
 
 

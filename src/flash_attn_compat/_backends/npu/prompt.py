@@ -3,6 +3,8 @@
 So the keys in use are gathered, and the sequences of one size share a call.
 """
 
+import math
+
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -72,9 +74,12 @@ def _attend(batch: Batch) -> tuple[Index, Rows]:
             mask = _square_mask(request, seqlen_q, seqlen_k)
             q, k, v = (torch.nn.functional.pad(x, (0, 0, 0, len(mask) - x.shape[2])) for x in (q, k, v))
     skips_upper_half = mask is not None and request.mask.window_right == 0 and seqlen_q == seqlen_k
+    # The chip keeps its products in fp16, so q takes the scale's power of two, and keeps them in range.
+    scale = request.scores.softmax_scale
+    power = min(1.0, 2.0 ** math.frexp(scale)[1])
     out = torch.ops.npu.npu_prompt_flash_attention(
-        q.contiguous(), k.contiguous(), v.contiguous(), atten_mask=mask, num_heads=q.shape[1], input_layout="BNSD",
-        scale_value=request.scores.softmax_scale, pre_tokens=_OPEN, next_tokens=0 if skips_upper_half else _OPEN,
+        (q * power).contiguous(), k.contiguous(), v.contiguous(), atten_mask=mask, num_heads=q.shape[1],
+        input_layout="BNSD", scale_value=scale / power, pre_tokens=_OPEN, next_tokens=0 if skips_upper_half else _OPEN,
     )  # fmt: skip
     out = out.reshape(len(live), request.heads, -1, channels)[:, :, :seqlen_q]
     return queries, Rows(rearrange(out, "b h s d -> (b s) h d")[..., : request.head_dim_v], None)

@@ -4,23 +4,25 @@ A tile is a run of one sequence's queries, with the keys that they may see gathe
 of tiles. Axes: n (tile), h (head), q (query), k (key) and d (channel).
 """
 
+import math
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..._core.attention.indexing import take
 from ..._core.attention.masking import visible_keys
-from ..._core.attention.request import Gradients, Request
+from ..._core.attention.request import AnyCall, Gradients, Request
 from ..._core.attention.sequences import key_slots
 from ..._core.attention.transfers import upload
-from . import operators
+from . import operators, tile_masks
 from .tokens import Batch, Rows, Saved, flat, longest, read_keys, spread
 
 _CALL_BYTES = 2**28  # of gathered keys, masks and biases
-_HEIGHT = 256
+_HEIGHT = 256  # of a tile, where that lets it skip keys
+_LOWEST_BIAS = torch.finfo(torch.float32).min * (1 - 2**-20)  # the operator gives hidden keys the lowest score of all
 
 
 class _Tiles(NamedTuple):
@@ -72,12 +74,21 @@ def backward(batch: Batch, saved: Saved, edges_only: bool = False) -> Gradients:
         q, k, v = call.qkv
         rows = Saved(*(x[call.tokens.clamp(max=len(x) - 1)] for x in saved)).without(call.empty)
         out, lse, dout = (_heads_first(x, call.stacked) for x in rows)
-        grads = operators.gradients(q, k, v, out.to(q.dtype), lse, dout.to(q.dtype), "BNSD", call.scale, call.options)
+        sums = None
+        if request.scores.attn_bias is not None:  # a huge bias leaves the LSE no digits for the sum of the weights
+            _, top, sums, _ = operators.attend(q, k, v, "BNSD", call.scale, call.options)
+            lse, sums = top, sums * (lse - (top + sums.log())).clamp(0, 60).exp()
+        out, dout = out.to(q.dtype), dout.to(q.dtype)
+        grads = operators.gradients(q, k, v, out, lse, dout, "BNSD", call.scale, call.options, sums)
         unscaled = request.scores.softmax_scale if "pse" in call.options else 1
         dq[call.tokens] = _tokens_first(grads[0], call.stacked).float() * unscaled
         for total, part in (dk, grads[1]), (dv, grads[2]):
             total.index_put_(call.keys[4 - total.dim() :], part.float(), accumulate=True)
     return Gradients(dq[:-1], flat(dk), flat(dv))
+
+
+def cuts_keys(call: AnyCall) -> bool:
+    return call.mask.window_left >= 0 or call.mask.window_right >= 0 or call.mask.attention_chunk > 0
 
 
 def whole_blocks(request: Request, first_query: Tensor, seqlen_q: Tensor, seqlen_k: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,19 +103,21 @@ def whole_blocks(request: Request, first_query: Tensor, seqlen_q: Tensor, seqlen
 def _calls(batch: Batch, edges_only: bool) -> Iterator[_Call]:
     request = batch.request
     # The bytes for one key of a tile: those that are gathered, and those for each query.
-    gathered = 8 * request.heads_k * max(request.head_dim, request.head_dim_v)
-    per_query = request.heads * (2 if request.scores.alibi_slopes is None else 10)
+    gathered = 4 * request.heads_k * (request.head_dim + request.head_dim_v) * (1 if request.qv is None else 2)
+    is_plain = request.scores.alibi_slopes is None and not tile_masks.has_tensors(request)
+    per_query, mask_rows = request.heads * (2 if is_plain else 12), tile_masks.row_bytes(request)
     if edges_only:
         height = request.mask.block_q
     elif request.mask.block_indices is not None:
         height = 1
     else:
         seqlen_q, seqlen_k = longest(batch.live)
-        height = max(1, min(seqlen_q, _HEIGHT, _CALL_BYTES // (per_query * seqlen_k)))
+        seqlen_q = min(seqlen_q, _HEIGHT) if cuts_keys(request) else seqlen_q
+        height = max(1, min(seqlen_q, _CALL_BYTES // (per_query * seqlen_k + mask_rows)))
     table = _table(batch, height, edges_only)
     widths, on_device, done = table[-1].tolist(), upload(table, request.q.device), 0
     while done < len(widths):
-        count = max(1, _CALL_BYTES // (widths[done] * (gathered + height * per_query)))
+        count = max(1, _CALL_BYTES // (widths[done] * (gathered + height * per_query) + height * mask_rows))
         tiles = _Tiles(*on_device[:, done : done + count, None, None, None])
         yield _call(request, tiles, height, widths[done])
         done += count
@@ -143,15 +156,20 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     first, end = visible_keys(request, diagonal, tiles.seqlen_k)
     visible = wanted & real & (keys >= first) & (keys < end)
     keys = keys.clamp(min=0).minimum(tiles.seqlen_k - 1)
-    seen = visible.any(2)[..., None]
-    if request.mask.block_mask is not None:
-        visible = visible & _kept(request, tiles, queries, keys)
-    if visible.shape[1] > 1:
-        visible = _per_head(visible, request.heads)
+    places = tile_masks.Places(tiles.sequence, queries, keys, diagonal)
+    allowed, bias = tile_masks.allowed(request, places, tokens), tile_masks.bias(request, places)
+    if bias is not None:
+        allowed.append(bias != -torch.inf)
+    visible = reduce(torch.logical_and, (tile_masks.per_head(x, request.heads) for x in (visible, *allowed)))
+    seen = visible.unflatten(1, (min(visible.shape[1], request.heads_k), -1)).flatten(2, 3).any(2)[..., None]
     empty = ~visible.any(3, keepdim=True)
 
-    # An explicit bias must have the dtype of q, and 16 bits cannot tell distant keys apart.
-    dtype = request.q.dtype if request.scores.alibi_slopes is None else torch.float32
+    # A bias must have the dtype of q, and the operator would scale it too. So q takes the scale, which must be exact.
+    dtype, scale = request.q.dtype, request.scores.softmax_scale
+    if bias is not None and (bias.dtype != dtype or math.frexp(scale)[0] != 0.5):
+        dtype = torch.float32
+    if request.storage.k_scale is not None:  # a row may see too few keys for their roundings to cancel
+        dtype = torch.float32
     slots = (tiles.k_start + keys)[:, :, 0]
     rows: Any
     rows, slots = key_slots(request, tiles.k_row[:, :, 0].expand_as(slots), slots)
@@ -160,20 +178,22 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     index = torch.broadcast_tensors(rows, slots, torch.arange(request.heads_k, device=device)[:, None])
     k, v = (x.masked_fill_(~seen, 0) for x in read_keys(request, index, dtype))  # unseen keys may hold NaN
     stacked = request.heads // request.heads_k if height == 1 else 1  # a matrix unit needs rows
-    q = _heads_first(flat(request.q)[tokens[:, 0, :, 0]], stacked).to(dtype)
+    q = flat(request.q)[tokens[:, 0, :, 0]]
+    if request.qv is not None:
+        q, k = torch.cat([q, flat(request.qv)[tokens[:, 0, :, 0]]], -1), torch.cat([k, v], -1)
+    q = _heads_first(q, stacked).to(dtype)
+
+    def for_each_row(x: Tensor) -> Tensor:
+        return x.expand(len(q), request.heads, height, width).reshape(*q.shape[:3], width).contiguous()
 
     hidden = ~visible
     hidden[..., :1] &= ~empty  # the operator needs a key in every row
-    if stacked > 1:
-        hidden = hidden.expand(-1, request.heads, -1, -1).reshape(*q.shape[:3], -1)
-    scale, options = (
-        request.scores.softmax_scale,
-        {"atten_mask": hidden.contiguous(), "sparse_mode": operators.FULL_MASK},
-    )
-    if request.scores.alibi_slopes is not None:
-        slopes = request.scores.alibi_slopes.float().expand(request.batch, -1)[tiles.sequence.flatten()]
-        bias = -slopes[:, :, None, None] * (diagonal - _per_head(keys, request.heads)).abs().float()
-        q, scale, options["pse"] = q * scale, 1.0, bias.reshape(*q.shape[:3], -1)  # the operator scales the bias too
+    hidden = for_each_row(hidden) if stacked > 1 else hidden.contiguous()
+    options = {"atten_mask": hidden, "sparse_mode": operators.FULL_MASK}
+    if bias is not None:
+        bias = bias.to(dtype).masked_fill(~visible, 0)
+        options["pse"] = for_each_row(bias.clamp_(min=_LOWEST_BIAS) if dtype == torch.float32 else bias)
+        q, scale = q * scale, 1.0
     tokens = tokens.where(real, total_q)[:, 0, :, 0]
     return _Call(tokens, index, rearrange(empty, "n h q 1 -> n q h"), (q, k, v), scale, options, stacked)
 
@@ -194,25 +214,6 @@ def _keys(request: Request, tiles: _Tiles, tokens: Tensor, width: int) -> tuple[
     keys = blocks[..., None] * request.mask.block_k + torch.arange(width // blocks.shape[-1], device=blocks.device)
     wanted = new[..., None].expand(keys.shape)
     return rearrange(keys, "n h topk k -> n h 1 (topk k)"), rearrange(wanted, "n h topk k -> n h 1 (topk k)")
-
-
-def _kept(request: Request, tiles: _Tiles, queries: Tensor, keys: Tensor) -> Tensor:
-    """block_mask, looked up once for each block of queries that a tile touches, then spread over its queries."""
-    mask, device = request.mask.block_mask, keys.device
-    assert mask is not None
-    first = tiles.first_query // request.mask.block_q
-    rows = first + torch.arange((queries.shape[2] - 2) // request.mask.block_q + 2, device=device)[:, None]
-    heads = torch.arange(mask.shape[1], device=device)[:, None, None]
-    kept = take(
-        mask, (tiles.sequence % len(mask), heads, rows.clamp(max=mask.shape[2] - 1), keys // request.mask.block_k)
-    )
-    by_row = (kept != 0).transpose(1, 2).contiguous()
-    row = (queries // request.mask.block_q - first)[:, 0, :, 0]
-    return take(by_row, (torch.arange(len(kept), device=device)[:, None], row)).transpose(1, 2)
-
-
-def _per_head(x: Tensor, heads: int) -> Tensor:
-    return x if x.shape[1] in (1, heads) else x.repeat_interleave(heads // x.shape[1], 1)
 
 
 def _heads_first(x: Tensor, stacked: int) -> Tensor:

@@ -1,6 +1,5 @@
 """What this process has: the chip, the CANN release and torch_npu's operators."""
 
-import ctypes
 import re
 from functools import cache
 from importlib import import_module
@@ -42,12 +41,3 @@ def has_operator(name: str, *arguments: str) -> bool:
     """Whether the installed torch_npu defines this operator, with these arguments."""
     operator = getattr(torch.ops.npu, name, None)
     return operator is not None and argument_names(operator.default).issuperset(arguments)
-
-
-@cache
-def has_kernel(name: str) -> bool:
-    """Whether CANN has this kernel. torch_npu defines an operator either way, and fails only when it is called."""
-    try:
-        return hasattr(ctypes.CDLL("libopapi.so"), name)
-    except OSError:
-        return False

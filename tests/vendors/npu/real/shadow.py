@@ -34,7 +34,10 @@ class Shadow(TorchDispatchMode):
         super().__init__()
         self.last_kernel = ctypes.c_char_p.in_dll(ctypes.CDLL("libopapi.so"), "last_kernel")
         runtime = ctypes.CDLL("libascendcl.so")
-        self.waits, self.switch = (ctypes.c_int.in_dll(runtime, name) for name in ("waits", "deterministic"))
+        self.waits, self.stream_waits, self.switch, self.hccl_switch = (
+            ctypes.c_int.in_dll(runtime, name)
+            for name in ("waits", "stream_waits", "deterministic", "hccl_deterministic")
+        )
         self.fused = []  # (operator, args, kwargs, results) of the simulated operators
         self.kernels = []  # what torch_npu chose for each
         self.deterministic = []  # and how it had set CANN's switch

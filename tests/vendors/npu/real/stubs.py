@@ -39,10 +39,10 @@ def main(folder):
         lines += [f'int {name}() {{ last_kernel = "{name}"; return 0; }} int {name}GetWorkspaceSize() {{ return 0; }}']
     build(folder, "opapi", "\n".join(lines))
 
-    for alias, name in ("acl_op_compiler", "ascendcl"), ("nnopbase", "opapi"):
+    for alias, name in ("acl_op_compiler", "ascendcl"), ("hccl", "ascendcl"), ("nnopbase", "opapi"):
         (folder / f"lib{alias}.so").unlink(missing_ok=True)
         (folder / f"lib{alias}.so").symlink_to(f"lib{name}.so")
-    for name in "hccl", "ge_runner", "graph", "acl_tdt_channel":
+    for name in "ge_runner", "graph", "acl_tdt_channel":
         build(folder, name, "")
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from flash_attn_compat._backends.npu.vendor import has_kernel, stack
+from flash_attn_compat._backends.npu.vendor import stack
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
-from flash_attn_compat._core.dispatch import torch_private
+from flash_attn_compat._core.dispatch import first_use, torch_private
 from flash_attn_compat.linear import fused_recurrent_gated_delta_rule
-from tests.support.attention import CASES, prepare, run
+from tests.support.attention import CASES, MASK_CASES, prepare, run
 from tests.support.delta_rule import cases as linear
 from tests.vendors.npu.simulation.machine import MACHINE, bind
 
@@ -64,7 +64,6 @@ def chosen(shadow):
 
 def test_the_stack_is_detected():
     assert stack() == (None, MACHINE.chip, (9, 0) if RECENT else (8, 5))
-    assert has_kernel("aclnnRecurrentGatedDeltaRule") and not has_kernel("aclnnAbsent")
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -84,10 +83,43 @@ def test_deterministic_reaches_cann(shadow):
     assert shadow.deterministic[1::2] == [1, 0]  # in the two backward passes
 
 
+def test_deterministic_ends_with_the_call(shadow):
+    """torch_npu passes a change on only when it launches an operator, and a collective may be what comes next."""
+    call, kwargs = prepare(CASES["deterministic"], torch.bfloat16, "npu", backward=True, lse=False)
+    out = call.fn(**kwargs)
+    torch.autograd.grad(out, kwargs["q"], out.detach())
+    assert (shadow.deterministic[-1], shadow.switch.value, shadow.hccl_switch.value) == (1, 0, 0)
+
+
+def test_a_dense_call_stays_on_its_stream(shadow):
+    run(CASES["causal"], "npu", torch.bfloat16, "npu", may_decline=False)
+    before = shadow.stream_waits.value
+    run(CASES["causal"], "npu", torch.bfloat16, "npu", may_decline=False)
+    assert shadow.stream_waits.value == before
+    operator, args, *_ = shadow.fused[0]
+    operator(*args[:5])  # as its defaults have it
+    assert shadow.stream_waits.value > before
+
+
+@pytest.mark.parametrize("name", ["attn-mask-features", "attn-bias-decode", "key-ranges-varlen", "tree-append"])
+def test_masks(shadow, name):
+    run(replace(MASK_CASES[name], softcap=0.0), "npu", torch.bfloat16, "npu", may_decline=False)
+    assert chosen(shadow) in (DENSE, DENSE[:1])
+
+
+def test_the_first_use_check_finds_that_the_stubs_compute_nothing(monkeypatch):
+    monkeypatch.setattr(first_use, "_failures", {})
+    x = torch.ones(1, 1, 1, 16).to("npu")
+    assert (
+        "failed its first-use check: the output is wrong" in fa.explain(fa.flash_attn_func, x, x, x).declined["npu"][0]
+    )
+
+
 @pytest.mark.parametrize("name", ["chunked-prefill-pages", "decode-int8-token-pages", "varlen-uneven-sinks"])
 def test_a_step_waits_for_the_device_once(shadow, monkeypatch, name):
     monkeypatch.setattr(torch_private, "has_dispatch_mode", lambda: 0)  # so that the shadow is no reason to trace
     call, kwargs = prepare(CASES[name], torch.bfloat16, "npu", CASES[name].differentiable, lse=False)
+    assert fa.explain(call.fn, **kwargs).details == () and shadow.fused  # it has passed the first-use check
     before = shadow.waits.value
     out = call.fn(**kwargs)
     if out.requires_grad:

@@ -9,11 +9,11 @@ from flash_attn_compat._backends.npu import delta_rule_chain as npu_chain
 from flash_attn_compat._backends.npu import vendor
 from flash_attn_compat._core.attention.op import ATTENTION
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
-from flash_attn_compat._core.dispatch import tensors
+from flash_attn_compat._core.dispatch import first_use, tensors
 from tests.vendors.npu.simulation import device, fla_npu, releases
 from tests.vendors.npu.simulation.machine import MACHINE
 
-DELTA_KERNELS = ("aclnnChunkGatedDeltaRule", "aclnnRecurrentGatedDeltaRule")
+CHECK = first_use._failure
 device.register()
 
 
@@ -27,17 +27,20 @@ def _on_device(fn):
 
 @pytest.fixture(autouse=True)
 def boot(monkeypatch):
-    """Every test starts on a 910B with the installed release. Calling this swaps the machine for another."""
+    """Every test starts on a 910B with the installed release. Calling this swaps the machine for another.
 
-    def start(chip="910B", release=releases.INSTALLED, cann="9.0.0", kernels=DELTA_KERNELS, chain=True):
-        MACHINE.chip, MACHINE.cann = chip, cann
+    Tests count the operators' calls, so the first-use check runs only with `checked`.
+    """
+
+    def start(chip="910B", release=releases.INSTALLED, cann="9.0.0", chain=True, checked=False, replaced_kernel=False):
+        MACHINE.chip, MACHINE.cann, MACHINE.replaced_kernel = chip, cann, replaced_kernel
         MACHINE.forget()
         releases.load(release)
-        opapi = SimpleNamespace(**dict.fromkeys(kernels))
-        monkeypatch.setattr(vendor, "ctypes", SimpleNamespace(CDLL={"libopapi.so": opapi}.get))
+        monkeypatch.setattr(first_use, "_failures", {})
+        monkeypatch.setattr(first_use, "_failure", CHECK if checked else lambda *arguments: "")
         package = SimpleNamespace(**{name: _on_device(fn) for name, fn in fla_npu.OPERATORS.items()})
         monkeypatch.setitem(sys.modules, "fla_npu.ops.ascendc", package if chain else None)
-        for cached in vendor.stack, vendor.has_kernel, npu_chain._package:
+        for cached in vendor.stack, npu_chain._package:
             cached.cache_clear()
         ATTENTION.forget_plans()
         DELTA_RULE.forget_plans()

@@ -48,12 +48,22 @@ def test_training(name, dtype):
     assert MACHINE.operators.count("chunk_fwd_o") == MACHINE.operators.count("chunk_bwd_dqkwg") == 1
 
 
-@pytest.mark.parametrize("stack", [{"release": "2.7.1"}, {"kernels": ()}])
-def test_the_chain_stands_in_for_missing_operators(boot, stack):
-    boot(**stack)
+def test_the_chain_stands_in_for_missing_operators(boot):
+    boot(release="2.7.1")
     served(Case("wide", head_dim_v=160, initial_state=True), torch.bfloat16)
     served(NAMED["qwen_decode"], torch.bfloat16)
     assert MACHINE.operators.count("chunk_fwd_o") == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_slow_decay_is_not_rounded_away(dtype):
+    """Each step takes less from the state than 16 bits can show."""
+    case = Case("", batch=1, seqlen=1, heads_k=1, heads=1, max_beta=0.0, initial_state=True, recurrent=True)
+    kwargs = on_device(case, dtype) | {"g": torch.full((1, 1, 1), -1e-4).to("npu"), "output_final_state": True}
+    want = kwargs["initial_state"].cpu() * torch.tensor(-20e-4).exp()
+    for _ in range(20):
+        kwargs["initial_state"] = case.function(**kwargs, backend="npu")[1]
+    torch.testing.assert_close(kwargs["initial_state"].cpu(), want, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(("name", "host_reads"), [("qwen_decode", 0), ("qwen_prefill", 0), ("varlen_empty", 1)])
@@ -81,7 +91,6 @@ def test_offsets_from_the_host_are_not_downloaded():
         (Case(""), {"dtype": torch.float16}, {"chain": False}, "only bfloat16"),
         (Case(""), {"dtype": torch.float32}, {}, "torch.float32 is not supported"),
         (Case(""), {}, {"chain": False, "release": "2.10.0"}, "needs torch_npu 2.13"),
-        (Case(""), {}, {"chain": False, "kernels": ()}, "a CANN that has its kernel"),
         (Case(""), {"dtype": torch.float16}, {"chip": "310P"}, "the 310P has no operator"),
         (Case("", head_dim=129), {}, {}, "64 heads of 128 channels; flash-linear-attention-npu takes at most 128"),
     ],

@@ -51,6 +51,21 @@ def test_gradient_through_the_lse(name):
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("head_dim", [16, 24])
+def test_training_beside_a_constant_bias(dtype, head_dim):
+    """Models write the lowest float for a hidden key, and a row of those is an average of the keys that it sees."""
+    torch.manual_seed(0)
+    qkv, dout, bias = torch.randn(3, 2, 9, 2, head_dim), torch.randn(2, 9, 2, head_dim), torch.randn(2, 9, 9)
+    bias[:, 3], bias[0, 5], bias[1, :, 2] = torch.finfo(dtype).min, -torch.inf, -torch.inf
+    results = []
+    for backend, on in ("npu", "npu"), ("vanilla", "cpu"):
+        leaves = [x.to(dtype).to(on).requires_grad_() for x in qkv]
+        out = fa.flash_attn_func(*leaves, causal=True, attn_bias=bias.to(dtype).to(on), backend=backend)
+        results.append([x.cpu() for x in (out, *torch.autograd.grad(out, leaves, dout.to(dtype).to(on)))])
+    torch.testing.assert_close(*results, atol=8 * torch.finfo(dtype).eps, rtol=2 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("alibi", ["", "batch"])
 @pytest.mark.parametrize("name", ["varlen", "varlen-uneven-sinks"])
 def test_a_packed_window_of_the_diagonal_alone(name, alibi):

@@ -5,7 +5,7 @@ import torch
 
 import flash_attn_compat as fa
 from flash_attn_compat._core.dispatch import router
-from tests.support.attention import CASES, Case, prepare, run
+from tests.support.attention import CASES, MASK_CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 
 DROPOUT = {"dropout_p": 0.1}
@@ -16,7 +16,6 @@ DROPOUT = {"dropout_p": 0.1}
     [
         (CASES["softcap"], {}, {}, "softcap is not supported by npu_fusion_attention"),
         (CASES["dropout"], {}, {}, "returning the dropout mask is not supported"),
-        (replace(CASES["qv"], chunk=8), {}, {}, "qv is not supported with block_indices, block_mask, attention_chunk"),
         (CASES["decode-qv"], {}, {"cann": "8.3.RC1"}, "head_dim with qv is 576; npu_fusion_attention takes at"),
         (replace(CASES["decode"], head_dim=784), {}, {}, "head_dim is 784; npu_fusion_attention takes at most 768"),
         (CASES["decode"], {}, {"chip": "310P"}, "torch.bfloat16 is not supported on the 310P"),
@@ -26,9 +25,16 @@ DROPOUT = {"dropout_p": 0.1}
         (Case(heads=(257, 1), head_dim=1), {}, {}, "the number of heads is 257"),
         (CASES["decode-fp8-token"], {}, {"chip": "A3"}, "an fp8 cache needs an Ascend 950, and this is the A3"),
         (CASES["mask-plain"], DROPOUT, {}, "dropout is not supported with block_indices, block_mask"),
+        (
+            MASK_CASES["tree"],
+            DROPOUT,
+            {},
+            "dropout is not supported with block_indices, block_mask",
+        ),
+        (MASK_CASES["attn-bias-hqk"], {}, {}, "the gradient of attn_bias is not supported by npu_fusion_attention"),
+        (MASK_CASES["attn-mask-decode"], {}, {"chip": "310P"}, "attn_mask is not supported on the 310P"),
         (CASES["varlen-alibi"], DROPOUT, {}, "dropout is not supported with alibi_slopes, unless"),
         (CASES["alibi"], DROPOUT, {"chip": "950"}, "dropout is not supported with alibi_slopes on the 950"),
-        (CASES["alibi"], DROPOUT, {"release": "2.5.1"}, "before torch_npu 2.7"),
         (Case("varlen", ((1, 1),) * 1025, head_dim=1), DROPOUT, {}, "more than 1024 sequences"),
     ],
 )
@@ -52,7 +58,7 @@ def test_vanilla_serves_on_the_device(monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "argument", "index", "value"),
     [
-        ("varlen", "cu_seqlens_q", 0, 1),
+        ("varlen", "cu_seqlens_q", 0, -1),
         ("varlen", "cu_seqlens_k", 2, 5),
         ("varlen", "cu_seqlens_k", -1, 10**6),
         ("varlen", "cu_seqlens_q", 3, 240),

@@ -9,7 +9,7 @@ import flash_attn_compat as fa
 from flash_attn_compat._backends.npu import operators, tiles
 from flash_attn_compat._core.attention.arguments import make_request
 from flash_attn_compat._core.attention.op import ATTENTION
-from tests.support.attention import CASES, Case, prepare, run
+from tests.support.attention import CASES, MASK_CASES, Case, prepare, run
 from tests.vendors.npu.simulation.machine import MACHINE
 
 FUSION, V2, INFER = "npu_fusion_attention", "npu_fusion_attention_v2", "npu_fused_infer_attention_score"
@@ -133,6 +133,22 @@ def test_sparse_memory_is_linear(monkeypatch, sparse):
     out = make(Case(lengths=((2048, 2048),), heads=(2, 1), head_dim=4, causal=True, sparse=sparse), backward=True)
     out.backward(torch.ones_like(out))
     assert MACHINE.largest <= 2**20  # one bit for each score would be as much
+
+
+@pytest.mark.parametrize("name", ["attn-mask-expanded", "attn-bias-padding", "key-ranges", "tree"])
+def test_a_dense_call_with_a_mask_is_one_call_in_its_own_dtype(name):
+    make(MASK_CASES[name])
+    assert (MACHINE.operators, MACHINE.host_reads, MACHINE.blocking_uploads) == ([FUSION], 0, 0)
+    assert MACHINE.calls[0][1].query.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (100, 0)])
+def test_an_expanded_mask_is_not_copied_whole(monkeypatch, window):
+    monkeypatch.setattr(tiles, "_CALL_BYTES", 2**20)
+    x, mask = torch.randn(1, 2048, 1, 4).half().to("npu"), (torch.rand(2048) < 0.5).to("npu").expand(1, 1, 2048, -1)
+    MACHINE.forget()
+    fa.flash_attn_func(x, x, x, window_size=window, attn_mask=mask, backend="npu")
+    assert MACHINE.largest <= 2**20
 
 
 def test_block_indices_read_only_their_blocks():

@@ -46,7 +46,9 @@ LIMITS = {
     "GQA group": (DECODE, {"heads": (64, 1)}, {"heads": (65, 1)}),
     "row width": (replace(PAGED, head_dim=512, **one(1, 3)), {"heads": (127, 127)}, {"heads": (128, 128)}),
     "left padding": (PAGED, {}, {"leftpad": True}),
-    "window": (replace(DECODE, window=(20, 0)), {"page_size": 16}, {}),
+    "TND window": (replace(DECODE, window=(20, 0), head_dim=64), {"page_size": 16}, {}),
+    "TND window's head_dim": (replace(PAGED, window=(20, 0)), {"head_dim": 256}, {"head_dim": 96}),
+    "window from a page's start": (PAGED, {"window": (23, 0)}, {"window": (22, 0)}),
     "TND page size": (PREFILL, {"page_size": 1024}, {"page_size": 1040}),
     "TND page alignment": (PREFILL, {"page_size": 48}, {"page_size": 40}),
     "TND head_dim": (PREFILL, {"head_dim": 64}, {"head_dim": 96}),
@@ -92,8 +94,10 @@ def test_both_sides_of_the_element_count(pages, taken):
         (PREFILL, "8.3.RC1", "gathered"),
         (replace(PREFILL, window=(30, 0), sinks=True, freed_pages=True), "8.5.0", "TND"),
         (replace(PREFILL, window=(30, 0), page_size=128, freed_pages=True), "8.3.RC1", "BSH"),
-        (WINDOWED, "8.3.RC1", "BSH"),
-        (replace(WINDOWED, page_size=128, quantized="int8", granularity="channel"), "9.0.0", "BSH"),
+        (WINDOWED, "8.5.0", "TND"),
+        (WINDOWED, "8.3.RC1", "gathered"),
+        (replace(WINDOWED, head_dim=256), "8.5.0", "gathered"),
+        (replace(WINDOWED, page_size=128, quantized="int8", granularity="channel"), "9.0.0", "gathered"),
         (MLA, "9.0.0", "TND"),
         (MLA, "8.5.0", "gathered"),  # for the LSE
     ],
@@ -107,6 +111,52 @@ def test_a_release_that_would_size_the_output_by_q(boot):
     boot(release="2.7.1")
     assert route(PREFILL) == "TND"
     assert route(replace(PREFILL, head_dim=192, head_dim_v=128)) == "gathered"
+
+
+def test_the_950_takes_pages_with_one_head_size(boot):
+    boot("950")
+    assert route(PREFILL) == "TND"
+    assert route(replace(PREFILL, head_dim=192, head_dim_v=128)) == "gathered"
+
+
+@pytest.mark.parametrize("head_dim", [96, 128, 256])
+@pytest.mark.parametrize("quantized", ["", "int8"])
+def test_a_window_of_over_512_keys_loses_none(head_dim, quantized):
+    case = replace(DECODE, **one(1, 1500), head_dim=head_dim, page_size=128, window=(1023, 0), quantized=quantized)
+    if route(case) != "gathered":
+        ((_, a),) = MACHINE.calls
+        assert (a.input_layout, a.sparse_mode, a.pre_tokens, a.next_tokens) == ("TND", 4, 1023, 0)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e-5])
+def test_scales_below_the_range_of_fp16(size):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(2, 1, 2, 32).half(), torch.randn(2, 2, 40, 2, 32) * size
+    (k, k_scale), (v, v_scale) = (fa.quantize_kv(x, "int8", "channel") for x in (k, v * (1e-3 / size)))
+    call = {"q": q * 30, "k_cache": k, "v_cache": v, "k_scale": k_scale, "v_scale": v_scale}
+    got = fa.flash_attn_with_kvcache(**{name: x.to("npu") for name, x in call.items()}, softmax_scale=0.01 / size)
+    want = fa.flash_attn_with_kvcache(**call, softmax_scale=0.01 / size, backend="vanilla")
+    assert MACHINE.operators == ["npu_fused_infer_attention_score"]
+    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=2**-9 * float(want.abs().max()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "page_size", "granularity", "advice"),
+    [
+        ("fp8", 0, "token", "tensor, head or channel, or for each token across all heads"),
+        ("fp8", 64, "token", "tensor, head or channel, or for each token across all heads"),
+        ("int4", 64, "token", "tensor, head or channel"),
+        ("int4", 0, "token", None),
+        ("fp8", 64, "head", None),
+    ],
+)
+def test_explain_names_the_scales_that_are_read_in_place(boot, kind, page_size, granularity, advice):
+    boot("950")
+    case = replace(DECODE, heads=(4, 2), head_dim=64, quantized=kind, page_size=page_size, granularity=granularity)
+    call, kwargs = prepare(case, torch.float16, "npu")
+    details = fa.explain(call.fn, **kwargs).details
+    assert details[0].endswith(advice) if advice else not details
+    assert route(case) == ("gathered" if advice else "BSH")
 
 
 def test_a_window_reads_only_its_pages():
@@ -148,7 +198,8 @@ def test_mla_prefill_pads_no_values(boot, cann, channels):
 def test_the_310p(boot, seed):
     boot("310P")
     case = replace(
-        random_case(seed), softcap=0.0, alibi="", sinks=False, dropout=0.0, sparse="", chunk=0, qv=False
+        random_case(seed), softcap=0.0, alibi="", sinks=False, dropout=0.0, sparse="", chunk=0, qv=False,
+        descales=False
     )  # fmt: skip
     case = replace(case, quantized=case.quantized and "int8")
     if case.layout == "dense":
@@ -156,6 +207,15 @@ def test_the_310p(boot, seed):
     elif case.layout == "cache" or case.page_size:
         case = replace(case, lengths=tuple((1, keys) for _, keys in case.lengths), unused_queries=0)
     run(case, "npu", torch.float16, "npu", backward=False, lse=False, may_decline=False)
+
+
+def test_the_310p_with_products_beyond_fp16(boot):
+    boot("310P")
+    q, k = (
+        torch.full((1, 1, 1, 256), 20.0).half(),
+        torch.tensor([20.0, 19.0]).half().view(1, 2, 1, 1).repeat(1, 1, 1, 256),
+    )
+    assert fa.flash_attn_func(q.to("npu"), k.to("npu"), k.to("npu"), backend="npu").cpu().unique().tolist() == [20]
 
 
 def test_the_310p_takes_128_sequences_a_call(boot):

@@ -7,9 +7,8 @@ from .softmax import per_query_head, transposed, weights
 
 
 def forward(a):
-    _check(a, (64, 128))
-    require(a.inner_precise in ((4,) if MACHINE.chip == "950" else (0, 1)), "the chip takes this inner_precise")
-    require(a.inner_precise != 1 or a.query.dtype == torch.float16, "inner_precise 1 needs float16")
+    _check(a, (64, 128), (torch.int8,))
+    require(a.inner_precise in ((0, 4) if MACHINE.chip == "950" else (0,)), "the chip takes this inner_precise")
     out, lse = undefined(*a.query.shape, dtype=a.query.dtype), undefined(*a.query.shape[:-1], 1)
     for scores, hidden, (_, result, row_lse), (_, v) in _sequences(a, [out, lse], []):
         probabilities, top, total = weights(scores, hidden)
@@ -20,7 +19,7 @@ def forward(a):
 
 
 def backward(a):
-    _check(a, (128,))
+    _check(a, (128,), (torch.bool, torch.uint8))
     require(MACHINE.chip != "950", "no backward is documented for the 950")
     require(a.q_input_layout == "BNSD" and a.key.shape[1] == a.query.shape[1], "CANN 9.0 has no TND or GQA backward")
     require(a.d_out.shape == a.attention_out.shape == a.query.shape, "d_out has the output's shape")
@@ -34,7 +33,7 @@ def backward(a):
     return dq, dk, dv
 
 
-def _check(a, sizes):
+def _check(a, sizes, mask_dtypes):
     q, k, mask = a.query, a.key, a.block_sparse_mask
     require(tuple(map(int, MACHINE.cann.split(".")[:2])) >= (9, 0), "the kernel needs CANN 9.0")
     require(a.q_input_layout == a.kv_input_layout in ("TND", "BNSD") and q.dim() == len(a.q_input_layout), "layout")
@@ -45,7 +44,8 @@ def _check(a, sizes):
     require(a.block_shape[0] > 0 and a.block_shape[1] % 128 == 0, "a block's keys are a multiple of 128")
     lengths = a.actual_seq_lengths, a.actual_seq_lengths_kv
     blocks = [-(-max(side) // size) for side, size in zip(lengths, a.block_shape, strict=True)]
-    require((mask.dtype, mask.shape) == (torch.int8, (len(lengths[0]), q.shape[1], *blocks)), "the mask's shape")
+    require(mask.shape == (len(lengths[0]), q.shape[1], *blocks), "the mask's shape")
+    require(mask.dtype in mask_dtypes, f"the mask's dtype is one of {mask_dtypes}")
     require(mask.min() >= 0 and mask.max() <= 1, "the mask holds 0 and 1")
     for side, x in zip(lengths, (q, k), strict=True):
         require(min(side) > 0, "no sequence is empty")

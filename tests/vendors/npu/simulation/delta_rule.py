@@ -7,7 +7,8 @@ from .machine import MACHINE, require, undefined
 
 def chunk(a):
     dtypes = (torch.bfloat16, torch.float32) if MACHINE.chip == "950" else (torch.bfloat16,)
-    lengths = _check(a, a.initial_state, dtypes, heads=64, size=128)
+    _check(a, a.initial_state, dtypes, heads=64, size=128)
+    lengths = _lengths(a)
     require(len(a.initial_state) == len(lengths), "there is one state for each sequence")
     out, final = undefined(*a.value.shape, dtype=torch.bfloat16), a.initial_state.clone()
     for b, tokens in enumerate(torch.arange(len(out)).split(lengths)):
@@ -23,12 +24,15 @@ def chunk(a):
 
 def recurrent(a):
     require(MACHINE.chip != "950", "the 950 has no recurrent operator")
-    lengths, slots = _check(a, a.state, (torch.bfloat16,), heads=256, size=512), a.ssm_state_indices
-    require(max(lengths) <= 8, "a sequence has at most 8 tokens")
+    _check(a, a.state, (torch.bfloat16,), heads=256, size=512)
+    # The kernel of flash-linear-attention-npu and vllm-ascend takes the first length for a count of tokens to skip.
+    skipped, *lengths = a.actual_seq_lengths.tolist() if MACHINE.replaced_kernel else [0, *_lengths(a)]
+    slots = a.ssm_state_indices
+    require(max(lengths, default=0) <= 8, "a sequence has at most 8 tokens")
     require(slots.dtype == torch.int32 and slots.shape == (len(a.value),), "ssm_state_indices is int32 [T]")
     require(len(a.state) >= len(slots) and slots.min() >= 0, "there is a slot for each token")
     out = undefined(*a.value.shape, dtype=torch.bfloat16)
-    for tokens in torch.arange(len(out)).split(lengths):
+    for tokens in torch.arange(len(out)).split([skipped, *lengths])[1:]:
         state = a.state[slots[tokens[0]]].float()
         for t in tokens:
             out[t], state = _step(a, t, a.g[t], state)
@@ -37,7 +41,7 @@ def recurrent(a):
 
 
 def _check(a, state, state_dtypes, heads, size):
-    q, k, v, lengths = a.query, a.key, a.value, a.actual_seq_lengths
+    q, k, v = a.query, a.key, a.value
     require(all(x.dtype == torch.bfloat16 for x in (q, k, v, a.beta)), "query, key, value and beta are bfloat16")
     require(a.g.dtype == torch.float32 and a.g.shape == a.beta.shape == v.shape[:2], "g is fp32, and both are [T, Nv]")
     require(q.shape == k.shape and q.dim() == v.dim() == 3 and len(q) == len(v) > 0, "tokens are [T, N, D]")
@@ -45,7 +49,12 @@ def _check(a, state, state_dtypes, heads, size):
     require(max(k.shape[2], v.shape[2]) <= size, "the head sizes")
     require(state.shape[1:] == (*v.shape[1:], k.shape[2]) and state.dtype in state_dtypes, "a state is [Nv, Dv, Dk]")
     require(state.is_contiguous() and a.scale is not None, "the state is contiguous, and there is a scale")
-    require(lengths.dtype == torch.int32 and lengths.min() > 0 and lengths.sum() == len(q), "lengths are per sequence")
+    require(a.actual_seq_lengths.dtype == torch.int32, "lengths are int32")
+
+
+def _lengths(a):
+    lengths = a.actual_seq_lengths
+    require(lengths.min() > 0 and lengths.sum() == len(a.query), "lengths are per sequence")
     return lengths.tolist()
 
 

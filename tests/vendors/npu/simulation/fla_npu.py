@@ -99,7 +99,7 @@ def chunk_fwd_o(q, k, v, h, scale, *, g=None, chunk_size=None):
 
 
 @operator
-def chunk_bwd_dv_local(q, k, d_o, g, scale, chunk_size, *, A=None):
+def chunk_bwd_dv_local(q, k, d_o, g, scale, chunk_size):
     q, k, do, g = _cut(q, k, d_o, g)
     return _like(d_o, scale * (q @ k.mT * _decay(g)).mT @ do)
 

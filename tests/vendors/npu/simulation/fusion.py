@@ -20,6 +20,8 @@ def forward(a, v2=False):
         scores, hidden = _scores(a, b, q, k, a.scale)
         if not scores.numel():
             continue
+        if a.pse is not None:  # the kernels give a hidden key the lowest float, with which a bias could tie
+            require(scores.amin() > torch.finfo(torch.float32).min, "no score is that of a hidden key")
         probabilities, top[:], total[:] = weights(scores, hidden)
         result[:] = (probabilities * keep(a.keep_prob, seed, offset, b, scores.shape)) @ per_query_head(v, len(q))
     return out, *statistics, out.new_empty(0), seed, offset, _count(a)
@@ -66,6 +68,8 @@ def _check(a, max_channels):
     tokens = layout.index("T" if layout == "TND" else "S")
     require(max(q.shape[tokens], k.shape[tokens]) <= 10**6, "S and T are at most 1M")
     require(0 < a.keep_prob <= 1, "keep_prob is in (0, 1]")
+    require(a.sync or not MACHINE.capturing, "without sync, a second stream joins the capture and never leaves it")
+    require(not a.sync or a.keep_prob == 1, "with dropout, sync waits for the device")
     require(a.sparse_mode in range(5) and a.inner_precise == 0, "only these modes are simulated")
     require(getattr(a, "sink", None) is None and not getattr(a, "softmax_layout", ""), "this is not simulated")
     require(a.atten_mask is None or a.atten_mask.dtype in (torch.bool, torch.uint8), "the mask is bool or uint8")

@@ -47,7 +47,7 @@ def _padded(a):
         if a.atten_mask is not None and seqlen_q > 1:  # one query ignores sparse_mode and the window
             hidden = band(a.atten_mask, a.sparse_mode, a.pre_tokens, a.next_tokens, used, seqlen_k)
         elif a.atten_mask is not None:
-            hidden = a.atten_mask[b, ..., :seqlen_k]
+            hidden = a.atten_mask[b, ..., :seqlen_k] | (torch.arange(seqlen_k) >= 512)  # as users report
         q = a.query[b, :used].view(used, heads, size).transpose(0, 1).float()
         probabilities, top, total = weights(q @ k.mT * a.scale, hidden)
         out[b, :used], lse[b, :, :used] = (probabilities @ v).transpose(0, 1), top + total.log()
@@ -68,7 +68,6 @@ def _check(a, heads_k, size):
     if a.atten_mask is not None and decode:
         slots = k.shape[1] * (1 if a.block_table is None else a.block_table.shape[1])
         require(a.sparse_mode == 0 and a.atten_mask.shape == (len(q), 1, 1, slots), "one query takes a B11S mask")
-        require(not a.atten_mask[..., 512:].any(), "users report that such a mask can be ignored past key 512")
     elif a.atten_mask is not None:
         require(a.sparse_mode in (2, 3, 4), "only the compressed mask is simulated")
     if stored != q.dtype:

@@ -36,7 +36,9 @@ def _check(a, size, size_v, lengths):
     require(len(lengths) <= 4096 and sum(lengths) == len(q) <= 2**20 and min(lengths) > 0, "lengths are cumulative")
     require(a.sparse_mode in ((0,) if a.atten_mask is None else (3, 4)), "only the compressed mask is simulated")
     if a.query_rope is None:
-        require((size, size_v) in ((64, 64), (128, 128), (192, 128)), "the head sizes")
+        require(size == size_v in (64, 128, 256) or (size, size_v) == (192, 128), "the head sizes")
+        require(size < 256 or MACHINE.has_cann(9, 0), "an older CANN has no head size of 256")
+        require(size == size_v or MACHINE.chip != "950", "with pages, the 950 needs one head size")
         require(heads <= 64 * a.num_key_value_heads, "Nq / Nkv <= 64")
         require(a.atten_mask is not None, "users report a uniform average with no mask")
         return

@@ -16,6 +16,7 @@ class Rejected(RuntimeError):
 class Machine:
     chip: str = "910B"
     cann: str = "9.0.0"
+    replaced_kernel: bool = False  # whether another package has put its own behind the recurrent delta rule
     seed: int = 67280421310721  # of the dropout generator
     offset: int = 0
     calls: list = field(default_factory=list)  # (operator, arguments)

@@ -23,4 +23,5 @@ def forward(a):
         require(not mask.all(1).any(), "every row sees a key")
         require(a.next_tokens or not (~mask).triu(1).any(), "next_tokens agrees with the mask")
         hidden = mask
-    return (weights(q.float() @ k.float().mT * a.scale_value, hidden)[0] @ v.float()).half()
+    products = (q.float() @ k.float().mT).clamp(-65504, 65504)  # they are kept in fp16, which saturates on this chip
+    return (weights(products * a.scale_value, hidden)[0] @ v.float()).half()
