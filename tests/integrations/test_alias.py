@@ -15,7 +15,7 @@ import torch
 
 import flash_attn_compat
 from flash_attn_compat import bert_padding, fa3, install, vllm
-from flash_attn_compat._backends.real_flash_attn import import_real, real_version
+from flash_attn_compat._core.real_flash_attn import import_real, real_version
 from flash_attn_compat._integrations import options
 from flash_attn_compat._integrations.transformers.availability import serve_transformers
 from tests.support.programs import TOP_LEVEL, python, write

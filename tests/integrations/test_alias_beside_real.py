@@ -8,7 +8,7 @@ import torch
 
 import flash_attn_compat
 from flash_attn_compat import install
-from flash_attn_compat._backends.real_flash_attn import import_real, real_version
+from flash_attn_compat._core.real_flash_attn import import_real, real_version
 from flash_attn_compat.layers import rotary
 from tests.support.programs import write
 

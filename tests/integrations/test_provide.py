@@ -46,7 +46,7 @@ def test_a_new_python_has_the_alias_and_knows_that_it_is_not_real(env):
         assert metadata.version("flash_attn_3") and "torch" not in sys.modules
         import flash_attn, flash_attn_compat._tools.cli
         from flash_attn.bert_padding import unpad_input
-        from flash_attn_compat._backends.real_flash_attn import import_real, real_version
+        from flash_attn_compat._core.real_flash_attn import import_real, real_version
         assert flash_attn.flash_attn_func is flash_attn_compat.flash_attn_func
         assert (flash_attn.__version__, metadata.version("flash_attn")) == ("2.6.3", "2.6.3+cu12")
         assert "not the real flash-attn" in metadata.metadata("flash-attn")["Summary"]

@@ -7,11 +7,11 @@ from unittest.mock import patch
 import torch
 from torch.nn.attention import SDPBackend
 
-from flash_attn_compat._backends import real_flash_attn
 from flash_attn_compat._backends.common import sdpa
 from flash_attn_compat._backends.flash import attention as flash
 from flash_attn_compat._backends.tilelang import toolchain as tilelang
 from flash_attn_compat._backends.triton import toolchain as triton_toolchain
+from flash_attn_compat._core import real_flash_attn
 from flash_attn_compat._core.attention.op import ATTENTION
 from flash_attn_compat._core.attention.request import Facts
 from flash_attn_compat._core.dispatch.fields import Spec

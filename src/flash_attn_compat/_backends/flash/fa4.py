@@ -7,9 +7,9 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from ..._core import real_flash_attn as vendor
 from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Request
-from .. import real_flash_attn as vendor
 from ..common.tensors import round_up
 from .generation import COMMON_FEATURES, Generation
 from .packages import NOT_INSTALLED, Gpu, Package, Unusable, import_module, package

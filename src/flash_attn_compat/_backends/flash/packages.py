@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
+from ..._core import real_flash_attn as vendor
 from ..._core.dispatch import torch_private
-from .. import real_flash_attn as vendor
 
 
 class Gpu(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from ..._backends.real_flash_attn import import_real, real_version
+from ..._core.real_flash_attn import import_real, real_version
 from ..pip.placeholder import kept_options, placeholder_version
 from .fused import FUSED_MODULES, by_device
 from .modules import torch_ops

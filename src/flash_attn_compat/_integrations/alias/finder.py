@@ -17,7 +17,7 @@ from .names import FA2, FA2_EXTENSION, FA3, is_package, source_file
 
 
 class Finder:
-    """Finds and loads the alias's modules. _backends/real_flash_attn.py knows it by its first attribute."""
+    """Finds and loads the alias's modules. _core/real_flash_attn.py knows it by its first attribute."""
 
     is_flash_attn_compat_alias = True
 

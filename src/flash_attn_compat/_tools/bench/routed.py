@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import explain
-from ..._backends.real_flash_attn import import_real
+from ..._core.real_flash_attn import import_real
 from .peers import Peer
 from .shapes import Shape
 from .timing import Call, tensors_of

@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ..._backends.real_flash_attn import import_real, real_version
+from ..._core.real_flash_attn import import_real, real_version
 from ..._integrations.alias.names import FA2_VERSION
 from ..._integrations.options import Options, encode, flags
 from ..._integrations.pip import releases
