@@ -226,6 +226,8 @@ def test_combine_equals_one_call_and_skips_empty_parts(empty):
         {"block_sparse_tensors": ()},
         {"aux_tensors": []},
         {"dynamic_causal": torch.ones(3)},
+        {"gather_kv_indices": torch.ones(14, 2).int()},
+        {"gather_kv_valid_length": LENGTHS},
         {"output_scale": torch.ones(())},
         {"return_attn_probs": True},
         {"fa_version": 5},

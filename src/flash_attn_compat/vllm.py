@@ -15,6 +15,8 @@ from ._core.attention.dialects import attend_dialect, splits
 from ._core.attention.outputs import fa2_lse
 from ._core.attention.parts import NewTokens
 from ._core.checks import check_tensor
+from ._core.dispatch.fields import replaced
+from ._core.mirror import fa4_masks
 
 __all__ = [
     "fa_version_unsupported_reason",
@@ -62,13 +64,16 @@ def flash_attn_varlen_func(
     aux_tensors: Any = None,
     aux_tensor_leading_dims: Any = None,
     dynamic_causal: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
     *,
     backend: str | None = None,
 ) -> Any:
     """Attention of packed queries (total_q, heads, head_dim) over packed keys, or over pages with `block_table`.
 
     `cu_seqlens_k` or `seqused_k` gives the key lengths. `q_v` is a second query, scored against v; unlike
-    FlashAttention-3's, it leaves the default scale at head_dim ** -0.5.
+    FlashAttention-3's, it leaves the default scale at head_dim ** -0.5. `dynamic_causal` (batch,) takes the place of
+    `causal`. `gather_kv_indices` (total_q, topk) lists the keys that each query sees, or -1.
 
     Returns the output, which is `out` if that is given, or (out, softmax_lse) with `return_softmax_lse`.
     """
@@ -83,10 +88,13 @@ def flash_attn_varlen_func(
             "keys interleaved over ranks are not supported, "
             "so cp_world_size must be 1, cp_rank must be 0 and cp_tot_seqused_k must be None"
         )
-    _refuse(
-        output_scale=output_scale, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors,
-        aux_tensors=aux_tensors, aux_tensor_leading_dims=aux_tensor_leading_dims, dynamic_causal=dynamic_causal,
-    )  # fmt: skip
+    if output_scale is not None:
+        raise NotImplementedError("output_scale is not supported, because no backend quantises its output")
+    if mask_mod is not None or aux_tensors is not None or aux_tensor_leading_dims is not None:
+        raise NotImplementedError(fa4_masks.NEEDS_REAL_FA4.format("mask_mod or aux_tensors"))
+    if gather_kv_indices is None and gather_kv_valid_length is not None:
+        raise ValueError("gather_kv_valid_length needs gather_kv_indices, which is None")
+    causal = causal if dynamic_causal is None else False
     if q_v is not None:
         check_tensor("q", q)
         check_tensor("q_v", q_v)
@@ -99,7 +107,16 @@ def flash_attn_varlen_func(
         layout=layout, qv=q_v, num_splits=splits(num_splits), needs_lse=return_softmax_lse, backend=backend,
         dialect="vllm",
     )  # fmt: skip
-    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), out=out)
+    if dynamic_causal is not None:
+        request = replaced(request, **fa4_masks.causal_sequences(request, dynamic_causal))
+    if block_sparse_tensors is not None:
+        request = replaced(request, **fa4_masks.listed_blocks(request, block_sparse_tensors))
+    if gather_kv_indices is not None:
+        gathered = fa4_masks.gathered_keys(request, gather_kv_indices, gather_kv_valid_length)
+        request = replaced(request, **gathered, **fa4_masks.shared_keys(request))
+    out, lse = attend_dialect(request, (q_descale, k_descale, v_descale), out)
+    if lse is not None and return_softmax_lse and gather_kv_indices is not None and q_v is not None:
+        lse = lse.mT.contiguous()  # as FlashAttention-4's kernel for latent attention has it
     return (out, fa2_lse(lse) if fa_version == 2 else lse) if return_softmax_lse else out
 
 
@@ -184,9 +201,3 @@ def fa_version_unsupported_reason(fa_version: int, device: Any = None) -> str | 
 def _check_version(fa_version: int) -> None:
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version is {fa_version!r}; it must be 2, 3 or 4")
-
-
-def _refuse(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} is an option of FlashAttention-4's kernel, and is not supported")

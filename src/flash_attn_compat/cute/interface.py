@@ -1,7 +1,8 @@
-"""FlashAttention-4's functions, with the signatures of 4.0.0b43, on top of FlashAttention-3's.
+"""FlashAttention-4's functions, with the signatures of 4.0.0b43.
 
 `pack_gqa`, `config`, `min_seqlen_k`, `seqlen_k_per_split` and the `scheduler_metadata` and `gather_bwd` arguments only
-schedule work on a GPU, and are ignored. Score and mask functions, block sparsity and gathered keys raise.
+schedule work on a GPU, and are ignored. So are `block_sparse_tensors_bwd`, which repeat the forward pass's blocks.
+A call with a `score_mod` or a `mask_mod` goes to the real FlashAttention-4.
 """
 
 import inspect
@@ -11,12 +12,26 @@ import torch
 from torch import Tensor
 
 from .. import fa3
+from .._core.attention.arguments import make_request, packed_layout
+from .._core.attention.dialects import attend_dialect, splits
+from .._core.attention.outputs import fill
 from .._core.checks import FLOATS, check_dtype, check_shape, check_tensor
 from .._core.dispatch.buffers import check_buffer
+from .._core.dispatch.fields import replaced
+from .._core.dispatch.router import current_pin
+from .._core.mirror import fa4_masks
 from .._core.mirror.earlier_releases import earlier_order
 from .._core.mirror.left_out import left_out
+from .._core.real_flash_attn import import_real
 
-__all__ = ["BlockScales", "TensorwiseScales", "flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
+__all__ = [
+    "BlockScales",
+    "TensorwiseScales",
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "get_scheduler_metadata",
+]
 
 Window = tuple[int | None, int | None]
 _SCORES = ("softmax_scale", "causal", "window_size", "learnable_sink", "softcap")
@@ -78,7 +93,8 @@ def flash_attn_func(
     Returns (out, lse). The LSE is None unless `return_lse` is set or an input requires a gradient. It is
     (batch, heads, seqlen_q), or with `qv`, (batch, seqlen_q, heads).
     """
-    _refuse(block_sparse_tensors_bwd=block_sparse_tensors_bwd)
+    if score_mod is not None or mask_mod is not None:
+        return _call_the_real(flash_attn_func, locals())
     return flash_attn_varlen_func(
         q, k, v, qv=qv, gather_kv_indices=gather_kv_indices, softmax_scale=softmax_scale, causal=causal,
         window_size=window_size, learnable_sink=learnable_sink, softcap=softcap, num_splits=num_splits,
@@ -132,10 +148,11 @@ def flash_attn_varlen_func(
 
     With `page_table`, k and v are pages, `seqused_k` gives the lengths, and there are no gradients.
     """
-    _refuse(
-        gather_kv_indices=gather_kv_indices, score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod,
-        block_sparse_tensors=block_sparse_tensors, aux_tensors=aux_tensors or None, aux_scalars=aux_scalars or None,
-    )  # fmt: skip
+    if score_mod is not None or mask_mod is not None:
+        return _call_the_real(flash_attn_varlen_func, locals())
+    for name, value in ("score_mod_bwd", score_mod_bwd), ("aux_tensors", aux_tensors), ("aux_scalars", aux_scalars):
+        if value:
+            raise TypeError(f"{name} needs a score_mod or a mask_mod, and both are None")
     if scales is not None and not isinstance(scales, TensorwiseScales):
         raise TypeError(f"scales is of type {type(scales).__name__}; it must be TensorwiseScales")
     check_tensor("v", v)
@@ -150,26 +167,33 @@ def flash_attn_varlen_func(
         check_dtype("learnable_sink", learnable_sink, FLOATS)
         check_shape("learnable_sink", learnable_sink, heads=tuple(q.shape[-2:-1]))
     needs_lse = return_lse or any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v, qv, learnable_sink))
-    options: dict[str, Any] = {
-        "qv": qv, "cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q, "softmax_scale": softmax_scale,
-        "causal": causal, "window_size": window_size,
-        "softcap": softcap or 0.0, "num_splits": num_splits, "s_aux": learnable_sink, "backend": backend,
-        "q_descale": descales.q, "k_descale": descales.k, "v_descale": descales.v,
-    }  # fmt: skip
-    if page_table is None:
-        result = fa3.flash_attn_varlen_func(
-            q, k, v, cu_seqlens_k=cu_seqlens_k, max_seqlen_k=max_seqlen_k, seqused_q=seqused_q, seqused_k=seqused_k,
-            deterministic=deterministic, return_attn_probs=needs_lse, **options,
-        )  # fmt: skip
-    else:
-        _refuse(" with page_table", cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q)
-        result = fa3.flash_attn_with_kvcache(
-            q, k, v, page_table=page_table, cache_seqlens=seqused_k, return_softmax_lse=needs_lse, **options
-        )
-    if not needs_lse:
-        return result, None
-    out, lse = result[:2]
+    layout = packed_layout(
+        cu_seqlens_q, cu_seqlens_k, None if cu_seqlens_q is None else max_seqlen_q,
+        None if cu_seqlens_k is None else max_seqlen_k, seqused_q, seqused_k, block_table=page_table,
+    )  # fmt: skip
+    request = make_request(
+        q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, learnable_sink,
+        layout=layout, qv=qv, num_splits=splits(num_splits), needs_lse=needs_lse, backend=backend, dialect="fa3",
+    )  # fmt: skip
+    if gather_kv_indices is not None:
+        request = replaced(request, **fa4_masks.gathered_keys(request, gather_kv_indices))
+    if block_sparse_tensors is not None:
+        request = replaced(request, **fa4_masks.listed_blocks(request, block_sparse_tensors))
+    out, lse = attend_dialect(request, descales)
+    if lse is None or not needs_lse:
+        return out, None
     return out, lse.mT.contiguous() if heads_last else lse
+
+
+def get_scheduler_metadata(
+    max_seqlen_q: int, max_seqlen_k: int, nheads: int, nheads_kv: int, headdim: int, num_splits: int,
+    headdim_v: int | None = None, pack_gqa: int | None = None, causal: bool = False,
+    window_size_left: int | None = None, window_size_right: int | None = None, seqlen_k_new: int = 0,
+    cu_seqlens_q: Tensor | None = None, cu_seqlens_k: Tensor | None = None, cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None, seqused_k: Tensor | None = None, leftpad_k: Tensor | None = None,
+    seqlen_k_per_split: int | None = None, _arch: int | None = None, *, dtype: torch.dtype = torch.bfloat16,
+) -> None:  # fmt: skip
+    """Every backend plans its own work, so this is what `scheduler_metadata` is by default."""
 
 
 def flash_attn_combine(
@@ -203,7 +227,11 @@ def _flash_attn_fwd(
     if lse is not None:
         options["return_lse"] = True
     new_out, new_lse = flash_attn_varlen_func(q, k, v, window_size=(window_size_left, window_size_right), **options)
-    return _filled("out", out, new_out), new_lse if new_lse is None else _filled("lse", lse, new_lse)
+    for name, buffer, result in ("out", out, new_out), ("lse", lse, new_lse):
+        if buffer is not None and result is not None:
+            check_buffer(name, buffer, result.shape, result.dtype, result.device)
+    new_out = new_out if out is None else fill(out, new_out, options.get("cu_seqlens_q"), options.get("seqused_q"))
+    return new_out, new_lse if lse is None or new_lse is None else lse.copy_(new_lse)
 
 
 def _spelled_out(function: Any) -> inspect.Signature:
@@ -225,8 +253,12 @@ def _flash_attn_bwd(
     seqused_q: Tensor | None = None, seqused_k: Tensor | None = None,
     max_seqlen_q: int | None = None, max_seqlen_k: int | None = None, deterministic: bool = False,
     dq: Tensor | None = None, dk: Tensor | None = None, dv: Tensor | None = None,
+    learnable_sink: Tensor | None = None, config: Any = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Returns (dq, dk, dv) for the given `out` and `lse`, and fills those of the three that are given."""
+    """Returns (dq, dk, dv) for the given `out` and `lse`, and fills those of the three that are given.
+
+    The sinks are part of `out` and `lse` already.
+    """
     left, right = (-1 if side is None else side for side in (window_size_left, window_size_right))
     return fa3._flash_attn_backward(
         dout, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k,
@@ -234,14 +266,18 @@ def _flash_attn_bwd(
     )[:3]  # fmt: skip
 
 
-def _filled(name: str, buffer: Tensor | None, result: Tensor) -> Tensor:
-    if buffer is None:
-        return result
-    check_buffer(name, buffer, result.shape, result.dtype, result.device)
-    return buffer.copy_(result)
-
-
-def _refuse(when: str = "", **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} is not supported{when}; it must be None")
+def _call_the_real(function: Any, arguments: dict[str, Any]) -> Any:
+    """It gets only the arguments that differ from their defaults, since earlier betas lack some."""
+    name = "score_mod" if arguments["mask_mod"] is None else "mask_mod"
+    check_tensor("v", arguments["v"])
+    try:
+        real = import_real("flash_attn.cute.interface") if arguments["v"].is_cuda else None
+    except ImportError:
+        real = None
+    if real is None or current_pin(arguments["backend"]) not in ("", "flash_attn"):
+        raise NotImplementedError(fa4_masks.NEEDS_REAL_FA4.format(name))
+    parameters = inspect.signature(function).parameters.items()
+    given = {key: arguments[key] for key, x in parameters if key != "backend" and arguments[key] is not x.default}
+    if (scales := given.get("scales")) is not None:
+        given["scales"] = real.TensorwiseScales(*scales)
+    return getattr(real, function.__name__)(**given)

@@ -119,6 +119,7 @@ _DIALECT_LABELS = {
         "rotary_seqlens": "seqlens_rotary",
     },
     "vllm": {"qv": "q_v"},
+    "triton": {"attn_bias": "bias"},
 }
 
 

@@ -11,7 +11,7 @@ Table = dict[str, tuple[str, ...]]  # for each name, the modules of ours that fi
 _OWN = "_integrations.alias.modules"
 _SAME_PATH = """
     bert_padding flash_attention flash_attn_interface flash_attn_triton
-    cute cute.interface
+    cute cute.block_sparsity cute.interface
     layers layers.patch_embed layers.rotary
     losses losses.cross_entropy
     modules modules.block modules.embedding modules.mha modules.mlp
