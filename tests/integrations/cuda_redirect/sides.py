@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from flash_attn import flash_attn_func, flash_attn_with_kvcache
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -141,6 +142,12 @@ def test_data_parallel_moves_the_module_and_its_inputs():
     assert model(data).is_cuda and next(model.parameters()).is_cuda and data.item() == -1
 
 
+def test_attention_answers_on_the_side_of_its_inputs():
+    for side in *SIDES, "cpu":
+        q = torch.ones(1, 2, 1, 8, device=side)
+        assert flash_attn_func(q, q, q).device.type == flash_attn_with_kvcache(q, q, q).device.type == side
+
+
 def test_pinned_memory():
     x = torch.ones(2)
     pinned = x.pin_memory()
@@ -232,12 +239,14 @@ def test_compiled_code_sees_the_sides(backend):
     @torch.compile(backend=backend, fullgraph=True)
     def step(data, state):
         answers = torch.cuda.is_available(), data[:1].is_cuda, (data * 2).cuda().is_cuda, torch.ones(1).is_cpu
+        with torch.autocast("cuda"), torch.autocast("cpu", enabled=False):
+            answers += ((state[None] @ state[None]).dtype,)
         return data[:1].cuda().div_(4), state.cpu(), state.cuda().add_(1), answers
 
     data, state = torch.full((2,), 4.0), torch.zeros(1, device="cuda")
     batch, snapshot, _, answers = step(data, state)
     assert [x.tolist() for x in (data, batch, snapshot, state)] == [[4, 4], [1], [0], [1]]
-    assert answers == (True, False, True, True)
+    assert answers == (True, False, True, True, torch.float16)
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d(2), nn.InstanceNorm1d(2, track_running_stats=True)], ids=type)

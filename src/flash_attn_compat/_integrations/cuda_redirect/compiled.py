@@ -9,7 +9,7 @@ import torch
 
 from .callers import PRETENDED, REPLACED, Function, is_program, on_import, wrap
 from .gpu import GPU, Device, names_cuda
-from .host import on_host
+from .host import AUTOCAST, on_host
 from .placement import FACTORIES, HOST
 from .private import default_device
 
@@ -62,6 +62,18 @@ def _answer(dynamo: Any) -> None:
 
         return call_function
 
+    def naming_the_hosts_autocast(real: Function) -> Function:
+        def named(x: Any) -> Any:
+            return constant(AUTOCAST) if x.is_python_constant() and x.as_python_constant() == "cpu" else x
+
+        def call_function(kind: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+            if kind.value is torch.autocast and GPU.is_split and is_program(tracer.f_globals):
+                args, kwargs = list(map(named, args)), {name: named(x) for name, x in kwargs.items()}
+            return real(kind, tracer, args, kwargs)
+
+        return call_function
+
+    wrap(variables.TorchCtxManagerClassVariable, "call_function", naming_the_hosts_autocast)
     variables.TensorVariable.method_attr_device = reading(lambda device: device)
     variables.TensorVariable.method_attr_is_cuda = reading(lambda device: device.type == "cuda")
     variables.TensorVariable.method_attr_is_cpu = reading(lambda device: device.type == "cpu")

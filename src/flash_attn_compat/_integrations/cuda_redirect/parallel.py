@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .callers import Function, for_all, nothing, on_import, wrap
+from .callers import Function, for_all, nothing, on_import, program_asks, wrap
 from .gpu import GPU, converting
 from .host import on_host
 
@@ -53,6 +53,14 @@ def _distributed(real: Function) -> Function:
 def _patch_meshes(device_mesh: Any) -> None:
     wrap(device_mesh, "init_device_mesh", converting(GPU.kind, "device_type", 0))
     wrap(device_mesh.DeviceMesh, "__init__", converting(GPU.kind, "device_type", 1))
+    real = vars(device_mesh.DeviceMesh).get("device_type")  # a property in later releases
+
+    def read(mesh: Any) -> Any:
+        """A program moves its tensors there, and "cpu" would mean the host."""
+        kind = real.fget(mesh) if real else vars(mesh)["device_type"]
+        return "cuda" if kind == GPU.real.type and not torch.compiler.is_compiling() and program_asks() else kind
+
+    device_mesh.DeviceMesh.device_type = property(read, lambda mesh, kind: vars(mesh).update(device_type=kind))
 
 
 def _patch_fsdp(fsdp: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import host
-from .callers import Function, for_all, for_program, has_a_host, nothing, program_asks, show, stand_in, wrap
+from .callers import Function, for_all, for_program, has_a_host, nothing, on_import, program_asks, show, stand_in, wrap
 from .gpu import GPU, Device, names_cuda
 from .host import can_cross, on_host, seen_from, settle
 from .private import default_device
@@ -44,6 +44,7 @@ def patch() -> None:
             wrap(owner, name, _factory)
     for name in "from_numpy", "frombuffer":
         wrap(torch, name, _on_the_host)
+    on_import("torchvision.io.image", lambda module: wrap(module, "read_file", _on_the_host))
     wrap(Tensor, "to", _to)
     for_all(Tensor, "cuda", _cuda)
     for_all(Tensor, "cpu", _cpu)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .callers import Function, always, for_program, has_a_host, wrap
+from .callers import Function, always, for_program, program_asks, wrap
 from .gpu import GPU, converting, names_cuda
 from .host import AUTOCAST
 from .private import aten_operators, has_kernel, map_tensors, operators_with_kernel, override, tensors_in
@@ -102,7 +102,7 @@ def _init(real: Function) -> Function:
     def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
         if names_cuda(device_type):
             dtype = dtype or torch.get_autocast_dtype("cuda")
-        elif device_type == "cpu" and GPU.is_split and has_a_host():
+        elif device_type == "cpu" and GPU.is_split and (program_asks() or isinstance(self, torch.cpu.amp.autocast)):
             device_type = AUTOCAST
         # Only CUDA's class accepts float32, to cast half-precision operands up, but the kernels can do it anywhere.
         real(self, GPU.kind(device_type), torch.float16 if dtype == torch.float32 else dtype, enabled, cache_enabled)

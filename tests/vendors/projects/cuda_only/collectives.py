@@ -66,7 +66,9 @@ offloaded = FullyShardedDataParallel(nn.Linear(4, 2, bias=False), device_id=rank
 offloaded(mine).sum().backward()
 assert next(offloaded.parameters()).grad.tolist() == [1, 2, 3, 4]
 
-second = fully_shard(nn.Linear(4, 2), mesh=init_device_mesh("cuda", (2,)))
+mesh = init_device_mesh("cuda", (2,))
+assert mine.to(mesh.device_type) is mine
+second = fully_shard(nn.Linear(4, 2), mesh=mesh)
 second(mine.cpu()).sum().backward()
 assert second.weight.to_local().is_cuda and second.weight.grad.full_tensor().tolist() == [[1, 2, 3, 4]] * 2
 
