@@ -165,11 +165,10 @@ def _call(request: Request, tiles: _Tiles, height: int, width: int) -> _Call:
     empty = ~visible.any(3, keepdim=True)
 
     # A bias must have the dtype of q, and the operator would scale it too. So q takes the scale, which must be exact.
-    dtype, scale = request.q.dtype, request.scores.softmax_scale
-    if bias is not None and (bias.dtype != dtype or math.frexp(scale)[0] != 0.5):
-        dtype = torch.float32
-    if request.storage.k_scale is not None:  # a row may see too few keys for their roundings to cancel
-        dtype = torch.float32
+    # Nor are dequantised keys rounded: a row may see too few for their errors to cancel.
+    scale = request.scores.softmax_scale
+    fits = bias is None or (bias.dtype == request.q.dtype and math.frexp(scale)[0] == 0.5)
+    dtype = request.q.dtype if fits and request.storage.k_scale is None else torch.float32
     slots = (tiles.k_start + keys)[:, :, 0]
     rows: Any
     rows, slots = key_slots(request, tiles.k_row[:, :, 0].expand_as(slots), slots)
