@@ -1,5 +1,6 @@
 #include "attention/forward.h"
 
+#include <atomic>
 #include <memory>
 
 #include "attention/results.h"
@@ -40,12 +41,14 @@ __attribute__((noinline)) void write_merged(const Problem& problem, const Task& 
 void run(const Problem& problem, const Task& task, const Task* next, float* partials) {
   const RunTask pass = task.direct ? decode : prefill;
   if (pass(problem, task, next, partials)) return;
-  Task again = task;
-  again.careful = true;
-  for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
-    again.heads_k = {head_k, head_k + 1};
-    pass(problem, again, nullptr, partials);
-    if (again.partial >= 0) again.partial += again.rows(problem);
+  for (const Task* member = &task; member; member = member->joined) {
+    Task again = *member;
+    again.careful = true, again.joined = nullptr;
+    for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
+      again.heads_k = {head_k, head_k + 1};
+      pass(problem, again, nullptr, partials);
+      if (again.partial >= 0) again.partial += again.rows(problem);
+    }
   }
 }
 
@@ -63,24 +66,29 @@ void run_parts_in_turn(const Problem& problem, const Task& task, const Task* nex
     write_merged(problem, task, head_k, partials.get());
 }
 
+void merge_parts(const Problem& problem, const Task& task, float* partials) {
+  const Index floats = partial_floats(problem);
+  float* sums = partials + task.partial * floats;
+  for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
+    for (Index part = 1; part < task.parts; ++part)
+      merge(problem, task, head_k, sums, sums + part * task.rows(problem) * floats);
+    write_merged(problem, task, head_k, sums);
+  }
+}
+
 }  // namespace
 
 void forward(const Problem& problem, int threads) {
   const ForwardSchedule schedule = schedule_forward(problem, direct_rows(problem), threads);
   const Index floats = partial_floats(problem), count = schedule.tasks.size();
   const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * floats]);
+  const std::unique_ptr<std::atomic<Index>[]> parts_done(new std::atomic<Index>[schedule.shared.size()]());
   parallel_for(count, schedule.threads, [&](Index i) {
     const Task &task = schedule.tasks[i], *next = i + schedule.threads < count ? &task + schedule.threads : nullptr;
     task.parts > 1 ? run_parts_in_turn(problem, task, next) : run(problem, task, next, partials.get());
-  });
-  if (schedule.shared.empty()) return;
-  parallel_for(schedule.shared.size(), schedule.threads, [&](Index i) {
-    const Task& task = schedule.shared[i];
-    float* sums = partials.get() + task.partial * floats;
-    for (Index head_k = task.heads_k.first; head_k < task.heads_k.end; ++head_k) {
-      for (Index part = 1; part < task.parts; ++part)
-        merge(problem, task, head_k, sums, sums + part * task.rows(problem) * floats);
-      write_merged(problem, task, head_k, sums);
+    for (const Task* part = &task; part; part = part->joined) {
+      if (part->whole >= 0 && ++parts_done[part->whole] == schedule.shared[part->whole].parts)
+        merge_parts(problem, schedule.shared[part->whole], partials.get());
     }
   });
 }

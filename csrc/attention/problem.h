@@ -113,6 +113,19 @@ struct Problem {
     return sequence.extents ? sequence.first_seen : visible_keys(sequence, 0).first;
   }
 
+  Index page(const Sequence& sequence, Index column) const;
+
+  // Calls body(first slot, number of keys) for each run of these keys that lies in one page or row.
+  template <class Body>
+  FAC_INLINE void for_each_run(const Sequence& sequence, Range keys, Body body) const {
+    const Index first = sequence.k_start + keys.first, page_size = k.shape[1];
+    if (!keys.size()) return;
+    if (!block_table) return body(Slot{sequence.k_row, first}, keys.size());
+    Index column = first / page_size, token = first % page_size;
+    for (Index left = keys.size(); left > 0; left -= page_size - token, token = 0)
+      body(Slot{page(sequence, column++), token}, std::min(left, page_size - token));
+  }
+
   void locate(const Sequence& sequence, Range keys, Slot* slots) const;
   void locate(const Sequence& sequence, const int32_t* keys, Index count, Slot* slots) const;
 };

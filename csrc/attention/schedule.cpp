@@ -1,12 +1,14 @@
 #include "attention/schedule.h"
 
 #include <cmath>
+#include <map>
 #include <numeric>
 
 namespace fac {
 namespace {
 
 constexpr double kRowsPerRead = 8;  // fetching a key costs about as much as this many rows' arithmetic on it
+constexpr double kSharedPartCost = 3e5;
 constexpr Index kTasksPerThread = 4;
 constexpr Index kLeastRows = 96, kMostDirectTaskRows = 256;
 constexpr Index kFewKeys = 256, kMostRowsOfFewKeys = 384;
@@ -94,7 +96,7 @@ bool heads_are_adjacent(const Problem& problem) {
 
 void add(ForwardSchedule& schedule, const Problem& problem, Task task, bool shared) {
   if (task.parts == 1 || !shared) return schedule.tasks.push_back(task);
-  task.partial = schedule.partial_rows;
+  task.partial = schedule.partial_rows, task.whole = schedule.shared.size();
   schedule.shared.push_back(task);
   for (Index i = 0; i < task.parts; ++i, schedule.partial_rows += task.rows(problem)) {
     schedule.tasks.push_back(task.part(i, schedule.partial_rows));
@@ -131,9 +133,81 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
       const Range task_heads{head, std::min(head + heads, heads_k)}, queries = all.within({first, first + step});
       const Range keys = parts > 1 ? problem.seen_keys(sequence, all) : keys_of(problem, sequence, queries, direct);
       const double cost = cost_of(problem, sequence, queries) * task_heads.size();
-      // A thread that takes every part of a task needs no memory for their partial results.
-      add(schedule, problem, {index, task_heads, queries, keys, direct, cost, parts}, cost * 16 > share);
+      // Sharing the parts evens out the threads' work. But a thread that takes them all needs no memory for their
+      // results, and fetches none from another core.
+      const bool shared = cost * 16 > share && (2 * cost > share || cost / 4 > share / cost * parts * kSharedPartCost);
+      add(schedule, problem, {index, task_heads, queries, keys, direct, cost, parts}, shared);
     }
+  }
+}
+
+// The page in which the sequence's first tile ends, if it could share that tile with other sequences, or else -1.
+Index family_of(const Problem& problem, Index index, Index direct_rows) {
+  const Sequence& sequence = problem.sequences[index];
+  const bool may_join = problem.block_table && !problem.sparse() && sequence.seqlen_q && !sequence.k_start &&
+                        sequence.seqlen_k >= kFewKeys && is_direct(problem, sequence, direct_rows);
+  return may_join ? problem.block_table.integer(0, 0, sequence.k_row, (kFewKeys - 1) / problem.k.shape[1]) : -1;
+}
+
+Index common_keys(const Problem& problem, const Sequence& one, const Sequence& other) {
+  const Index page_size = problem.k.shape[1], most = std::min(one.seqlen_k, other.seqlen_k);
+  const auto page = [&](const Sequence& of, Index column) {
+    return problem.block_table.integer(0, 0, of.k_row, column);
+  };
+  Index column = 0;
+  while (column * page_size < most && page(one, column) == page(other, column)) ++column;
+  return std::min(column * page_size, most);
+}
+
+// Joins each of the tasks from `first` on to an earlier one that has much the same keys, up to a cost.
+void join(ForwardSchedule& schedule, const Problem& problem, Index first, double most_cost) {
+  std::vector<Task>& tasks = schedule.tasks;
+  const auto earlier = [](const Task& a, const Task& b) { return a.keys.first < b.keys.first; };
+  std::stable_sort(tasks.begin() + first, tasks.end(), earlier);
+  Index last = first;
+  for (Index i = first + 1, rows = tasks[first].rows(problem); i < Index(tasks.size()); ++i) {
+    Task &leader = tasks[last], task = tasks[i];
+    const Index end = std::min({leader.keys.first + leader.keys.size() / 2, leader.common_keys, task.common_keys});
+    rows += task.rows(problem);
+    if (task.keys.first < end && leader.cost + task.cost <= most_cost && rows <= kMostDirectTaskRows) {
+      task.joined = leader.joined;
+      leader.joined = &schedule.joined.emplace_front(task);
+      leader.cost += task.cost;
+    } else {
+      tasks[++last] = task, rows = task.rows(problem);
+    }
+  }
+  tasks.resize(last + 1);
+}
+
+// Each sequence has the parts and tiles that it would have alone.
+void add_family(ForwardSchedule& schedule, const Problem& problem, const std::vector<Index>& family, double share) {
+  std::vector<Task> members;
+  double part_cost = 0, rows = 0;
+  for (const Index index : family) {
+    const Sequence& sequence = problem.sequences[index];
+    const Range all{0, sequence.seqlen_q};
+    Task& task = members.emplace_back(Task{index,
+                                           {},
+                                           all,
+                                           problem.seen_keys(sequence, all),
+                                           true,
+                                           cost_of(problem, sequence, all),
+                                           parts_of(problem, sequence, true)});
+    task.common_keys = common_keys(problem, problem.sequences[family[0]], sequence);
+    part_cost += task.cost / task.parts, rows += all.size() * problem.group();
+  }
+  const Index heads_k = problem.heads_k();
+  const double fitting = heads_are_adjacent(problem) ? std::min(share / 2 / part_cost, kMostDirectTaskRows / rows) : 1;
+  const Index heads = ceil_div(heads_k, ceil_div(heads_k, std::clamp<double>(fitting, 1, heads_k)));
+  for (Index head = 0; head < heads_k; head += heads) {
+    const Index first = schedule.tasks.size();
+    for (Task task : members) {
+      task.heads_k = {head, std::min(head + heads, heads_k)};
+      task.cost *= task.heads_k.size();
+      add(schedule, problem, task, true);
+    }
+    join(schedule, problem, first, share);
   }
 }
 
@@ -142,8 +216,10 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
 Task Task::part(Index index, Index first_partial) const {
   const Index step = part_step(direct), first = keys.first / step, steps = ceil_div(keys.end, step) - first;
   const auto boundary = [&](Index i) { return (first + ceil_div(steps * i, parts)) * step; };
-  return {sequence, heads_k,      queries, keys.within({boundary(index), boundary(index + 1)}),
-          direct,   cost / parts, 1,       first_partial};
+  Task task = *this;
+  task.keys = keys.within({boundary(index), boundary(index + 1)});
+  task.cost /= parts, task.parts = 1, task.partial = first_partial;
+  return task;
 }
 
 double cost_of(const Problem& problem, const Sequence& sequence, Range queries) {
@@ -166,8 +242,17 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   const double total = total_cost(problem, {0, Index(problem.sequences.size())}) * problem.heads_k();
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
   const double share = schedule.threads > 1 ? total / threads : HUGE_VAL;
-  for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
-    if (problem.sequences[index].seqlen_q) add_sequence(schedule, problem, index, direct_rows, share);
+  std::map<Index, std::vector<Index>> families;
+  for (Index index = 0, count = problem.sequences.size(); index < count; ++index) {
+    if (const Index family = count > 1 ? family_of(problem, index, direct_rows) : -1; family >= 0) {
+      families[family].push_back(index);
+    } else if (problem.sequences[index].seqlen_q) {
+      add_sequence(schedule, problem, index, direct_rows, share);
+    }
+  }
+  for (const auto& [page, family] : families) {
+    family.size() > 1 ? add_family(schedule, problem, family, share)
+                      : add_sequence(schedule, problem, family[0], direct_rows, share);
   }
   const auto costlier = [](const Task& a, const Task& b) { return a.cost > b.cost; };
   if (schedule.threads > 1 && !std::is_sorted(schedule.tasks.begin(), schedule.tasks.end(), costlier)) {

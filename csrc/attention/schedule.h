@@ -4,6 +4,8 @@
 // are divided into parts. The batch and the number of threads decide only which rows and parts make up a task.
 #pragma once
 
+#include <forward_list>
+
 #include "attention/problem.h"
 
 namespace fac {
@@ -18,17 +20,24 @@ struct Task {
   double cost;           // in multiply-adds, roughly
   Index parts = 1;       // of the keys. Each gives partial results, which are merged in order
   Index partial = -1;    // where this task's rows start among the partial results, if it is such a part
+  Index whole = -1;      // the place of its whole among the shared tasks, if the threads share those parts
   bool careful = false;  // see TileWalk
+  // A direct task can lead others, with the same heads. Their sequences' first keys lie in the same pages.
+  const Task* joined = nullptr;
+  Index common_keys = 0;
 
   FAC_INLINE Index rows(const Problem& problem) const { return heads_k.size() * queries.size() * problem.group(); }
   Task part(Index index, Index partial) const;
 };
 
 struct ForwardSchedule {
+  ForwardSchedule() = default;
+  ForwardSchedule(ForwardSchedule&&) = default;
   ~ForwardSchedule();  // not inline, so that no instruction set has a copy
 
   std::vector<Task> tasks;   // the most expensive first
   std::vector<Task> shared;  // those whose parts are tasks of their own. Part i starts at partial + i * rows
+  std::forward_list<Task> joined;
   Index partial_rows = 0;
   int threads = 1;
 };

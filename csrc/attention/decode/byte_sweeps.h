@@ -37,8 +37,8 @@ FAC_INLINE Ints join_sums(Ints high, Ints low) { return Ints((Words(high) << 8) 
 
 // As dot_step. The two bytes of a query count as two rows.
 template <class Format, int Rows, class Word = typename Format::Word>
-__attribute__((noinline)) void dot_bytes_step(const void* const* rows, const char* const* tokens,
-                                              const char* const* ahead, Index offset, Index channels, float* lines) {
+__attribute__((noinline)) void dot_bytes_step(const void* const* rows, const char* const* tokens, Ahead ahead,
+                                              Index offset, Index channels, float* lines) {
   constexpr int kKeys = Rows > 2 ? 2 : 4;
   const char* queries[Rows];
   FAC_UNROLL
@@ -47,9 +47,9 @@ __attribute__((noinline)) void dot_bytes_step(const void* const* rows, const cha
     const char* keys[kKeys];
     FAC_UNROLL
     for (int n = 0; n < kKeys; ++n) keys[n] = tokens[first + n] + offset;
-    for (Index byte = 0; ahead && byte < channels * Format::kBits / 8; byte += 64) {
+    for (Index byte = 0; ahead.tokens && byte < channels * Format::kBits / 8; byte += 64) {
       FAC_UNROLL
-      for (int n = 0; n < kKeys; ++n) prefetch(keys[n], ahead[first + n] + offset, byte);
+      for (int n = 0; n < kKeys; ++n) ahead.fetch(first + n, byte);
     }
     Ints sums[2 * Rows][kKeys] = {};
     for (Index c = 0; c < channels; c += kVectorBytes) {
@@ -74,7 +74,7 @@ template <class Format>
 void dot_bytes(const Sweep& sweep, const void* const* queries, void* lines) {
   for_each_step(sweep, 1,
                 [&, tokens = sweep.tokens, channels = sweep.channels](auto rows, Index row, Index column, Index offset,
-                                                                      const char* const* ahead) FAC_LAMBDA {
+                                                                      Ahead ahead) FAC_LAMBDA {
                   dot_bytes_step<Format, rows()>(queries + row, tokens + column, ahead, offset, channels,
                                                  static_cast<float*>(lines) + row * kDecodeLine + column);
                 });
@@ -97,12 +97,12 @@ FAC_INLINE void load_quads(const char* const* tokens, Index offset, Packed<Word>
 
 // Adds 4 * Quads tokens to the sums of one head's rows. The transposed values stay in registers for all the rows.
 template <class Format, int Quads, class Word = typename Format::Word>
-__attribute__((noinline)) void weigh_bytes_step(const char* weights, Index rows, const char* const* tokens,
-                                                const char* const* ahead, Index offset, Index channels, TileSums sums) {
+__attribute__((noinline)) void weigh_bytes_step(const char* weights, Index rows, const char* const* tokens, Ahead ahead,
+                                                Index offset, Index channels, TileSums sums) {
   for (Index c = 0; c < channels; c += kVectorBytes) {
     const Index byte = offset + (std::min(c, channels - kVectorBytes) >> (Format::kBits == 4));
-    if (ahead && std::size_t(c) * Format::kBits % 512 == 0) {
-      for (int n = 0; n < 4 * Quads; ++n) prefetch(tokens[n], ahead[n], byte);
+    if (ahead.tokens && std::size_t(c) * Format::kBits % 512 == 0) {
+      for (int n = 0; n < 4 * Quads; ++n) ahead.fetch(n, byte - offset);
     }
     Packed<Word> values[Quads][4];
     FAC_UNROLL
@@ -129,14 +129,11 @@ __attribute__((noinline)) void weigh_bytes_step(const char* weights, Index rows,
 template <class Format>
 void weigh_bytes(const Sweep& sweep, const void* weights, TileSums sums) {
   static_assert(Format::kBits && kWeighedSteps * kStreams == 16, "one vector holds a byte of each weight");
-  for (Index column = 0; column < sweep.columns; column += kVectorBytes) {
+  for_each_head(sweep, kWeighedSteps, [&](Index row, Index column, Index offset, Ahead ahead) FAC_LAMBDA {
     const auto step = column + kStreams < sweep.columns ? weigh_bytes_step<Format, 4> : weigh_bytes_step<Format, 2>;
-    for (Index head = sweep.heads.first, row = 0; head < sweep.heads.end; ++head, row += sweep.rows) {
-      step(static_cast<const char*>(weights) + row * kDecodeLine * sizeof(float) + 2 * column, sweep.rows,
-           sweep.tokens + column, sweep.ahead ? sweep.ahead + column : nullptr, head * sweep.head_bytes, sweep.channels,
-           {sums.at(row, 0), sums.rows});
-    }
-  }
+    step(static_cast<const char*>(weights) + row * kDecodeLine * sizeof(float) + 2 * column, sweep.rows,
+         sweep.tokens + column, ahead, offset, sweep.channels, {sums.at(row, 0), sums.rows});
+  });
 }
 
 }  // namespace fac::FAC_ISA

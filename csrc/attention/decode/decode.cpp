@@ -1,20 +1,54 @@
 // The forward pass when few rows meet each key, as in decode. Its speed is that of the memory, so it reads the cache in
-// place and in the order that memory serves best: see kStreams.
+// place and in the order that memory serves best: see kStreams. Tasks that are joined read their common tiles once.
+#include <memory>
+#include <new>
 #include <optional>
-#include <utility>
 
 #include "attention/decode/tile_products.h"
 #include "attention/forward.h"
 #include "attention/results.h"
-#include "attention/tiles.h"
+#include "matmul/registers.h"
 
 namespace fac::FAC_ISA {
 namespace {
 
 struct DecodeRow : Row {
-  Floats total;  // its lanes add up to the sum of the weights so far
+  const ScoreRules* rules;
   float max;     // the largest score so far; a product if the rules are plain
+  Floats total;  // its lanes add up to the sum of the weights so far
 };
+
+// One of the joined tasks. It lives in the Scratch.
+struct Member {
+  struct Destroy {
+    void operator()(Member* member) const { member->~Member(); }
+  };
+  using Pointer = std::unique_ptr<Member, Destroy>;
+
+  Member(const Problem& problem, const Task& task, Index first_row)
+      : task(task),
+        first_row(first_row),
+        walk(problem, task.sequence, task.heads_k.first, task.queries, task.keys, kDecodeKeys, task.careful),
+        tile(walk.next()) {}
+
+  const Task& task;
+  const Index first_row;  // among those of a head
+  TileWalk walk;
+  const Tile* tile;  // the next that it takes
+  Pointer next;
+};
+
+// A tile, with the rows of all the members that take it.
+struct Visit {
+  Streams streams;
+  Range keys;
+  Index *rows, count;  // of the first head
+  alignas(64) int32_t column_keys[kDecodeKeys];
+};
+
+Index rows_per_head(const Problem& problem, const Task* task) {
+  return task ? task->queries.size() * problem.group() + rows_per_head(problem, task->joined) : 0;
+}
 
 class DecodePass {
  public:
@@ -22,156 +56,182 @@ class DecodePass {
       : problem_(problem),
         task_(task),
         next_(next && next->direct && !problem.sparse() ? next : nullptr),
-        head_rows_(task.queries.size() * problem.group()),
-        count_(task.heads_k.size() * head_rows_),
-        // A tiny call is over before it would pay.
-        prefetches_(problem.sequences[task.sequence].seqlen_k > kDecodeKeys || problem.sequences.size() > 1),
-        rows_(scratch_.take<DecodeRow>(count_)),
-        listed_(scratch_.take<Index>(count_)),
-        rescale_(scratch_.take<float>(count_)),
+        heads_(task.heads_k.size()),
+        head_rows_(rows_per_head(problem, &task)),
+        most_listed_(heads_ * std::min(head_rows_, kMostListedRows)),
+        rows_(scratch_.take<DecodeRow>(heads_ * head_rows_)),
+        listed_(scratch_.take<Index>(most_listed_ + 2 * head_rows_)),
+        rescale_(scratch_.take<float>(most_listed_)),
         keys_(problem, task, problem.k, problem.k_scale, problem.head_dim(), scratch_),
         values_(problem, task, problem.v, problem.v_scale, problem.head_dim_v(), scratch_),
-        scores_(problem, problem.q, keys_, count_, scratch_),
-        outputs_(problem, values_, count_, scratch_) {
-    if (problem.qv) value_scores_.emplace(problem, problem.qv, values_, count_, scratch_);
+        scores_(problem, problem.q, keys_, heads_ * head_rows_, most_listed_, scratch_),
+        outputs_(problem, values_, heads_ * head_rows_, most_listed_, scratch_) {
+    if (problem.qv) value_scores_.emplace(problem, problem.qv, values_, heads_ * head_rows_, most_listed_, scratch_);
+    for (int i = 0; i < 2; ++i) visits_[i].rows = listed_ + most_listed_ + i * head_rows_;
   }
 
   bool run(float* partials) {
-    const Sequence& sequence = problem_.sequences[task_.sequence];
-    for_each_row([&](const ScoreRules& rules, Index r, Index query, Index head, Index head_k) {
-      rules.describe(rows_[r], query, head);
-      rows_[r].total = Floats{};
-      rows_[r].max = std::numeric_limits<float>::lowest();
-      const Slot slot{sequence.q_row, sequence.q_start + query};
-      scores_.load_query(r, slot, head, head_k);
-      if (value_scores_) value_scores_->load_query(r, slot, head, head_k);
-    });
-    TileWalk walk(problem_, task_.sequence, task_.heads_k.first, task_.queries, task_.keys, kDecodeKeys, task_.careful);
-    for (const Tile *tile = walk.next(), *following; tile; tile = following) {
-      following = walk.next();
-      run_tile(*tile, following);
+    Member::Pointer* last = &members_;
+    Index first_row = 0;
+    for (const Task* task = &task_; task; task = task->joined, last = &(*last)->next) {
+      last->reset(new (scratch_.take<Member>(1)) Member(problem_, *task, first_row));
+      start_rows(**last);
+      first_row += task->queries.size() * problem_.group();
+    }
+    Visit *visit = visits_, *following = visits_ + 1;
+    for (plan(*visit); visit->count; std::swap(visit, following)) {
+      plan(*following);
+      run_tile(*visit, *following);
     }
     FiniteCheck finite;
-    for_each_row([&](const ScoreRules& rules, Index r, Index query, Index head, Index head_k) {
-      const float total = sum_of(rows_[r].total);
-      finite.add(outputs_.out(r), values_.padded_channels);
-      const float* values =
-          total == 0 ? outputs_.out(r) : outputs_.finish_row(r, head_k);  // an empty sequence's scales may be NaN
-      if (task_.partial < 0)
-        return write_row(problem_, rules, task_.sequence, query, head, values, rows_[r].max, total);
-      write_partial(problem_, partials, task_.partial + r, values, rows_[r].max, total);
-    });
+    for (const Member* member = members_.get(); member; member = member->next.get())
+      finish_rows(*member, partials, finite);
     return finite.passed();
   }
 
  private:
-  ScoreRules rules_of(Index head_k) const { return {problem_, task_.sequence, task_.heads_k.first + head_k}; }
-
-  // Calls body(rules, row, query, head, key head counted from the task's first).
-  template <class Body>
-  FAC_INLINE void for_each_row(Body body) const {
+  void start_rows(const Member& member) {
+    const Task& task = member.task;
+    const Sequence& sequence = problem_.sequences[task.sequence];
     const Index group = problem_.group();
-    for (Index head_k = 0, r = 0; head_k < task_.heads_k.size(); ++head_k) {
-      const ScoreRules rules = rules_of(head_k);
-      const Index first_head = (task_.heads_k.first + head_k) * group;
-      for (Index query = task_.queries.first; query < task_.queries.end; ++query) {
-        for (Index head = first_head; head < first_head + group; ++head) body(rules, r++, query, head, head_k);
+    ScoreRules* const rules = scratch_.take<ScoreRules>(heads_);
+    for (Index head_k = 0; head_k < heads_; ++head_k) {
+      new (rules + head_k) ScoreRules(problem_, task.sequence, task.heads_k.first + head_k);
+      const Index first_head = (task.heads_k.first + head_k) * group;
+      Index r = head_k * head_rows_ + member.first_row;
+      for (Index query = task.queries.first; query < task.queries.end; ++query) {
+        for (Index head = first_head; head < first_head + group; ++head, ++r) {
+          DecodeRow& row = rows_[r];
+          row.rules = rules + head_k;
+          row.rules->describe(row, query, head);
+          row.max = std::numeric_limits<float>::lowest();
+          row.total = Floats{};
+          const Slot slot{sequence.q_row, sequence.q_start + query};
+          scores_.load_query(r, slot, head, head_k, row.rules->scale);
+          if (value_scores_) value_scores_->load_query(r, slot, head, head_k, row.rules->scale);
+        }
       }
     }
   }
 
-  // Finds this tile's tokens, and those that this thread will probably read after them.
-  void locate(const Tile& tile, const Tile* following) {
-    const bool foreseen = std::exchange(foreseen_, true);
-    std::swap(current_, following_);
-    if (!foreseen) current_->locate(problem_, task_, tile);
-    if (following) {
-      following_->locate(problem_, task_, *following);
-    } else {
+  void finish_rows(const Member& member, float* partials, FiniteCheck& finite) {
+    const Task& task = member.task;
+    const Index count = task.queries.size() * problem_.group();
+    for (Index head_k = 0; head_k < heads_; ++head_k) {
+      for (Index i = 0, r = head_k * head_rows_ + member.first_row; i < count; ++i, ++r) {
+        const DecodeRow& row = rows_[r];
+        const float total = sum_of(row.total);
+        finite.add(outputs_.out(r), values_.padded_channels);
+        // An empty sequence's scales may be NaN.
+        const float* values = total == 0 ? outputs_.out(r) : outputs_.finish_row(r, head_k);
+        task.partial < 0 ? write_row(problem_, *row.rules, task.sequence, row.query, row.head, values, row.max, total)
+                         : write_partial(problem_, partials, task.partial + head_k * count + i, values, row.max, total);
+      }
+    }
+  }
+
+  // Takes the earliest of the members' tiles. After the last, it finds what this thread will probably read next.
+  void plan(Visit& visit) {
+    Member* first = nullptr;
+    for (Member* member = members_.get(); member; member = member->next.get()) {
+      if (member->tile && (!first || member->tile->keys.first < first->tile->keys.first)) first = member;
+    }
+    visit.count = 0;
+    if (!first) {
       const Task& task = next_ ? *next_ : task_;
-      const Index first = task.keys.first, end = next_ ? round_down(first, kDecodeKeys) + kDecodeKeys : first;
-      following_->locate(problem_, task, task.keys.within({first, end}));
+      const Index end = next_ ? round_down(task.keys.first, kDecodeKeys) + kDecodeKeys : 0;
+      return visit.streams.locate(problem_, problem_.sequences[task.sequence], task.keys.within({0, end}));
     }
-    for (Stored* stored : {&keys_, &values_}) {
-      stored->start_tile(*current_, *following_);
-      if (prefetches_ && !foreseen) stored->prefetch_lead();
+    const Range keys = visit.keys = first->tile->keys;
+    visit.streams.locate(problem_, problem_.sequences[first->task.sequence], *first->tile);
+    visit.streams.list_keys(*first->tile, visit.column_keys);
+    for (Member* member = members_.get(); member; member = member->next.get()) {
+      const bool same_keys =
+          member->tile && member->tile->keys.first == keys.first && member->tile->keys.end == keys.end;
+      const bool same_pages = keys.end <= std::min(member->task.common_keys, first->task.common_keys);
+      if (member != first && !(same_keys && same_pages)) continue;
+      for (const Index row : member->tile->rows) visit.rows[visit.count++] = member->first_row + row;
+      member->tile = member->walk.next();
     }
   }
 
-  void run_tile(const Tile& tile, const Tile* following) {
-    locate(tile, following);
-    const Index columns = current_->padded_columns();
-    for (Index j = 0; j < columns; j += kLanes) store(column_keys_ + j, current_->keys_from(j));
-    for (Index j = 0; tile.gathered && j < columns; ++j)
-      column_keys_[j] = column_keys_[j] < 0 ? -1 : tile.chosen[column_keys_[j] - tile.keys.first];
-    tile_keys_ = {tile.keys, column_keys_};
-    for (Index first = 0, all = tile.rows.size(); first < all; first += kMostListedRows) {
-      const Listed listed{listed_, task_.heads_k.size(), std::min(all - first, kMostListedRows), columns};
-      for (Index head = 0, n = 0; head < listed.heads; ++head) {
-        for (Index i = first; i < first + listed.per_head; ++i) listed_[n++] = head * head_rows_ + tile.rows[i];
+  void run_tile(const Visit& visit, const Visit& following) {
+    keys_.start_tile(visit.streams);
+    values_.start_tile(visit.streams);
+    keys_.followed_by(values_);
+    values_.followed_by(following.streams, (following.count || !next_ ? task_ : *next_).heads_k.first);
+    const Index columns = visit.streams.padded_columns();
+    for (Index first = 0, count; first < visit.count; first += count) {
+      count = next_rows<kMostListedRows>(visit.count - first);
+      for (Index head = 0, n = 0; head < heads_; ++head) {
+        for (Index i = first; i < first + count; ++i) listed_[n++] = head * head_rows_ + visit.rows[i];
       }
-      run_rows(listed, prefetches_ && first == 0);
+      run_rows({listed_, heads_, count, columns}, {visit.keys, visit.column_keys}, first == 0);
     }
   }
 
-  void run_rows(const Listed& listed, bool prefetches) {
+  void run_rows(const Listed& listed, ColumnKeys keys, bool prefetches) {
     scores_.multiply(listed, prefetches);
     if (value_scores_) value_scores_->multiply(listed, prefetches);
     for (Index head = 0; head < listed.heads; ++head) {
-      const ScoreRules rules = rules_of(head);
       const Range rows = listed.of_head(head);
-      scores_.finish_head(listed, head, rules.scale);
-      if (value_scores_) value_scores_->finish_head(listed, head, rules.scale);
-      for (Index i = rows.first; i < rows.end; ++i) score(rules, i, listed.columns);
-      for (Index i = rows.first; i < rows.end; ++i) exponentiate(rules, i, listed.columns);
+      scores_.finish_head(listed, head);
+      if (value_scores_) value_scores_->finish_head(listed, head);
+      for (Index i = rows.first; i < rows.end; ++i) score(i, keys, listed.columns);
+      for (Index i = rows.first; i < rows.end; ++i) {
+        rows_[listed_[i]].rules->coarse ? exponentiate<true>(i, keys, listed.columns)
+                                        : exponentiate<false>(i, keys, listed.columns);
+      }
       outputs_.set_weights(listed, head, scores_.line(0));
     }
     outputs_.multiply(listed, scores_.line(0), rescale_, prefetches && !value_scores_);
   }
 
   // Turns a listed row's products into scores, and raises its maximum.
-  __attribute__((noinline)) void score(const ScoreRules& rules, Index i, Index columns) {
+  __attribute__((noinline)) void score(Index i, ColumnKeys keys, Index columns) {
     DecodeRow& row = rows_[listed_[i]];
     float* line = scores_.line(i);
     for (Index j = 0; value_scores_ && j < columns; j += kLanes)
       store(line + j, load(line + j) + load(value_scores_->line(i) + j));
-    rules.score(row, tile_keys_, {0, columns}, line);
-    const Words first = splat(uint32_t(row.visible.first)), count = splat(uint32_t(row.visible.size()));
-    Floats largest = splat(row.max);
-    for (Index j = 0; j < columns; j += kLanes) {
-      const Floats scores = Words(load(column_keys_ + j)) - first < count ? load(line + j) : -kInfinity;
-      largest = maximum(scores, largest);
-      store(line + j, scores);
+    row.rules->score(row, keys, {0, columns}, line);
+    if (keys.listed[columns - 1] < 0 || row.visible.first > keys.all.first || row.visible.end < keys.all.end) {
+      const Words first = splat(uint32_t(row.visible.first)), count = splat(uint32_t(row.visible.size()));
+      for (Index j = 0; j < columns; j += kLanes)
+        store(line + j, Words(load(keys.listed + j)) - first < count ? load(line + j) : -kInfinity);
     }
-    const float max = fold(largest, kMaximum);
-    rescale_[i] = max == row.max ? 1 : exp2(splat((row.max - max) * rules.to_log2))[0];
+    Floats even = splat(row.max), odd = even;
+    for (Index j = 0; j < columns; j += 2 * kLanes)
+      even = maximum(load(line + j), even), odd = maximum(load(line + j + kLanes), odd);
+    const float max = fold(maximum(even, odd), kMaximum);
+    rescale_[i] = exp2(splat((row.max - max) * row.rules->to_log2))[0];
     row.max = max;
   }
 
   // Turns a listed row's scores into weights.
-  __attribute__((noinline)) void exponentiate(const ScoreRules& rules, Index i, Index columns) {
+  template <bool Coarse>
+  __attribute__((noinline)) void exponentiate(Index i, ColumnKeys keys, Index columns) {
     DecodeRow& row = rows_[listed_[i]];
+    const ScoreRules& rules = *row.rules;
     float* line = scores_.line(i);
     const Floats max = splat(row.max), to_log2 = splat(rules.to_log2);
     Floats total{};
     for (Index j = 0; j < columns; j += 2 * kLanes) {
       Floats weights[2];
       set_each(weights, [&](int n) FAC_LAMBDA { return (load(line + j + n * kLanes) - max) * to_log2; });
-      exp2_each(weights);
+      exp2_each<Coarse>(weights);
       total += weights[0] + weights[1];
       store(line + j, weights[0]);
       store(line + j + kLanes, weights[1]);
     }
     row.total = row.total * rescale_[i] + total;
     for (Index j = 0; rules.dropout && j < columns; j += kLanes) {
-      store(line + j, rules.dropout.kept(row.dropout_hash, load(column_keys_ + j)) ? load(line + j) : 0);
+      store(line + j, rules.dropout.kept(row.dropout_hash, keys.from(j)) ? load(line + j) : 0);
     }
   }
 
   const Problem& problem_;
   const Task &task_, *const next_;
-  const Index head_rows_, count_;
-  const bool prefetches_;
+  const Index heads_, head_rows_, most_listed_;
   Scratch scratch_;
   DecodeRow* const rows_;
   Index* const listed_;
@@ -180,10 +240,8 @@ class DecodePass {
   KeyProducts scores_;
   std::optional<KeyProducts> value_scores_;  // of qv
   ValueProducts outputs_;
-  Streams tiles_[2], *current_ = tiles_, *following_ = tiles_ + 1;
-  bool foreseen_ = false;  // following_ holds the tile that comes next
-  alignas(64) int32_t column_keys_[kDecodeKeys];
-  ColumnKeys tile_keys_{};
+  Member::Pointer members_;
+  Visit visits_[2];
 };
 
 }  // namespace

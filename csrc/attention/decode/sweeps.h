@@ -12,33 +12,46 @@ namespace fac::FAC_ISA {
 template <class Format>
 constexpr Index kLoadChannels = kPerWord<typename Format::Word>* kLanes;
 
-// Goes with the reading of a cache line, so that memory works at the pace of the arithmetic: a later token comes from
-// memory to L2, and a later line of this stream from there to L1.
-FAC_INLINE void prefetch(const char* token, const char* ahead, Index byte) {
-  __builtin_prefetch(ahead + byte, 0, 2);
-  __builtin_prefetch(token + byte + 256);
-}
+// The tokens and the head that a step prefetches, one cache line for each that it reads. That keeps memory working at
+// the pace of the arithmetic.
+struct Ahead {
+  const char* const* tokens;  // or null
+  Index offset;
 
-// Calls body(number of rows, first row, first column, offset of the head, tokens to prefetch or null) for up to four
-// rows against `steps` tokens of each stream.
+  FAC_INLINE void fetch(Index n, Index byte) const { __builtin_prefetch(tokens[n] + offset + byte); }
+};
+
+// Calls body(first row, first column, offset of the head, ahead) for each head and `steps` tokens of each stream.
 template <class Body>
-FAC_INLINE void for_each_step(const Sweep& shared_sweep, Index steps, Body body) {
+FAC_INLINE void for_each_head(const Sweep& shared_sweep, Index steps, Body body) {
   const Sweep sweep = shared_sweep;
-  for (Index column = 0; column < sweep.columns; column += steps * kStreams) {
-    for (Index head = sweep.heads.first, row = 0; head < sweep.heads.end; ++head) {
-      const char* const* ahead = sweep.ahead ? sweep.ahead + column : nullptr;
-      for (Index left = sweep.rows, count; left > 0; left -= count, row += count, ahead = nullptr) {
-        count = next_rows<4>(left);
-        with_constant<4>(count, [&](auto rows) FAC_LAMBDA { body(rows, row, column, head * sweep.head_bytes, ahead); });
-      }
+  const Index heads = sweep.heads.size(), width = steps * kStreams;
+  const Index lead = std::min(ceil_div(kLeadBytes, steps * sweep.head_bytes), ceil_div(sweep.columns, width) * heads);
+  const Index first = sweep.heads.first * sweep.head_bytes, end = sweep.heads.end * sweep.head_bytes;
+  Ahead ahead{sweep.tokens + lead / heads * width, first + lead % heads * sweep.head_bytes};
+  for (Index column = 0; column < sweep.columns; column += width) {
+    for (Index offset = first, row = 0; offset < end; offset += sweep.head_bytes, row += sweep.rows) {
+      body(row, column, offset, Ahead{sweep.prefetches ? ahead.tokens : nullptr, ahead.offset});
+      if ((ahead.offset += sweep.head_bytes) == end) ahead = {ahead.tokens + width, first};
     }
   }
 }
 
+// The same for up to four rows at a time, whose number comes first.
+template <class Body>
+FAC_INLINE void for_each_step(const Sweep& sweep, Index steps, Body body) {
+  for_each_head(sweep, steps, [&, all = sweep.rows](Index row, Index column, Index offset, Ahead ahead) FAC_LAMBDA {
+    for (Index left = all, count; left > 0; left -= count, row += count, ahead.tokens = nullptr) {
+      count = next_rows<4>(left);
+      with_constant<4>(count, [&](auto rows) FAC_LAMBDA { body(rows, row, column, offset, ahead); });
+    }
+  });
+}
+
 // The products of the rows with one token of each stream.
 template <class Format, int Rows, class Word = typename Format::Word>
-__attribute__((noinline)) void dot_step(const void* const* rows, const char* const* tokens, const char* const* ahead,
-                                        Index offset, Index channels, float* lines) {
+__attribute__((noinline)) void dot_step(const void* const* rows, const char* const* tokens, Ahead ahead, Index offset,
+                                        Index channels, float* lines) {
   constexpr Index kLoad = kLoadChannels<Format>, kKeys = std::min(kLanes, kRegisters / (Rows > 3 ? 8 : 4));
   constexpr Index kFolded = std::min<Index>(kStreams, kLanes), kHeld = std::min(kKeys, kFolded);
   const Word* queries[Rows];
@@ -54,9 +67,9 @@ __attribute__((noinline)) void dot_step(const void* const* rows, const char* con
     const auto multiply = [&](auto loads, std::size_t c, std::size_t stored_channel) FAC_LAMBDA {
       constexpr int kLoads = decltype(loads)::value;
       const std::size_t byte = stored_channel * Format::kBits / 8;
-      if (ahead && c * Format::kBits % 512 == 0) {
+      if (ahead.tokens && c * Format::kBits % 512 == 0) {
         FAC_UNROLL
-        for (int n = 0; n < kHeld; ++n) prefetch(keys[n], ahead[first + n] + offset, byte);
+        for (int n = 0; n < kHeld; ++n) ahead.fetch(first + n, byte);
       }
       FAC_UNROLL
       for (int j = 0; j < kLoads; ++j) {
@@ -87,7 +100,7 @@ template <class Format>
 void dot(const Sweep& sweep, const void* const* queries, void* lines) {
   for_each_step(sweep, 1,
                 [&, tokens = sweep.tokens, channels = sweep.channels](auto rows, Index row, Index column, Index offset,
-                                                                      const char* const* ahead) FAC_LAMBDA {
+                                                                      Ahead ahead) FAC_LAMBDA {
                   dot_step<Format, rows()>(queries + row, tokens + column, ahead, offset, channels,
                                            static_cast<float*>(lines) + row * kDecodeLine + column);
                 });
@@ -96,8 +109,8 @@ void dot(const Sweep& sweep, const void* const* queries, void* lines) {
 // Adds `steps` tokens of each stream to the rows' sums, for Vectors * kLanes channels. A pair holds one channel of two
 // tokens, which leaves the sums of one load out of order.
 template <class Format, int Rows, int Vectors, class Word>
-__attribute__((noinline)) void weigh_step(const Word* weights, const char* const* tokens, const char* const* ahead,
-                                          Index offset, Index steps, float* place) {
+__attribute__((noinline)) void weigh_step(const Word* weights, const char* const* tokens, Ahead ahead, Index offset,
+                                          Index steps, float* place) {
   Sums<Word> sums[Rows][Vectors];
   FAC_UNROLL
   for (int n = 0; n < Rows * Vectors; ++n) {
@@ -106,11 +119,10 @@ __attribute__((noinline)) void weigh_step(const Word* weights, const char* const
   do {
     FAC_UNROLL
     for (int k = 0; k < kStreams / kPerWord<Word>; ++k, tokens += kPerWord<Word>) {
-      if (ahead) {
+      if (ahead.tokens) {
         constexpr int kLines = ceil_div(Vectors * kLanes * Format::kBits, 512);
         FAC_UNROLL
-        for (int n = 0; n < kPerWord<Word> * kLines; ++n)
-          prefetch(tokens[n / kLines], ahead[k * kPerWord<Word> + n / kLines], offset + n % kLines * 64);
+        for (int n = 0; n < kPerWord<Word> * kLines; ++n) ahead.fetch(k * kPerWord<Word> + n / kLines, n % kLines * 64);
       }
       const auto values = [&](int j) FAC_LAMBDA {
         if constexpr (kPerWord<Word> == 1) {
@@ -127,7 +139,7 @@ __attribute__((noinline)) void weigh_step(const Word* weights, const char* const
       for (int n = 0; n < Rows * Vectors; ++n) keep_in_order(sums[n / Vectors][n % Vectors]);
     }
     weights += kStreams / kPerWord<Word>;
-    if (ahead) ahead += kStreams;
+    if (ahead.tokens) ahead.tokens += kStreams;
   } while (--steps);
   FAC_UNROLL
   for (int n = 0; n < Rows * Vectors; ++n) {
@@ -137,15 +149,16 @@ __attribute__((noinline)) void weigh_step(const Word* weights, const char* const
 
 // The same for the channels from `c` on.
 template <class Format, int Rows, int Vectors, class Word>
-FAC_INLINE void weigh_channels(const Word* weights, const char* const* tokens, const char* const* ahead, Index offset,
-                               Index steps, Index channels, TileSums sums, Index c) {
+FAC_INLINE void weigh_channels(const Word* weights, const char* const* tokens, Ahead ahead, Index offset, Index steps,
+                               Index channels, TileSums sums, Index c) {
   constexpr bool kNarrowest = Vectors == kPerWord<Word>;
   constexpr Index kSpan = Vectors * kLanes;
   for (; c + (kNarrowest ? 1 : kSpan) <= channels; c += kSpan) {
     const std::size_t first = kNarrowest ? std::min(c, channels - kSpan) : c;
     const bool starts_line = std::size_t(c) * Format::kBits % 512 == 0;
-    weigh_step<Format, Rows, Vectors>(weights, tokens, starts_line ? ahead : nullptr,
-                                      offset + first * Format::kBits / 8, steps, sums.at(0, c));
+    const Index byte = first * Format::kBits / 8;
+    weigh_step<Format, Rows, Vectors>(weights, tokens, {starts_line ? ahead.tokens : nullptr, ahead.offset + byte},
+                                      offset + byte, steps, sums.at(0, c));
   }
   if constexpr (!kNarrowest) {
     if (c < channels)
@@ -157,7 +170,7 @@ template <class Format, class Word = typename Format::Word>
 void weigh(const Sweep& sweep, const void* weights, TileSums sums) {
   for_each_step(sweep, kWeighedSteps,
                 [=, tokens = sweep.tokens, channels = sweep.channels, columns = sweep.columns](
-                    auto rows, Index row, Index column, Index offset, const char* const* ahead) FAC_LAMBDA {
+                    auto rows, Index row, Index column, Index offset, Ahead ahead) FAC_LAMBDA {
                   constexpr int kVectors = kRegisters == 32 || rows() <= 2 + (kPerWord<Word> == 1) ? 4 : 2;
                   const Word* first =
                       static_cast<const Word*>(weights) + row * kDecodeLine + std::size_t(column) / kPerWord<Word>;

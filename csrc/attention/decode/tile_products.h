@@ -48,7 +48,8 @@ inline float typical_peak(const float* values, Index count) {
 
 class KeyProducts {
  public:
-  KeyProducts(const Problem& problem, const Tensor& q, const Stored& keys, Index rows, Scratch& scratch)
+  KeyProducts(const Problem& problem, const Tensor& q, const Stored& keys, Index rows, Index most_listed,
+              Scratch& scratch)
       : q_(q),
         keys_(keys),
         integers_(keys.products.largest_integer > 0),
@@ -56,12 +57,12 @@ class KeyProducts {
         queries_(scratch.take<Query>(rows)),
         words_(scratch.take<float>(rows * keys.padded_channels)),
         staged_(scratch.take<float>(keys.padded_channels)),
-        lines_(scratch.take<float>((rows + kMostListedRows) * kDecodeLine)),
-        rest_lines_(lines_ + rows * kDecodeLine),
-        listed_(scratch.take<const void*>(rows)) {}
+        lines_(scratch.take<float>((most_listed + kMostListedRows) * kDecodeLine)),
+        rest_lines_(lines_ + most_listed * kDecodeLine),
+        listed_(scratch.take<const void*>(most_listed)) {}
 
   // `head_k` counts from the task's first.
-  void load_query(Index row, Slot slot, Index head, Index head_k) {
+  void load_query(Index row, Slot slot, Index head, Index head_k, float softmax_scale) {
     const Index padded = keys_.padded_channels;
     load_row(q_, q_.at(slot.row, slot.token, head), keys_.channels, staged_);
     keys_.scale_channels(staged_, head_k);
@@ -74,7 +75,7 @@ class KeyProducts {
       const Floats rest = load(staged_ + c) * (1 / query.step);
       squares += rest * rest;
     }
-    query.error = std::sqrt(sum_of(squares)) * query.step * keys_.products.largest_integer;
+    query.error = std::sqrt(sum_of(squares)) * query.step * keys_.products.largest_integer * std::abs(softmax_scale);
     query.rest_step = keys_.products.round(staged_, padded, rest_words(row));
   }
 
@@ -84,7 +85,7 @@ class KeyProducts {
   }
 
   // Turns one head's lines from sums into products.
-  void finish_head(const Listed& listed, Index head, float softmax_scale) {
+  void finish_head(const Listed& listed, Index head) {
     if (!keys_.scaled()) return;
     alignas(64) float factors[kDecodeKeys];
     keys_.column_scales(head, factors);
@@ -96,8 +97,7 @@ class KeyProducts {
         store(sums, load_sums(sums, integers_) * step * load(factor));
       }
     }
-    if (integers_)
-      add_rests(listed, head, factors, largest_magnitude(factors, listed.columns) * std::abs(softmax_scale));
+    if (integers_) add_rests(listed, head, factors, largest_magnitude(factors, listed.columns));
   }
 
   float* line(Index i) const { return lines_ + i * kDecodeLine; }
@@ -105,16 +105,16 @@ class KeyProducts {
  private:
   struct Query {
     float step, rest_step;
-    float error;  // that its rounding leaves in the product with a key whose stored values are all at their limit
+    float error;  // that its rounding leaves in the score of a key whose stored values are all at their limit
   };
 
   float* words(Index row) const { return words_ + row * keys_.padded_channels; }
   float* rest_words(Index row) const { return words(row) + keys_.padded_channels / 2; }
 
-  void add_rests(const Listed& listed, Index head, const float* factors, float to_score) {
+  void add_rests(const Listed& listed, Index head, const float* factors, float largest_factor) {
     Index chosen[kMostListedRows], count = 0;
     for (Index i = listed.of_head(head).first; i < listed.of_head(head).end; ++i) {
-      if (!(queries_[listed.rows[i]].error * to_score > negligible_)) continue;
+      if (!(queries_[listed.rows[i]].error * largest_factor > negligible_)) continue;
       listed_[count] = rest_words(listed.rows[i]);
       chosen[count++] = i;
     }
@@ -140,15 +140,15 @@ class KeyProducts {
 
 class ValueProducts {
  public:
-  ValueProducts(const Problem& problem, const Stored& values, Index rows, Scratch& scratch)
+  ValueProducts(const Problem& problem, const Stored& values, Index rows, Index most_listed, Scratch& scratch)
       : values_(values),
         integers_(values.products.largest_integer > 0),
         negligible_(negligible_error(problem)),
         floats_(values.padded_channels),
         outs_(scratch.take<float>(rows * floats_)),
-        sums_{scratch.take<float>(rows * round_up(floats_, kSumsPanel)), 0},
-        words_(scratch.take<float>(rows * kDecodeLine)),
-        steps_(scratch.take<float>(rows)) {
+        sums_{scratch.take<float>(most_listed * round_up(floats_, kSumsPanel)), 0},
+        words_(scratch.take<float>(most_listed * kDecodeLine)),
+        steps_(scratch.take<float>(most_listed)) {
     std::memset(outs_, 0, rows * floats_ * sizeof(float));
   }
 

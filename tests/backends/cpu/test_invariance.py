@@ -123,3 +123,36 @@ def test_decoding(storage, instruction_set, threads):
     want = first_sequence(1, 1)
     for batch, count in (1, 9), (8, 3), (40, 2):
         assert_same_bits(first_sequence(batch, count), want)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "storage", "options"),
+    [
+        (torch.bfloat16, None, {}),
+        (torch.float32, None, {"window_size": (700, 0), "alibi_slopes": torch.arange(24.0).view(6, 4) / 500}),
+        (torch.float16, "int8", {"softcap": 5.0}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("queries", [1, 7])
+def test_sequences_that_share_pages_have_the_bits_that_they_have_alone(queries, dtype, storage, options, threads):
+    lengths, common = torch.tensor([1600, 1000, 300, 3300, 1000, 900]), [1600, 992, 288, 1024, 512, 0]
+    table = torch.randperm(6 * 207).view(6, 207).int()
+    for row, tokens in enumerate(common):
+        table[row, : tokens // 16] = table[0, : tokens // 16]
+    q, (k, v), scales = torch.randn(6, queries, 4, 32).to(dtype), torch.randn(2, 6 * 207, 16, 2, 32).to(dtype), {}
+    if storage:
+        (k, scales["k_scale"]), (v, scales["v_scale"]) = fa.quantize_kv(k, storage), fa.quantize_kv(v, storage)
+    else:
+        v[table[1, 62], 7, 0, 0] = torch.inf  # the last token of a sequence, which only its last query sees
+
+    def attend(rows):
+        own = {name: x[rows] if torch.is_tensor(x) else x for name, x in options.items()}
+        layout = {"cache_seqlens": lengths[rows].int(), "block_table": table[rows]}
+        return fa.flash_attn_with_kvcache(q[rows], k, v, **layout, **own, **scales, causal=True, backend="cpu")
+
+    alone = torch.cat([attend([row]) for row in range(6)])
+    assert not alone.isnan().any() and alone.isinf().sum() == (0 if storage else 2)
+    for count in 1, 2, 7:
+        threads(count)
+        assert torch.equal(attend(slice(None)), alone)
