@@ -156,13 +156,15 @@ def test_a_jit_trace_passes_its_own_check_and_takes_longer_input(name):
     assert_close(observe(traced, longer[:tensors])[:2], observe(call.fn, longer)[:2])
 
 
-@pytest.mark.parametrize("layout", ["interleaved", "side by side", "transposed"])
-def test_each_layer_of_one_pool_appends_to_its_own_cache(layout):
+@pytest.mark.parametrize(
+    ("layout", "compiler"), [("interleaved", "inductor"), ("side by side", "aot_eager"), ("transposed", "aot_eager")]
+)
+def test_each_layer_of_one_pool_appends_to_its_own_cache(layout, compiler):
     pool, lengths = torch.zeros(3, 2, 1, 16, 2, 8), torch.zeros(1, dtype=torch.int32)  # layer, k or v, row, slot, ...
     order = {"interleaved": (1, 3), "side by side": (0, 0), "transposed": (3, 4)}[layout]
     pool = pool.transpose(*order).contiguous().transpose(*order)
 
-    @torch.compile(backend="aot_eager", fullgraph=True)
+    @torch.compile(backend=compiler, fullgraph=True)
     def step(x, k_cache, v_cache):
         return fa.flash_attn_with_kvcache(x, k_cache, v_cache, x, -x, cache_seqlens=lengths)
 

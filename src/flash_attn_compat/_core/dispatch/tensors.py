@@ -1,7 +1,6 @@
 """What a kernel may assume of its tensors: that they are plain memory, and that autocast leaves them alone."""
 
 from collections.abc import Callable, Iterable
-from operator import mul
 from typing import Any, TypeVar
 
 import torch
@@ -59,7 +58,7 @@ def check_dense(name: str, x: Tensor) -> None:
         raise TypeError(f"{name} has the layout {'nested' if x.is_nested else x.layout}; it must be a dense tensor")
 
 
-def has_memory(x: Tensor) -> bool:
+def has_memory(x: Any) -> bool:
     """A kernel would read past the storage of a tensor that offloading has freed."""
     return x.layout is torch.strided and not x.is_nested and _bytes_needed(x) <= x.untyped_storage().nbytes()
 
@@ -72,10 +71,13 @@ def check_memory(name: str, x: Tensor) -> None:
 
 
 def _bytes_needed(x: Any) -> int:
+    offset = x.storage_offset()
     if x.is_contiguous():  # as every empty tensor is
-        return x.nbytes and x.nbytes + x.storage_offset() * x.itemsize
-    strides = x.stride()
-    return (x.storage_offset() + sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
+        return x.nbytes + offset * x.itemsize if offset and x.nbytes else x.nbytes
+    last = offset
+    for size, stride in zip(x.shape, x.stride()):  # noqa: B905
+        last += (size - 1) * stride
+    return (last + 1) * x.itemsize
 
 
 def check_readable(name: str, x: Any) -> None:

@@ -130,6 +130,8 @@ def _guard_offsets(context: Any) -> None:
         views = [x for x in inputs if x.fake_tensor is not None and x.fake_tensor.untyped_storage() is storage]
         if len(views) > 1 and not all(x.fake_tensor.is_contiguous() for x in views):
             for view in views:
-                if isinstance(view.fake_tensor.storage_offset(), int):
+                if isinstance(start := view.fake_tensor.storage_offset(), int):
                     offset = CallFunctionNoArgsSource(AttrSource(view.source, "storage_offset"))
                     install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+                    # The cache of compiled graphs ignores offsets too, so the graph itself must differ.
+                    context.graph().call_function(torch._assert, (True, f"offset {start}"))
