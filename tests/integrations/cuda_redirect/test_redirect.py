@@ -55,12 +55,13 @@ def test_install_reaches_children_and_speaks_once(tmp_path):
 
         if __name__ == "__main__":
             import torch, flash_attn_compat
-            zeros = torch.zeros
+            zeros, earlier = torch.zeros, torch.ones(1)
             flash_attn_compat.install()
             assert torch.zeros is zeros and "device" not in vars(torch.Tensor) and not torch.cuda.is_available()
             flash_attn_compat.install(redirect_cuda="cpu")
             flash_attn_compat.install(redirect_cuda=True, fa3=True)
             flash_attn_compat.install()
+            assert earlier.cuda().zero_().is_cuda and earlier.item() == 1
             for method in {"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}:
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     assert pool.map(sees_cuda, [0]) == [sees_cuda(0)] == [(9, 0)]

@@ -20,13 +20,9 @@ _TOLD_THE_TRUTH = (
 )  # fmt: skip
 # These print the device, count the GPUs, insist on one, save its generator and autocast, or time with CUDA events.
 _PROGRAMS_TOO = (
-    "torch._tensor_str",
-    "torch.distributed.run",
-    "torch.nn.modules.batchnorm",
-    "torch.random",
-    "torch.utils.checkpoint",
-    "triton.testing",
-)
+    "torch._tensor_str", "torch.distributed.run", "torch.nn.modules.batchnorm", "torch.random",
+    "torch.utils.checkpoint", "triton.testing",
+)  # fmt: skip
 # To these the CPU is the device that they compute on, and never a host.
 _WITHOUT_A_HOST = (
     "flash_attn_compat.", "torch._decomp.", "torch._dynamo.", "torch._functorch.", "torch._higher_order_ops.",
@@ -71,7 +67,7 @@ def _is_program(name: str | None) -> bool:
 def has_a_host() -> bool:
     """Whether the CPU is the host to the nearest caller outside the redirection."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", __package__).startswith(__package__):
+    while frame.f_back and str(frame.f_globals.get("__name__", __name__)).startswith(__package__):
         frame = frame.f_back
     return not f"{frame.f_globals.get('__name__')}.".startswith(_WITHOUT_A_HOST)
 

@@ -5,6 +5,7 @@ dispatch keys, which are those of a backend that is not there. PyTorch passes th
 sends every other operator to `_run`, in any thread and in the backward pass too. Python sees no subclass and no mode.
 """
 
+import gc
 from functools import cache, partial, reduce
 from operator import or_
 from types import SimpleNamespace
@@ -36,7 +37,6 @@ _libraries: list[Any] = []  # a library's kernels last as long as it does
 def patch() -> None:
     if GPU.real.type != "cpu":
         return
-
     _keys.host, _keys.cpu = getattr(_C.DispatchKey, _BACKEND), _key_set("CPU")
     _keys.dense = _keys.host, _C.DispatchKey.CPU
     _keys.above = _key_set(f"ADInplaceOrView AutogradFunctionality AutocastCPU Autocast{_BACKEND}")
@@ -61,6 +61,9 @@ def patch() -> None:
     except Exception:
         GPU.is_split = False
         raise
+    for x in gc.get_objects():  # what the program made before it called `install()`
+        if type(x) is Tensor or type(x) is torch.nn.Parameter:
+            settle(x, True)
 
 
 def _key_set(names: str) -> Any:

@@ -62,17 +62,18 @@ def _type_name(x: Tensor) -> str:
     return name.replace(f".{GPU.real.type}.", ".").replace("torch.", "torch.cuda.") if is_on_cuda(x) else name
 
 
-def _parsed(kind: Any) -> tuple[str, Any]:
+def _parsed(kind: Any) -> tuple[str | None, Any]:
     """The device that a type or its name stands for, and the CPU's type of that dtype, if there is one."""
     module, _, name = _name(kind).rpartition(".")
-    return "cuda" if module == "torch.cuda" else "cpu", _ON_THE_CPU.get(name) if module in "torch.cuda" else None
+    device = {"torch": "cpu", "torch.cuda": "cuda"}.get(module)
+    return device, _ON_THE_CPU.get(name) if device else None
 
 
 def _type(real: Function) -> Function:
     def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
         if dtype is None:
             return _type_name(self) if program_asks() else real(self)
-        device, kind = _parsed(dtype) if not isinstance(dtype, torch.dtype) else (None, None)
+        device, kind = _parsed(dtype)
         return self.to(device, kind.dtype, non_blocking) if kind else real(self, dtype, non_blocking, **kwargs)
 
     return type_

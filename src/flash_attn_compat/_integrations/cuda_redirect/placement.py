@@ -20,11 +20,11 @@ _FROM_NOTHING = """
     hann_window kaiser_window linspace logspace ones range scalar_tensor tril_indices triu_indices zeros
     sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
 """
-_RANDOM = " normal rand randint randn randperm "
-_LIKE = " empty_like full_like ones_like rand_like randint_like randn_like zeros_like "
-_FROM_DATA = " as_tensor asarray tensor "
+_RANDOM = "normal rand randint randn randperm"
+_LIKE = "empty_like full_like ones_like rand_like randint_like randn_like zeros_like"
+_FROM_DATA = "as_tensor asarray tensor"
 FACTORIES: dict[Any, str] = {
-    torch: _FROM_NOTHING + _RANDOM + _LIKE + _FROM_DATA,
+    torch: f"{_FROM_NOTHING} {_RANDOM} {_LIKE} {_FROM_DATA}",
     torch.fft: "fftfreq rfftfreq",
     torch.nested: "as_nested_tensor nested_tensor",
     Tensor: "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros",
@@ -140,10 +140,10 @@ def _on_the_host(real: Function) -> Function:
 
 
 def _factory(real: Function) -> Function:
-    name = f" {real.__name__} "
-    is_method, is_like, is_random = name.startswith(" new"), name in _LIKE, name in _RANDOM
-    follows = is_method or is_like or name in _FROM_DATA or name == " normal "
-    may_share = name in " as_tensor asarray "
+    name = real.__name__
+    is_like, is_random, is_from_data = (name in names.split() for names in (_LIKE, _RANDOM, _FROM_DATA))
+    follows = is_like or is_from_data or name.startswith(("new", "normal"))  # the side of a tensor that it is given
+    may_share = name in ("as_tensor", "asarray")
 
     def create(*args: Any, **kwargs: Any) -> Any:
         pinned, device = kwargs.pop("pin_memory", False), kwargs.get("device")
@@ -154,7 +154,7 @@ def _factory(real: Function) -> Function:
             device = kwargs["device"] = placed(device)
         elif kwargs.get("out") is not None:
             return real(*args, **kwargs)
-        elif source is None or (name in _FROM_DATA and default_device()):
+        elif source is None or (is_from_data and default_device()):
             device = _default()
         else:
             device = _true_device(source)
@@ -162,8 +162,10 @@ def _factory(real: Function) -> Function:
         to_host = device is HOST
         if is_random and to_host and kwargs.get("generator") is None:
             kwargs["generator"] = host.generator
-        elif (is_method or is_like) and args:  # `new` and `new_tensor` would take the keys for a device
-            args = seen_from(to_host and is_like, args[0]), *args[1:]
+        elif is_like and args:  # its side chooses the generator
+            args = seen_from(to_host, args[0]), *args[1:]
+        elif name in ("new", "new_tensor"):  # these would take the host's keys for a device
+            args = seen_from(False, args[0]), *args[1:]
         result = real(*args, **kwargs)
         if may_share and source is None and not to_host and can_cross(result):
             result.data = result.detach().clone()  # NumPy's memory is the host's
