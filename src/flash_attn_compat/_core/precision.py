@@ -5,15 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
-# Since PyTorch 2.9 each device has a setting, and asking for the common one raises if they differ.
-_ON_THE_CPU = getattr(torch.backends.mkldnn, "matmul", None)
+from .dispatch import torch_private
 
 
 def as_precise_as(dtype: torch.dtype) -> torch.dtype:
     """The dtype whose rounding a result may carry. "medium" lowers fp32 to bf16, and "high" changes nothing."""
     if dtype is not torch.float32:
         return dtype
-    setting = _ON_THE_CPU.fp32_precision if _ON_THE_CPU else torch.get_float32_matmul_precision()
+    setting = torch_private.fp32_precision("mkldnn", "matmul")
     return torch.bfloat16 if setting in ("medium", "bf16") else dtype
 
 

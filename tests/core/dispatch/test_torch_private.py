@@ -14,7 +14,7 @@ from flash_attn_compat._core.dispatch import torch_private
 
 
 def test_every_name_is_there():
-    assert torch_private.missing == []
+    assert torch_private.missing == ["_C._get_fp32_precision_getter"] * (torch.__version__ < "2.9")
 
 
 def test_dispatch_modes():

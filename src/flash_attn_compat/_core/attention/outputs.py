@@ -37,10 +37,14 @@ def check_output(out: Tensor, request: Request) -> None:
     if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
         raise ValueError("out is a leaf that requires a gradient; it cannot be written in place")
     inputs = ATTENTION.tensors(request)
-    if runs_eagerly((out, *inputs.values())):
+    if runs_eagerly((out,)):
         if field := first_overlap(out, inputs):
             raise ValueError(f"out overlaps {request.label(field)}; it must have memory of its own")
-        if "k_new" in inputs and torch.is_grad_enabled() and any(x.requires_grad for x in (out, *inputs.values())):
+        if (
+            "k_new" in inputs
+            and torch.is_grad_enabled()
+            and any(getattr(x, "requires_grad", False) for x in (out, *inputs.values()))
+        ):
             _check_recordable(out)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..checks import check_device, check_dtype, check_tensor
 from . import torch_private
-from .tensors import check_memory, runs_eagerly
+from .tensors import PLAIN, check_memory, runs_eagerly
 
 _Extent = tuple[torch.Size, tuple[int, ...], int]  # the shape, the strides and the size of an element
 _ANY_ADDRESS = 2**62
@@ -51,7 +51,7 @@ def first_overlap(x: Tensor, others: dict[str, Tensor]) -> str | None:
     storage = x.untyped_storage()
     base, size = storage.data_ptr(), storage.nbytes()
     for name, other in others.items():
-        if other.layout is not torch.strided:
+        if type(other) not in PLAIN or other.layout is not torch.strided or torch_private.is_zero_tensor(other):
             continue
         storage = other.untyped_storage()
         gap = storage.data_ptr() - base

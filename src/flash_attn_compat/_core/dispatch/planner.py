@@ -18,7 +18,7 @@ from . import first_use
 from .backend import Backend
 from .fields import Spec, fields_of, flat, replaced
 from .router import BACKEND_NAMES, Choice, Route, check_route, choose, thread_state, warn_if_incomplete, warn_if_unfused
-from .tensors import check_memory, has_memory, is_plain, is_traced
+from .tensors import PLAIN, check_memory, has_memory, is_lazy, is_traced
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
@@ -146,7 +146,7 @@ class Planner(ABC, Generic[Request, Facts]):
             for name, place, axes in () if part is default else places:
                 if (x := part[place]) is None:
                     continue
-                if not admitted and (not is_plain(x) or (recording and x.requires_grad)):
+                if not admitted and (type(x) not in PLAIN or is_lazy(x) or (recording and x.requires_grad)):
                     return None
                 if not has_memory(x):
                     check_memory(request.label(name), x)
@@ -157,7 +157,8 @@ class Planner(ABC, Generic[Request, Facts]):
                     key += name, x.dtype, x.device, len(sizes)
                     del sizes[axes]
                     key += sizes
-        return self.traits(request), *key
+        key.append(self.traits(request))
+        return tuple(key)
 
     def route(self, request: Request) -> Route:
         facts = self.facts(request)

@@ -12,18 +12,14 @@ from torch.nn import Parameter
 from ..checks import check_tensor
 from . import torch_private
 
-_PLAIN = (Tensor, Parameter)
+PLAIN = (Tensor, Parameter)
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 Returned = TypeVar("Returned")
 
 
 def runs_eagerly(tensors: Iterable[Any]) -> bool:
     """Whether a call may skip PyTorch's dispatcher: nothing traces or transforms it, and its tensors are plain."""
-    return not is_traced() and all(is_plain(x) and not x.is_meta for x in tensors)
-
-
-def is_plain(x: Any) -> bool:
-    return type(x) in _PLAIN and not is_lazy(x)
+    return not is_traced() and all(type(x) in PLAIN and not (x.is_meta or is_lazy(x)) for x in tensors)
 
 
 def is_traced() -> bool:
@@ -58,32 +54,29 @@ def check_dense(name: str, x: Tensor) -> None:
         raise TypeError(f"{name} has the layout {'nested' if x.is_nested else x.layout}; it must be a dense tensor")
 
 
-def has_memory(x: Any) -> bool:
-    """A kernel would read past the storage of a tensor that offloading has freed."""
-    return x.layout is torch.strided and not x.is_nested and _bytes_needed(x) <= x.untyped_storage().nbytes()
-
-
 def check_memory(name: str, x: Tensor) -> None:
+    """A kernel would read past the storage of a tensor that offloading has freed."""
     if not has_memory(x):
         check_dense(name, x)
-        needed, held = _bytes_needed(x), x.untyped_storage().nbytes()
-        raise ValueError(f"{name} needs {needed} bytes, and its storage holds {held}; it was freed or resized")
+        held = x.untyped_storage().nbytes()
+        raise ValueError(f"{name} needs more than the {held} bytes that its storage holds; it was freed or resized")
 
 
-def _bytes_needed(x: Any) -> int:
-    offset = x.storage_offset()
+def has_memory(x: Any) -> bool:
+    if x.layout is not torch.strided or x.is_nested:
+        return False
+    last = x.storage_offset()
     if x.is_contiguous():  # as every empty tensor is
-        return x.nbytes + offset * x.itemsize if offset and x.nbytes else x.nbytes
-    last = offset
-    for size, stride in zip(x.shape, x.stride()):  # noqa: B905
+        return x.nbytes + (last and last * x.itemsize) <= x.untyped_storage().nbytes() or not x.nbytes
+    for size, stride in zip(x.shape, x.stride()):  # noqa: B905 - the keyword alone doubles the time
         last += (size - 1) * stride
-    return (last + 1) * x.itemsize
+    return (last + 1) * x.itemsize <= x.untyped_storage().nbytes()
 
 
 def check_readable(name: str, x: Any) -> None:
     """For an argument that PyTorch's operators read before `Op.plan` sees it. They crash on freed storage too."""
     check_tensor(name, x)
-    if not is_traced() and type(x) in _PLAIN and not (x.is_meta or torch_private.is_zero_tensor(x)):
+    if not is_traced() and type(x) in PLAIN and not (x.is_meta or torch_private.is_zero_tensor(x)):
         check_memory(name, x)
     else:
         check_dense(name, x)

@@ -24,6 +24,12 @@ def _find(path: str, fallback: Any) -> Any:
         return fallback
 
 
+def _public_fp32_precision(device: str, operator: str) -> str:
+    """Since PyTorch 2.9 each device has a setting, and asking for the common one raises if they differ."""
+    own = getattr(getattr(torch.backends, device), operator, None)
+    return own.fp32_precision if own else torch.get_float32_matmul_precision()
+
+
 def _assume_so(*arguments: Any) -> bool:
     return True
 
@@ -42,6 +48,8 @@ profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record
 library_path: str | None = _find("_C.__file__", None)
 # The only check of a tensor's value that a compiled graph can hold. Without it, such a graph skips the check.
 assert_in_graph: Callable[[torch.Tensor, str], None] = _find("_assert_async", lambda condition, message: None)
+# The public attribute takes five times as long.
+fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter", _public_fp32_precision)
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", suppress)
