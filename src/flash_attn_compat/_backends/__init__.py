@@ -13,5 +13,5 @@ def _backends(module: str, *vendors: str) -> list[Any]:
 
 
 ATTENTION.use(*_backends("attention", "flash", "tilelang", "npu", "cpu", "pytorch", "triton", "vanilla"))
-APPEND.use(*_backends("append", "cpu", "vanilla"))
+APPEND.use(*_backends("append", "cpu", "triton", "vanilla"))
 DELTA_RULE.use(*_backends("delta_rule", "fla", "npu", "cpu", "vanilla"))

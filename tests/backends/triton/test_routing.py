@@ -35,7 +35,7 @@ def test_it_serves_gpus_with_matrix_units(arch, monkeypatch):
         ({"shape": (2, 8, 4, 320), "dtype": torch.float32}, "at most 256"),
         ({"shape": (1, 2**24, 64, 8)}, "queries times heads"),
         ({"shape": (2**20, 1, 4, 8)}, "sequences times key heads"),
-        ({"block_mask": torch.ones(1, 1, 1, 1)}, "block_mask"),
+        ({"shape": (1, 2**16, 4, 8), "block_indices": torch.ones(1, 2**16, 1, 1), "block_k": 1}, "flags"),
     ],
 )
 def test_it_says_why_it_declines(call, reason, monkeypatch):

@@ -47,7 +47,8 @@ def test_compiles(tile, dtype, gpu):
         assert generated.races(source.replace(statement, weaker)), "the check must be able to fail"
 
 
-TABLES = [Table("sequences"), *(Table(side, masked) for side in ("queries", "keys") for masked in (False, True))]
+TABLES = [Table(side, masked) for side in ("queries", "keys") for masked in (False, True)]
+TABLES.append(Table("sequences", given=(True, True, True, True, False, True, True)))
 
 
 @pytest.mark.parametrize("table", TABLES, ids=str)

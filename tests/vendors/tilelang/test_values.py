@@ -71,7 +71,7 @@ def test_the_rest_of_the_suite_is_declined_with_a_reason(form, name):
 
 
 def test_new_lengths_heads_and_options_build_nothing():
-    run(CASES["indices-plain"], "tilelang", torch.float16, may_decline=False)
+    run(CASES["indices-varlen"], "tilelang", torch.float16, may_decline=False)
     built = build.cache_info().currsize
     other = replace(UNEVEN, sparse="indices", heads=(3, 1), scale=0.1, block=(128, 128), softcap=9.0, causal=True)
     run(other, "tilelang", torch.float16, may_decline=False)
@@ -87,6 +87,18 @@ def agrees_with_vanilla(call, kwargs, **changes):
 def test_overestimated_lengths(form):
     call, kwargs = prepare(replace(UNEVEN, sparse=form, tail=300), torch.float16, lse=False)
     agrees_with_vanilla(call, kwargs, max_seqlen_q=10_000, max_seqlen_k=10_000)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tokens_before_the_first_offset_are_padding(form):
+    call, kwargs = prepare(replace(RAGGED, sparse=form), torch.float16, lse=False)
+    for name in {"q", "k", "v", "block_indices"} & kwargs.keys():
+        kwargs[name] = torch.cat([kwargs[name][-70:], kwargs[name]])
+    kwargs |= {name: kwargs[name] + 70 for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    leaves = [kwargs[name].requires_grad_() for name in "qkv"]
+    outs = [call.fn(**kwargs, backend=backend) for backend in ("tilelang", "vanilla")]
+    results = [(out, *torch.autograd.grad(out, leaves, leaves[0])) for out in outs]
+    torch.testing.assert_close(*results, atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize("nothing", [-7, -(2**40), 2**32, 2**62])

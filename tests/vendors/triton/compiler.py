@@ -36,6 +36,10 @@ class Compiler:
         self.compiled = []
 
     def __call__(self, kernel, grid, arguments, options):
+        self.compile(kernel, grid, arguments, options)
+        return lambda tensors: None
+
+    def compile(self, kernel, grid, arguments, options):
         self.compiled.append(kernel.run(*arguments, grid=grid, warmup=True, **options))
 
 
@@ -70,7 +74,7 @@ class Allocator(Compiler):
         monkeypatch.setattr(getattr(libtriton, vendor).passes.ttgpuir, "add_to_llvmir", stop)
         monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
 
-    def __call__(self, kernel, grid, arguments, options):
+    def compile(self, kernel, grid, arguments, options):
         try:
             # Another option makes another key in Triton's cache, where a finished kernel may lie.
             kernel.run(*arguments, grid=grid, warmup=True, sanitize_overflow=False, **options)
@@ -85,7 +89,7 @@ class Specializer(Compiler):
         super().__init__(monkeypatch, gpu)
         self.patch = monkeypatch.setattr
 
-    def __call__(self, kernel, grid, arguments, options):
+    def compile(self, kernel, grid, arguments, options):
         self.patch(kernel, "device_caches", defaultdict(kernel.create_binder))
         self.patch(kernel, "_do_compile", lambda key, *_: self.compiled.append((kernel.__name__, key)))
         kernel.run(*arguments, grid=grid, warmup=True, **options)

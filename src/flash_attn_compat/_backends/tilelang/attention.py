@@ -1,12 +1,12 @@
 """Block-sparse attention on NVIDIA GPUs, with our own TileLang kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
 from ..._core.attention.backend import Backend, Kernel
-from ..._core.attention.request import Facts
+from ..._core.attention.request import AnyCall, Facts
 from . import toolchain
 from .launch import Launcher, block_rows
 from .schedule import MOST_TOKENS, choice_of, grain_of
@@ -43,6 +43,9 @@ class TileLang(Backend):
             reasons.append(f"it needs compute capability 8.0, and the GPU has {gpu.major}.{gpu.minor}")
         return reasons
 
+    def regime(self, request: AnyCall) -> Hashable:
+        return choice_of(request) is not None and (block_rows(request), *_shape_limits(request))
+
     def kernel(self, facts: Facts) -> Kernel:
         gpu = self.gpu(facts.q.device)
         head_dim = min(size for size in HEAD_DIMS if size >= max(facts.head_dim, facts.head_dim_v))
@@ -57,7 +60,7 @@ class TileLang(Backend):
         return toolchain.build(tile, dtype, gpu)
 
 
-def _shape_limits(facts: Facts) -> list[str]:
+def _shape_limits(facts: AnyCall) -> list[str]:
     reasons = []
     choice = choice_of(facts)
     if (head_dim := max(facts.head_dim, facts.head_dim_v)) > HEAD_DIMS[-1]:

@@ -142,16 +142,13 @@ class Schedule:
     @cached_property
     def _sequences(self) -> Tensor:
         call, sequences, absent = self.request, self._new(self.request.batch, 2, 3), self._new(1)
-        optional = [call.layout.cu_seqlens_q, call.layout.seqused_q, call.layout.cu_seqlens_k, call.layout.seqused_k]
-        optional += [call.layout.cache_batch_idx, call.layout.cache_leftpad]
-        tensors = [absent if x is None else x.int().contiguous() for x in optional]
-        given = [int(x is not None) for x in (*optional, call.layout.block_table)]
-        sizes = (
-            len(call.k if call.layout.block_table is None else call.layout.block_table),
-            call.q.shape[-3],
-            call.capacity,
-        )
-        self.launch(Table("sequences"), sequences, *tensors, *given, *sizes, *self.grain[:2])
+        layout, table = call.layout, call.layout.block_table
+        vectors = [layout.cu_seqlens_q, layout.seqused_q, layout.cu_seqlens_k, layout.seqused_k]
+        vectors += [layout.cache_leftpad, layout.cache_batch_idx]
+        kernel = Table("sequences", given=tuple(x is not None for x in (*vectors, table)))
+        tensors = [absent if x is None else x.int().contiguous() for x in vectors]
+        sizes = len(call.k if table is None else table) - 1, call.q.shape[-3], call.capacity
+        self.launch(kernel, sequences, *tensors, *sizes, *self.grain[:2])
         return sequences
 
     def _new(self, *shape: int) -> Tensor:

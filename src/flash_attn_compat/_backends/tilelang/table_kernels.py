@@ -7,7 +7,10 @@ The note on quotients in query_kernels.py holds here too.
 """
 
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any, NamedTuple, no_type_check
+
+from ..common.extents import extent
 
 THREADS = 128
 # `Sequences` is (batch, 2, 3). With pages, the start of the keys is their row in the block table.
@@ -20,6 +23,8 @@ class Table(NamedTuple):
 
     kernel: str  # "sequences", "queries" or "keys"
     masked: bool = False  # whether the blocks are chosen by a mask, and not by indices
+    # Whether the call has each of the vectors that the sequences' kernel takes, and then whether it has pages.
+    given: tuple[bool, ...] = ()
 
 
 @dataclass
@@ -33,23 +38,39 @@ class _Block:
 
 
 def table_kernel(T: Any, table: Table) -> Any:
-    return _sequence_kernel(T) if table.kernel == "sequences" else _list_kernel(T, table)
+    return _sequence_kernel(T, table) if table.kernel == "sequences" else _list_kernel(T, table)
 
 
 @no_type_check
-def _sequence_kernel(T: Any) -> Any:
+def _sequence_kernel(T: Any, table: Table) -> Any:
     batch = T.dynamic("batch")
     sizes = [T.dynamic(f"size_{n}") for n in range(6)]
 
-    def extent(b, Offsets, packed, Used, limited, room):
-        start = T.if_then_else(packed != 0, T.clamp(Offsets[b], 0, room), b * room)
-        length = T.if_then_else(packed != 0, T.clamp(Offsets[b + 1], start, room) - start, room)
-        return start, T.if_then_else(limited != 0, T.clamp(Used[b], 0, length), length)
+    *given, is_paged = table.given
 
-    def first_block(b, packed, start, room, size):
+    def describe(b, vectors, last_row, room_q, room_k, span, block_k):
+        """The sequence's two rows of `Sequences`."""
+        offsets_q, used_q, offsets_k, used_k, leftpad, rows = (
+            x if is_given else None for x, is_given in zip(vectors, given, strict=True)
+        )
+        row, start, length, _ = extent(getitem, T.clamp, b, room_q, offsets_q, used_q, None, None, 0, False)
+        queries = first_block(b, offsets_q, start, room_q, span), row * room_q + start, length
+        row, start, length, _ = extent(
+            getitem, T.clamp, b, room_k, offsets_k, used_k, leftpad, rows, last_row, is_paged
+        )
+        keys = first_block(b, offsets_k, start, room_k, block_k), row if is_paged else row * room_k + start, length
+        return queries, keys
+
+    def write(Sequences, b, sides):
+        for side, values in enumerate(sides):
+            for column, value in enumerate(values):
+                T.buffer_store(Sequences, value, [b, side, column])
+
+    def first_block(b, offsets, start, room, size):
         """A packed sequence may need one more block than its share of the tokens fills."""
-        in_pack = T.truncdiv(start, size) + T.min(size - 1, 1) * b
-        return T.if_then_else(packed != 0, in_pack, b * T.truncdiv(room + size - 1, size))
+        if offsets is None:
+            return b * T.truncdiv(room + size - 1, size)
+        return T.truncdiv(start, size) + T.min(size - 1, 1) * b
 
     @T.prim_func
     def sparse_sequences(
@@ -58,17 +79,9 @@ def _sequence_kernel(T: Any) -> Any:
         UsedQ: T.Tensor((sizes[1],), "int32"),
         OffsetsK: T.Tensor((sizes[2],), "int32"),
         UsedK: T.Tensor((sizes[3],), "int32"),
-        Rows: T.Tensor((sizes[4],), "int32"),
-        Pads: T.Tensor((sizes[5],), "int32"),
-        # Whether each of those six was given.
-        packed_q: T.int32,
-        limited_q: T.int32,
-        packed_k: T.int32,
-        limited_k: T.int32,
-        indexed: T.int32,
-        padded: T.int32,
-        paged: T.int32,
-        cache_rows: T.int32,
+        Pads: T.Tensor((sizes[4],), "int32"),
+        Rows: T.Tensor((sizes[5],), "int32"),
+        last_row: T.int32,
         room_q: T.int32,
         room_k: T.int32,
         span: T.int32,
@@ -78,22 +91,8 @@ def _sequence_kernel(T: Any) -> Any:
             for lane in T.Parallel(THREADS):
                 b = group * THREADS + lane
                 if b < batch:
-                    start, length, row = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32")
-                    start, length = extent(b, OffsetsQ, packed_q, UsedQ, limited_q, room_q)
-                    Sequences[b, QUERIES, FIRST_BLOCK] = first_block(b, packed_q, start, room_q, span)
-                    Sequences[b, QUERIES, START], Sequences[b, QUERIES, LENGTH] = start, length
-
-                    start, length = extent(b, OffsetsK, packed_k * (1 - paged), UsedK, limited_k, room_k)
-                    Sequences[b, KEYS, FIRST_BLOCK] = first_block(b, packed_k, start, room_k, block_k)
-                    row = T.if_then_else(indexed != 0, T.clamp(Rows[b], 0, cache_rows - 1), b)
-                    if paged != 0:
-                        start = row
-                        if packed_k != 0:
-                            length = T.clamp(OffsetsK[b + 1] - OffsetsK[b], 0, length)
-                    elif indexed != 0:
-                        start = row * room_k
-                    pad = T.alloc_var("int32", init=T.if_then_else(padded != 0, T.clamp(Pads[b], 0, length), 0))
-                    Sequences[b, KEYS, START], Sequences[b, KEYS, LENGTH] = start + pad, length - pad
+                    vectors = OffsetsQ, UsedQ, OffsetsK, UsedK, Pads, Rows
+                    write(Sequences, b, describe(b, vectors, last_row, room_q, room_k, span, block_k))
 
     return sparse_sequences
 
@@ -124,11 +123,11 @@ def _list_kernel(T: Any, table: Table) -> Any:
 
     @T.macro
     def find_block(Sequences, side, number, size):
-        """The blocks' number is an upper bound, so some are empty."""
+        """The blocks' number is an upper bound, so some are empty. So are those before the first offset."""
         b = stored(T.max(search(Sequences, 0, batch, (side, FIRST_BLOCK), number + 1) - 1, 0))
         length = stored(Sequences[b, side, LENGTH])
-        own = stored(T.clamp(number - Sequences[b, side, FIRST_BLOCK], 0, div(length + size - 1, size)))
-        position = stored(T.min(own * size, length))
+        own = stored(T.min(number - Sequences[b, side, FIRST_BLOCK], div(length + size - 1, size)))
+        position = stored(T.if_then_else(own < 0, length, T.min(own * size, length)))
         start = stored(Sequences[b, side, START] + position)
         used = stored(T.min(length - position, size))
         return _Block(b, position, start, used)

@@ -1,4 +1,4 @@
-"""Dense, ragged and cached attention on any GPU that Triton serves."""
+"""Every kind of attention, on any GPU that Triton serves."""
 
 import math
 
@@ -6,22 +6,21 @@ import torch
 
 from ..._core.attention.backend import Backend, Kernel
 from ..._core.attention.features import FEATURES
-from ..._core.attention.request import Facts
+from ..._core.attention.request import AnyCall, Facts
 from ..._core.dispatch.first_use import on_untried_gpus
 from . import tiles, toolchain
 
 # Rows and programs are counted in 32 bits. Addresses have 64.
 _MAX_ROWS = 2**30
 _MAX_SEQUENCE_HEADS = 2**22
+_MAX_FLAGS = 2**31  # of a byte each
 
 
 class Triton(Backend):
     name = "triton"
     devices: tuple[str, ...] = ("cuda", "xpu")
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
-    features = frozenset(FEATURES) - {
-        "block_indices", "block_mask", "attn_mask", "attn_bias", "bias_grad", "key_ranges", "tree_mask",
-    }  # fmt: skip
+    features = frozenset(FEATURES)
     verified = (
         "The kernels' source ran in Triton's interpreter against a float64 oracle, and compiled for NVIDIA and AMD "
         "GPUs. They have not run on a GPU, or been compiled for Intel's."
@@ -32,22 +31,27 @@ class Triton(Backend):
         return toolchain.missing()
 
     def declines(self, facts: Facts) -> list[str]:
-        reasons = super().declines(facts)
-        if not (gpu := toolchain.gpu(facts.q.device)).is_supported:
-            reasons.append(f"it needs NVIDIA's sm_80, AMD's gfx90a or gfx1100, or newer, and the GPU is {gpu.arch}")
+        reasons = toolchain.declines(facts)
         if tiles.width(facts) > tiles.WIDTHS[-1]:
             head_dim, limit = max(facts.head_dim, facts.head_dim_v), tiles.WIDTHS[-1] // facts.q.dtype.itemsize
             reasons.append(f"the head size is {head_dim}, and at most {limit} is supported in {facts.q.dtype}")
-        if math.prod(facts.q.shape[:-1]) >= _MAX_ROWS:
+        return [*reasons, *self.regime(facts)]
+
+    def regime(self, request: AnyCall) -> tuple[str, ...]:
+        """The limits on its size that a call exceeds."""
+        reasons, indices = [], request.mask.block_indices
+        if math.prod(request.q.shape[:-1]) >= _MAX_ROWS:
             reasons.append(f"queries times heads must be fewer than {_MAX_ROWS}")
-        if facts.batch * facts.heads_k >= _MAX_SEQUENCE_HEADS:
+        if request.batch * request.heads_k >= _MAX_SEQUENCE_HEADS:
             reasons.append(f"sequences times key heads must be fewer than {_MAX_SEQUENCE_HEADS}")
-        return reasons
+        if indices is not None and math.prod(indices.shape[:-1]) * request.seqlen_k > _MAX_FLAGS * request.mask.block_k:
+            reasons.append(f"block_indices would need more than {_MAX_FLAGS} flags, one for each query and key block")
+        return tuple(reasons)
 
     def kernel(self, facts: Facts) -> Kernel:
         from .launch import Launcher  # imports Triton
 
-        return Launcher(toolchain.gpu(facts.q.device))
+        return Launcher(facts.q.device)
 
 
 BACKEND = Triton()

@@ -1,5 +1,7 @@
 """Whether Triton can run here, and what it needs to know of the GPU."""
 
+import warnings
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
@@ -7,8 +9,12 @@ from typing import NamedTuple
 import torch
 from packaging.version import Version
 
+from ..._core.attention.features import features_of
+from ..._core.attention.request import AnyCall
+
 OLDEST = Version("3.6")
 _AMD_WITH_MATRIX_CORES = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+failures: dict[Hashable, str] = {}  # why a kind of call has no kernel
 
 
 class Gpu(NamedTuple):
@@ -50,3 +56,20 @@ def missing() -> str | None:
     except Exception as error:  # the driver builds a C module, which fails in many ways
         return f"Triton cannot start ({error}); it needs a GPU, a C compiler and Python's headers"
     return None
+
+
+def declines(call: AnyCall) -> list[str]:
+    if not (found := gpu(call.q.device)).is_supported:
+        return [f"it needs NVIDIA's sm_80, AMD's gfx90a or gfx1100, or newer, and the GPU is {found.arch}"]
+    return [failure] if (failure := failures.get(_kind(call))) else []
+
+
+def record_failure(call: AnyCall, reason: str) -> None:
+    """Calls of this kind are declined from now on."""
+    if reason not in failures.values():
+        warnings.warn(f"flash_attn_compat will use another backend: {reason}", RuntimeWarning, stacklevel=2)
+    failures[_kind(call)] = reason
+
+
+def _kind(call: AnyCall) -> Hashable:
+    return call.q.device, call.q.dtype, call.head_dim, call.head_dim_v, *features_of(call)

@@ -17,17 +17,20 @@ from ..._core.attention.transfers import host_copy
 from ..._core.checks import FLOATS
 
 Places = tuple[Tensor, Tensor] | None  # each packed token's sequence and its place in it. None for a batch axis
+Writes = list[tuple[Tensor, Tensor]]  # each tensor to write to, and what goes into its slots
 
 
 class Vanilla(Backend):
     name, devices, dtypes = "vanilla", None, FLOATS
 
     def forward(self, request: Request) -> Appended:
-        rotated, k, v, slots = prepare(request)
+        rotated, k, v, slots, exists = prepare(request)
         storage, lengths = request.storage, lengths_after(request)
         writes = [*_writes(request.k, storage.k_scale, slots, k), *_writes(request.v, storage.v_scale, slots, v)]
         # The new tokens may be a view of a cache, so they are copied before the first write.
         writes = [(target.detach(), values.clone()) for target, values in writes]
+        if exists is not None:
+            (slots, writes), lengths = _without_strays(slots, writes, exists), lengths.clamp(0, request.capacity)
         before = [take(target, slots) for target, _ in writes]
 
         def undo() -> None:
@@ -39,8 +42,8 @@ class Vanilla(Backend):
         return Appended(rotated, lengths, undo)
 
 
-def prepare(request: Request) -> tuple[Tensor | None, Tensor, Tensor, Index]:
-    """The rotated queries, the keys and values to store, and their slots."""
+def prepare(request: Request) -> tuple[Tensor | None, Tensor, Tensor, Index, Tensor | None]:
+    """The rotated queries, the keys and values to store, their slots, and which exist if that was not checked."""
     new = request.new
     q, k, v, offsets, before = request.q, new.k_new, new.v_new, new.cu_seqlens_k_new, request.layout.seqused_k
     rotated = None
@@ -58,18 +61,39 @@ def prepare(request: Request) -> tuple[Tensor | None, Tensor, Tensor, Index]:
     if new.rotary_cos is not None and new.rotary_sin is not None:
         first = before if new.rotary_seqlens is None else new.rotary_seqlens
         position = slots if first is before else _counting(first, places, count)
-        k = _rotated(k, new, position)
+        k = _rotated(k, new, position.clamp(0, len(new.rotary_cos) - 1) if is_unchecked(request) else position)
         q_places = None if request.layout.cu_seqlens_q is None else locate_tokens(request.layout.cu_seqlens_q, len(q))
         position = _counting(first, q_places, q.shape[1]) if queries_advance(request) else _spread(first, q_places)
         position = position.clamp(0, len(new.rotary_cos) - 1)  # only padding can lie outside the table
         rotated = _rotated(q, new, position).contiguous()
 
-    rows = (
-        torch.arange(batch, device=k.device)
-        if request.layout.cache_batch_idx is None
-        else request.layout.cache_batch_idx
-    )
-    return rotated, k, v, key_slots(request, _spread(rows, places).expand_as(slots), slots)
+    rows = request.layout.cache_batch_idx
+    rows = _spread(torch.arange(batch, device=k.device) if rows is None else rows, places).expand_as(slots)
+    if is_unchecked(request) and slots.numel():
+        return rotated, k, v, *_clamped_slots(request, rows, slots)
+    return rotated, k, v, key_slots(request, rows, slots), None
+
+
+def is_unchecked(request: Request) -> bool:
+    """On CUDA the lengths and pages stay on the device."""
+    return request.q.is_cuda
+
+
+def _clamped_slots(request: Request, rows: Tensor, slots: Tensor) -> tuple[Index, Tensor]:
+    """And which of them needed no clamping. Indexing would take page -1 for the last, which is another sequence's."""
+    table = request.layout.block_table
+    row, slot = rows.clamp(0, len(request.k if table is None else table) - 1), slots.clamp(0, request.capacity - 1)
+    pages, places = key_slots(request, row, slot)
+    page = torch.clamp(pages, 0, len(request.k) - 1)  # type: ignore[arg-type]
+    return (page, places), (row == rows) & (slot == slots) & (page == pages)
+
+
+def _without_strays(slots: Index, writes: Writes, exists: Tensor) -> tuple[Index, Writes]:
+    """A token without a slot repeats the write of one that has a slot. If none has, they write back what is there."""
+    axes, exists = exists.dim(), exists.flatten()
+    source = torch.arange(len(exists), device=exists.device).where(exists, exists.byte().argmax())
+    slots = tuple(x.flatten()[source] for x in slots)
+    return slots, [(x, new.flatten(0, axes - 1)[source].where(exists.any(), take(x, slots))) for x, new in writes]
 
 
 def _rotated(x: Tensor, new: NewTokens, position: Tensor) -> Tensor:
@@ -94,7 +118,6 @@ def _counting(first: Tensor, places: Places, seqlen: int) -> Tensor:
 
 
 def _writes(cache: Tensor, scale: Tensor | None, slots: Index, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor to write to, and what goes into its slots."""
     if scale is None:
         yield cache, values
         return

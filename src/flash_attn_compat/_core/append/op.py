@@ -12,6 +12,7 @@ from ..attention.request import Facts, Request, Result
 from ..attention.transfers import downloaded, has_host_copy, on_host, remember
 from ..checks import check_tensor
 from ..dispatch import torch_private
+from ..dispatch.backend import Unloadable
 from ..dispatch.fields import replaced
 from ..dispatch.op import Op, interceptors
 from ..dispatch.planner import Plan
@@ -51,7 +52,8 @@ class Append(Op[Request, Facts, Appended]):
     def execute(self, plan: Plan, request: Request) -> Appended:
         attention = ATTENTION.plan(request)
         torch.autograd.graph.increment_version(list(check_caches(request).values()))
-        request = _with_checked_lengths(attention, request)
+        reads_offsets = plan.backend is self.reference and request.new.cu_seqlens_k_new is not None
+        request = _with_checked_lengths(request, attention.backend.reads_on_host or reads_offsets)
         appended = super().execute(plan, request)
         if has_host_copy(request.layout.seqused_k):
             remember(appended.seqused_k, lengths_after(on_host(request)))
@@ -80,6 +82,8 @@ def attend_with_cache(request: Request) -> Result:
     if plan is not None and not interceptors and plan.kernel.appends(request):
         with torch_private.profiler_range(APPEND.profiler_name):
             return _in_one_step(plan, request)
+    if plan is not None and plan.backend.reads_on_host and not request.q.is_cpu:  # both steps share one download
+        request = downloaded(request)
     with torch.no_grad():
         rotated, seqused_k, undo = APPEND.run(request)
     q = request.q
@@ -110,13 +114,17 @@ def _in_one_step(plan: Plan, request: Request) -> Result:
     """For a kernel that appends and attends at once."""
     torch.autograd.graph.increment_version(list(check_caches(request).values()))
     if not plan.backend.checks_appends:
-        request = _with_checked_lengths(plan, request)
-    return without_autocast(request.q, plan.kernel.forward, request)
+        request = _with_checked_lengths(request, plan.backend.reads_on_host)
+    try:
+        return without_autocast(request.q, plan.kernel.forward, request)
+    except Unloadable:
+        ATTENTION.forget_plans()
+    return attend_with_cache(request)
 
 
-def _with_checked_lengths(attention: Plan, request: Request) -> Request:
+def _with_checked_lengths(request: Request, is_read: bool) -> Request:
     """Lengths and pages are checked wherever they are read on the host anyway. The request keeps their host copies."""
-    if attention.backend.reads_on_host or not request.q.is_cuda or request.new.cu_seqlens_k_new is not None:
+    if is_read or not request.q.is_cuda:
         request = downloaded(request)
         check_values(on_host(request))
     return request

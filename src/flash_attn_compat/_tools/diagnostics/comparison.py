@@ -83,7 +83,7 @@ def first_mismatch(request: Any, got: Any, want: Any, tolerance: float | None = 
 
 def first_saturated(request: Request) -> Mismatch | None:
     """For an append: a new token that a fixed scale would clip noticeably, before any is written."""
-    _, *tokens, slots = vanilla_append.prepare(request)
+    _, *tokens, slots, _ = vanilla_append.prepare(request)
     for name, x, cache, scale in zip("kv", tokens, request[1:3], request.storage[:2], strict=True):
         if scale is None or own_scales(cache, scale) is not None or not x.numel():
             continue

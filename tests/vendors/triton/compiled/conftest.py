@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from flash_attn_compat._backends.triton.toolchain import Gpu
-from flash_attn_compat._core.attention.op import ATTENTION
 from tests.support.attention import prepare
 from tests.vendors.triton.compiler import Compiler
-from tests.vendors.triton.on_cpu import pretend
+from tests.vendors.triton.on_cpu import forget, pretend
 
 
 @pytest.fixture
@@ -24,4 +23,4 @@ def kernels_of():
         return compiler.compiled
 
     yield compile_case
-    ATTENTION.forget_plans()
+    forget()

@@ -1,4 +1,4 @@
-"""Every tile fits its GPU. A kernel that does not would compile, and fail only at its launch."""
+"""Every tile fits its GPU. A kernel that does not would load fewer tiles ahead, or be declined."""
 
 import os
 import random
@@ -33,7 +33,9 @@ CALLS = {
 HEADS = [("bfloat16", n) for n in (64, 128, 256, 512)] + [("float32", n) for n in (32, 64, 128, 256)]
 SETTINGS = [(arch, name, *head) for arch, name, head in product(SHARED_KIB, CALLS, HEADS)]
 if not os.environ.get("EVERYTHING"):
-    SETTINGS = random.Random(triton.__version__).sample(SETTINGS, 3)
+    # Each table's tiles for head sizes 64 and 128, on the GPU that has the least room for them, and two of the rest.
+    COMMON = product(("sm_80", "sm_89", "sm_90", "gfx942"), ("train", "decode"), ["bfloat16"], (64, 128))
+    SETTINGS = [*COMMON, *random.Random(triton.__version__).sample(SETTINGS, 2)]
 
 
 @pytest.mark.parametrize(("arch", "name", "dtype", "head_dim"), SETTINGS)

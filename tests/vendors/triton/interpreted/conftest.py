@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from flash_attn_compat._backends.triton.toolchain import Gpu
-from flash_attn_compat._core.attention.op import ATTENTION
 from tests.vendors.triton.interpreter import Interpreter
-from tests.vendors.triton.on_cpu import pretend
+from tests.vendors.triton.on_cpu import forget, pretend
 
 
 @pytest.fixture
@@ -24,4 +23,4 @@ def interpret(monkeypatch):
     new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     yield start
-    ATTENTION.forget_plans()
+    forget()

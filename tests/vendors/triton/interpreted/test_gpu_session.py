@@ -16,6 +16,24 @@ def test_a_hanging_process_is_stopped_and_fails_the_run():
     assert not passed and "time limit" in text
 
 
+def test_what_ran_out_of_time_is_no_pass():
+    assert session.summary([(0, "", [record("passed"), record("skipped")])])[0]
+    assert not session.summary([(0, "", [record("passed"), record("out of time")])])[0]
+
+
+def test_a_crash_fails_one_test_and_the_rest_still_run(tmp_path):
+    tests = tmp_path / "test_crash.py"
+    tests.write_text(
+        "import os, pytest\n"
+        "@pytest.mark.parametrize('step', 'abc')\n"
+        "def test_step(step):\n"
+        "    step != 'b' or os.kill(os.getpid(), 9)\n"
+    )
+    run = session.run_tests(tests, time.time(), 600, PYTEST_PLUGINS="tests.vendors.gpu.conftest")
+    assert [record["outcome"] for record in run[2]] == ["passed", "failed", "passed"]
+    assert not session.summary([run])[0]
+
+
 def test_failures_and_crashes_are_reported():
     failing = 1, "", [record("passed"), record("failed", "out is\noff by 1"), record("out of time")]
     passed, text = session.summary([failing, (1, "========= RACECHECK SUMMARY: 1 hazard", [])])

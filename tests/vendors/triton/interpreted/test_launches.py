@@ -1,5 +1,6 @@
 """What the conformance suite cannot see. The interpreter checks each access, and that no two programs race."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,11 +12,15 @@ from flash_attn_compat._backends.triton.kernels.tensors import as_tokens
 from flash_attn_compat._backends.triton.launch import Launcher
 from flash_attn_compat._backends.triton.toolchain import Gpu
 from flash_attn_compat._core.attention.request import Request
+from flash_attn_compat._core.dispatch.fields import flat
 from tests.support.attention import CASES, Case, prepare, run
+from tests.vendors.triton.on_cpu import pretend
 
+CPU = torch.device("cpu")
 RAGGED = Case("varlen", ((5, 20), (30, 9), (1, 40)), heads=(2, 1), head_dim=16, causal=True)
 CACHED = Case("cache", ((1, 70), (1, 9)), heads=(2, 1), head_dim=16, batch_idx=True, leftpad=True)
 PAGED = replace(CACHED, page_size=5, quantized="int8")
+MASKED = replace(RAGGED, attn_mask="bqk", attn_bias="hqk", key_ranges="spans", tree="one", sparse="mask")
 
 
 def forward_request(case):
@@ -23,7 +28,7 @@ def forward_request(case):
     _, kwargs = prepare(case, torch.float16)
     names = {"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
     fields = {names.get(name, name): x for name, x in kwargs.items() if torch.is_tensor(x)}
-    return Request.of(**fields, window_right=0 if case.causal else -1)
+    return Request.of(**fields, window_right=0 if case.causal else -1, block_q=32, block_k=32, needs_bias_grad=True)
 
 
 def wrong_values(x):
@@ -41,13 +46,14 @@ def wrong_values(x):
         *((CACHED, field) for field in ("seqused_k", "cache_leftpad", "cache_batch_idx")),
         *((PAGED, field) for field in ("seqused_k", "cache_leftpad", "cache_batch_idx", "block_table")),
         (replace(RAGGED, page_size=5), "cu_seqlens_k"),
+        *((MASKED, field) for field in ("key_ranges", "cu_seqlens_q", "cu_seqlens_k")),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{value.layout}-{value.page_size}",
 )
 def test_wrong_indices_stay_inside_the_tensors(case, field, interpret):
-    interpreter, request, kernel = interpret(), forward_request(case), Launcher(Gpu("sm_90", 16))
+    interpreter, request, kernel = interpret(), forward_request(case), Launcher(CPU)
     interpreter.allows_races = field.startswith("cu_seqlens")
-    given = getattr(request.layout, field)
+    given = flat(request)[field]
     for values in wrong_values(torch.zeros(request.batch, dtype=torch.int32) if given is None else given):
         wrong = request._replace(**{field: values})
         out, lse, _ = kernel.forward(wrong)
@@ -61,7 +67,7 @@ def test_the_interpreter_notices_an_access_outside_a_tensor(interpret, monkeypat
     request = forward_request(replace(CACHED, batch_idx=False))._replace(seqused_k=torch.tensor([200, 200]))
     monkeypatch.setattr(Request, "capacity", 200)
     with pytest.raises(Exception, match="outside its tensors"):
-        Launcher(Gpu("sm_90", 1)).forward(request)
+        Launcher(CPU).forward(request)
 
 
 @pytest.mark.parametrize("axis", range(4))
@@ -91,13 +97,26 @@ def test_keys_are_split_to_fill_the_gpu(processors, num_splits, splits, interpre
     interpreter = interpret(processors=processors)
     case = Case("cache", ((1, 1000), (1, 0), (1, 3)), heads=(2, 1), head_dim=16, sinks=True, num_splits=num_splits)
     run(case, "triton", torch.float16, may_decline=False)
-    assert interpreter.launched == [("attend", (3, splits))] + [("merge", (6,))] * (splits > 1)
+    assert interpreter.launched == [("attend", (3, splits))] + [("merge", (6, 1))] * (splits > 1)
 
 
 def test_a_ragged_batch_launches_for_its_tokens_and_not_for_its_longest_sequence(interpret):
     interpreter = interpret(processors=1)
     run(Case("varlen", ((500, 9), *[(1, 9)] * 10), heads=(1, 1), head_dim=16), "triton", torch.float16, backward=False)
-    assert interpreter.launched == [("attend", (510 // 128 + 11, 1))]
+    assert interpreter.launched == [("attend", (510 // 128 + 12, 1))]
+
+
+@pytest.mark.parametrize("lead", [1, 64, 70])
+def test_tokens_before_the_first_offset_are_padding(lead, interpret):
+    interpret()
+    offsets = torch.tensor([lead, lead + 20, lead + 50], dtype=torch.int32)
+    inputs = [torch.randn(lead + 53, heads, 16).half() for heads in (2, 1, 1)]
+    inputs = [x.index_fill(0, torch.arange(lead), torch.nan).requires_grad_() for x in inputs]
+    results = []
+    for backend in "triton", "vanilla":
+        out = fa.flash_attn_varlen_func(*inputs, offsets, offsets, 30, 30, causal=True, backend=backend)
+        results.append([out, *torch.autograd.grad(out, inputs, inputs[0])])
+    torch.testing.assert_close(*results, atol=5e-3, rtol=5e-3)
 
 
 def test_the_backward_pass_takes_an_lse_over_more_keys(interpret):
@@ -106,9 +125,9 @@ def test_the_backward_pass_takes_an_lse_over_more_keys(interpret):
     q, k, v, dout = torch.randn(4, 1, 40, 2, 16)
     out, lse, _ = fa.flash_attn_func(q, k, v, return_attn_probs=True, backend="vanilla")
     request = Request.of(q, k[:, :25], v[:, :25], softmax_scale=0.25)
-    got = Launcher(Gpu("sm_90", 1)).backward(request, out, lse, dout)
+    got = Launcher(CPU).backward(request, out, lse, dout)
     leaves = [x.clone().requires_grad_() for x in (k, v)]
-    for found, whole in zip(got[1:], torch.autograd.grad(fa.flash_attn_func(q, *leaves), leaves, dout), strict=True):
+    for found, whole in zip(got[1:3], torch.autograd.grad(fa.flash_attn_func(q, *leaves), leaves, dout), strict=True):
         torch.testing.assert_close(found, whole[:, :25])
 
 
@@ -120,20 +139,20 @@ def test_a_wide_softcap_changes_nothing(softcap, interpret):
 
 
 @pytest.mark.parametrize("name", ["varlen-pages-16", "decode-int4-token-pages", "varlen-everything"])
-def test_the_host_only_allocates_and_makes_views(name, monkeypatch):
+def test_a_repeated_call_only_allocates(name, monkeypatch):
     class Recorder(TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
             called.add(function.__name__)
             return function(*arguments, **options or {})
 
-    called, request, kernel = set(), forward_request(replace(CASES[name], strides="sliced")), Launcher(Gpu("sm_80", 99))
-    monkeypatch.setattr("flash_attn_compat._backends.triton.launch.launch", lambda *arguments, **options: None)
-    with Recorder():
-        out, lse, _ = kernel.forward(request)
-        if CASES[name].differentiable:
-            kernel.backward(request, out, lse, out)
-    facts = {"__get__", "dim", "stride", "numel"}
-    assert called - facts <= {"new_empty", "unsqueeze", "contiguous"}  # the last, of a vector of lengths
+    pretend(monkeypatch, Gpu("sm_80", 99), lambda *arguments: lambda tensors: None)
+    called, request, kernel = set(), forward_request(replace(CASES[name], strides="sliced")), Launcher(CPU)
+    for mode in nullcontext(), Recorder():
+        with mode:
+            out, lse, _ = kernel.forward(request)
+            if CASES[name].differentiable:
+                kernel.backward(request, out, lse, out)
+    assert called - {"__get__", "stride", "data_ptr", "numel"} == {"new_empty"}
 
 
 @pytest.mark.parametrize(("head_dim", "start", "unit"), [(128, 0, 8), (72, 0, 8), (20, 0, 4), (8, 1, 1)])

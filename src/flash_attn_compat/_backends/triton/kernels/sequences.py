@@ -1,6 +1,6 @@
 """Which tile of which sequence a program takes, and where that sequence's tokens lie.
 
-Every offset, length, row and page number that comes from the device is clamped here, so that a wrong one gives a wrong
+Every offset, length, row and page number that comes from the device is clamped, so that a wrong one gives a wrong
 result but no access outside a tensor.
 """
 
@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 
 from ...._core.attention.request import Request
-from .tensors import Place, as_table, entry, pack, static, unpack
+from ...common import extents
+from .tensors import Place, Vector, as_table, as_vector, entry, item, pack, static, unpack
+
+extent = triton.jit(extents.extent)
 
 
 class Batch(NamedTuple):
@@ -24,7 +27,7 @@ class Batch(NamedTuple):
     pages: Any
     group: tl.constexpr
     page_size: tl.constexpr
-    cu_seqlens_q: Any
+    cu_seqlens_q: Any  # this and the next five are Vectors
     cu_seqlens_k: Any
     seqused_q: Any
     seqused_k: Any
@@ -34,20 +37,15 @@ class Batch(NamedTuple):
 
 
 def batch_of(request: Request) -> Batch:
-    table, pages = request.layout.block_table, request.k.shape[0]
-    rows_k = pages if table is None else table.shape[0]
+    layout, pages = request.layout, request.k.shape[0]
+    rows_k = pages if layout.block_table is None else layout.block_table.shape[0]
     sizes = request.batch, request.heads_k, request.q.shape[-3], request.capacity, rows_k, pages
     vectors = (
-        *(request.layout.cu_seqlens_q, request.layout.cu_seqlens_k, request.layout.seqused_q, request.layout.seqused_k),
-        *(request.layout.cache_leftpad, request.layout.cache_batch_idx),
+        *(layout.cu_seqlens_q, layout.cu_seqlens_k, layout.seqused_q, layout.seqused_k),
+        *(layout.cache_leftpad, layout.cache_batch_idx),
     )
-    return Batch._make([
-        *map(pack, sizes),
-        static(request.heads // request.heads_k),
-        static(request.page_size),
-        *(None if x is None else x.contiguous() for x in vectors),
-        None if table is None else as_table(table),
-    ])  # fmt: skip
+    shape = static(request.heads // request.heads_k), static(request.page_size)
+    return Batch._make([*map(pack, sizes), *shape, *map(as_vector, vectors), as_table(layout.block_table)])
 
 
 class Extent(NamedTuple):
@@ -71,94 +69,108 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high).to(tl.int32)
 
 
-def count_tiles(request: Request, lines: int, block: int, packed: bool) -> int:
-    """The programs for one key head, where a row of the tensor has so many lines (rows of a tile, or keys)."""
-    return lines // block + request.batch if packed else request.batch * -(-lines // block)
+@triton.jit
+def divide(x: tl.tensor, DIVISOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The quotient and the remainder of what is not negative. Without a sign, they take fewer instructions."""
+    x = x.to(tl.uint32)
+    return (x // DIVISOR).to(tl.int32), (x % DIVISOR).to(tl.int32)
 
 
 @triton.jit
-def _find_tile(
-    batch: Batch, cu_seqlens: tl.tensor, tokens: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr, program: tl.tensor
-) -> tuple[Sequence, tl.tensor]:
-    """A program's sequence, and the first line of its tile. A token has LINES lines, and a tile BLOCK.
+def locate(batch: Batch, number: tl.tensor, head_k: tl.tensor) -> Sequence:
+    row, start, length, span = extent(
+        item, clamp, number, unpack(batch.tokens_q), batch.cu_seqlens_q, batch.seqused_q, None, None, 0, False
+    )
+    q = Extent(row, start, length, span)
+    row, start, length, span = extent(
+        item, clamp, number, unpack(batch.capacity), batch.cu_seqlens_k, batch.seqused_k, batch.leftpad,
+        batch.batch_idx, unpack(batch.rows_k) - 1, batch.page_size > 0,
+    )  # fmt: skip
+    return Sequence(number, head_k, q, Extent(row, start, length, span))
 
-    The tiles of packed sequence `b` begin at `cu_seqlens[b] * LINES // BLOCK + b`. That leaves at most one idle program
-    for each sequence, whatever their lengths are.
+
+def count_tiles(request: Request, lines: int, block: int, packed: bool) -> int:
+    """The programs for one key head, where a row of the tensor has so many lines (rows of a tile, or keys)."""
+    return lines // block + request.batch + 1 if packed else request.batch * -(-lines // block)
+
+
+@triton.jit
+def find_tile(
+    size: tl.tensor, cu_seqlens: Vector, tokens: tl.tensor, tile: tl.tensor, tiles: tl.tensor, LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A tile's sequence, and its first line there. A token has LINES lines, and a tile BLOCK.
+
+    The tiles of packed sequence `b` begin at `cu_seqlens[b] * LINES // BLOCK + b + 1`. That leaves at most one idle
+    program for each sequence, whatever their lengths are. The padding before the first offset is sequence -1.
     """
-    tiles = tl.num_programs(0) // unpack(batch.heads_k)
-    head_k, tile = program // tiles, program % tiles
     if cu_seqlens is None:
-        each = tiles // unpack(batch.size)
-        number = tile // each
-        tile = tile % each
+        each = tiles // unpack(size)
+        number, first_tile = tile // each, tile // each * each
     else:
-        number, first_tile, beyond = tl.zeros_like(tile), tl.zeros_like(tile), unpack(batch.size)
+        number, first_tile, beyond = tl.zeros_like(tile) - 1, tl.zeros_like(tile), unpack(size)
         while beyond - number > 1:
             middle = (number + beyond) // 2
-            begins = clamp(tl.load(cu_seqlens + middle), 0, unpack(tokens)) * LINES // BLOCK + middle
+            begins = clamp(item(cu_seqlens, middle), 0, unpack(tokens)) * LINES // BLOCK + middle + 1
             number = tl.where(begins <= tile, middle, number)
             first_tile = tl.where(begins <= tile, begins, first_tile)
             beyond = tl.where(begins <= tile, beyond, middle)
-        tile -= first_tile
-    q = _extent(batch, number, batch.cu_seqlens_q, batch.seqused_q, unpack(batch.tokens_q))
-    return Sequence(number, head_k, q, _keys(batch, number)), tile * BLOCK
+    return number, (tile - first_tile) * BLOCK
+
+
+@triton.jit
+def own_tile(batch: Batch, BY_KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's key head, its tile, and the tiles of one head.
+
+    Under a causal mask the last queries and the first keys take longest, so they go first, and for several heads at
+    once. With more than a few heads at once, their keys would not stay in the cache.
+    """
+    program = tl.program_id(0) if BY_KEYS else tl.num_programs(0) - 1 - tl.program_id(0)
+    heads = unpack(batch.heads_k)
+    tiles, together = tl.num_programs(0) // heads, tl.minimum(heads & -heads, 8)
+    return program // (tiles * together) * together + program % together, program // together % tiles, tiles
 
 
 @triton.jit
 def find_rows(batch: Batch, BLOCK: tl.constexpr) -> tuple[Sequence, tl.tensor]:
-    """Later queries go first, because under a causal mask they take longest."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    return _find_tile(batch, batch.cu_seqlens_q, batch.tokens_q, batch.group, BLOCK, program)
+    head_k, tile, tiles = own_tile(batch, False)
+    number, first = find_tile(batch.size, batch.cu_seqlens_q, batch.tokens_q, tile, tiles, batch.group, BLOCK)
+    found = locate(batch, tl.maximum(number, 0), head_k)
+    q = _with_padding(batch, found.q, number, batch.cu_seqlens_q, batch.tokens_q)
+    return Sequence(found.number, head_k, q, found.k), first
 
 
 @triton.jit
 def find_keys(batch: Batch, BLOCK: tl.constexpr) -> tuple[Sequence, tl.tensor]:
-    return _find_tile(batch, batch.cu_seqlens_k, batch.capacity, 1, BLOCK, tl.program_id(0))
+    head_k, tile, tiles = own_tile(batch, True)
+    number, first = find_tile(batch.size, batch.cu_seqlens_k, batch.capacity, tile, tiles, 1, BLOCK)
+    found = locate(batch, tl.maximum(number, 0), head_k)
+    k = _with_padding(batch, found.k, number, batch.cu_seqlens_k, batch.capacity)
+    return Sequence(found.number, head_k, found.q, k), first
 
 
 @triton.jit
-def _extent(batch: Batch, number: tl.tensor, cu_seqlens: tl.tensor, seqused: tl.tensor, room: tl.tensor) -> Extent:
-    row, start, length, span = number, 0, room, room
+def _with_padding(batch: Batch, own: Extent, number: tl.tensor, cu_seqlens: Vector, tokens: tl.tensor) -> Extent:
+    """Sequence -1 spans the tokens before the first offset, and the last sequence those after the last."""
+    row, start, length, span = own
     if cu_seqlens is not None:
-        row = 0
-        start = clamp(tl.load(cu_seqlens + number), 0, room)
-        length = clamp(tl.load(cu_seqlens + number + 1), start, room) - start
-        span = tl.where(number == unpack(batch.size) - 1, room - start, length)
-    if seqused is not None:
-        length = clamp(tl.load(seqused + number), 0, length)
+        span = tl.where(number < 0, start, tl.where(number == unpack(batch.size) - 1, unpack(tokens) - start, span))
+        start, length = tl.where(number < 0, 0, start), tl.where(number < 0, 0, length)
     return Extent(row, start, length, span)
 
 
 @triton.jit
-def _keys(batch: Batch, number: tl.tensor) -> Extent:
-    room = unpack(batch.capacity)
-    if batch.block_table is None:
-        row, start, length, span = _extent(batch, number, batch.cu_seqlens_k, batch.seqused_k, room)
-    else:
-        if batch.cu_seqlens_k is not None:
-            room = clamp(tl.load(batch.cu_seqlens_k + number + 1) - tl.load(batch.cu_seqlens_k + number), 0, room)
-        row, start, length, span = _extent(batch, number, None, batch.seqused_k, room)
-    if batch.batch_idx is not None:
-        row = clamp(tl.load(batch.batch_idx + number), 0, unpack(batch.rows_k) - 1)
-    if batch.leftpad is not None:
-        pad = clamp(tl.load(batch.leftpad + number), 0, length)
-        start, length, span = start + pad, length - pad, span - pad
-    return Extent(row, start, length, span)
+def place_rows(batch: Batch, sequence: Sequence, rows: tl.tensor, mask: tl.tensor) -> Place:
+    """In q and the tensors like it."""
+    query, member = divide(rows, batch.group)
+    return Place(sequence.q.row, sequence.q.start + query, sequence.head_k * batch.group + member, mask)
 
 
 @triton.jit
-def place_rows(batch: Batch, sequence: Sequence, rows: tl.tensor, first: tl.tensor, end: tl.tensor) -> Place:
-    """In q and the tensors like it. Only the rows from `first` to `end` are accessed."""
-    head = sequence.head_k * batch.group + rows % batch.group
-    return Place(sequence.q.row, sequence.q.start + rows // batch.group, head, (rows >= first) & (rows < end))
-
-
-@triton.jit
-def place_keys(batch: Batch, sequence: Sequence, keys: tl.tensor, first: tl.tensor, end: tl.tensor) -> Place:
-    """In k and the tensors like it. Only the keys from `first` to `end` are accessed, and only their page numbers."""
-    mask = (keys >= first) & (keys < end)
+def place_keys(batch: Batch, sequence: Sequence, keys: tl.tensor, mask: tl.tensor) -> Place:
+    """In k and the tensors like it. Only the page numbers of the keys in the mask are read."""
     row, slot = sequence.k.row, sequence.k.start + keys
     if batch.block_table is not None:
-        page = tl.load(entry(batch.block_table, row, slot // batch.page_size), mask=mask, other=0)
-        row, slot = clamp(page, 0, unpack(batch.pages) - 1), slot % batch.page_size
+        column, slot = divide(slot, batch.page_size)
+        row = clamp(tl.load(entry(batch.block_table, row, column), mask=mask, other=0), 0, unpack(batch.pages) - 1)
     return Place(row, slot, sequence.head_k, mask)

@@ -14,8 +14,10 @@ class Scale(NamedTuple):
     is_shared: tl.constexpr  # by all tokens, so that it is read as a single line
 
 
-def as_scale(scale: Tensor) -> Scale:
-    tokens = as_tokens(scale)
+def as_scale(scale: Tensor | None, least: int = 16) -> Scale | None:
+    if scale is None:
+        return None
+    tokens = as_tokens(scale, least)
     return Scale(tokens, static(not tokens.row_stride and not tokens.token_stride))
 
 

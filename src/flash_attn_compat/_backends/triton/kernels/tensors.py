@@ -47,25 +47,39 @@ class Table(NamedTuple):
     column_stride: Any
 
 
-def as_tokens(x: Tensor) -> Tokens:
-    *outer, channel_stride = _strides(x, 4)
+class Vector(NamedTuple):
+    base: Any
+    stride: Any
+
+
+def as_tokens(x: Tensor, least: int = 16) -> Tokens:
+    """A tile has at least `least` channels. A matrix product needs 16."""
+    *outer, channel_stride = strides_of(x, 4)
     channels = x.shape[-1] if x.dim() else 1
     unit = gcd(16 // x.itemsize, channels, *outer)
-    # A matrix product needs 16 channels, and an int32 holds eight.
-    padded = max(1 << (channels - 1).bit_length(), 2 if x.dtype == torch.int32 else 16)
+    padded = max(power_of_two(channels), least // 8 if x.dtype == torch.int32 else least)  # an int32 holds eight
     row, token, head = (pack(stride // unit) for stride in outer)
     return Tokens(x, row, token, head, channel_stride, *map(static, (unit, channels, padded)))
 
 
-def as_table(x: Tensor) -> Table:
-    return Table(x, *map(pack, _strides(x, 2)))
+def as_table(x: Tensor | None) -> Table | None:
+    return None if x is None else Table(x, *map(pack, strides_of(x, 2)))
 
 
-def _strides(x: Tensor, axes: int) -> list[int]:
+def as_vector(x: Tensor | None) -> Vector | None:
+    return None if x is None else Vector(x, x.stride(0))
+
+
+def strides_of(x: Tensor, axes: int) -> list[int]:
     """The strides of x, broadcast to this many axes."""
     return [0] * (axes - x.dim()) + [
         stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
     ]
+
+
+def power_of_two(size: int) -> int:
+    """The least that is no smaller."""
+    return 1 << (size - 1).bit_length()
 
 
 class Place(NamedTuple):
@@ -75,6 +89,12 @@ class Place(NamedTuple):
     token: Any
     head: Any
     mask: Any  # lines outside it read as zero, and are not written
+
+
+@triton.jit
+def own_part(at: Place) -> Place:
+    """Where the launch grid's second axis splits a sum, the parts have `head * splits + split` for a head."""
+    return Place(at.row, at.token, at.head * tl.num_programs(1) + tl.program_id(1), at.mask)
 
 
 @triton.jit
@@ -120,3 +140,8 @@ def store_column(x: Tokens, at: Place, column: tl.tensor) -> None:
 def entry(x: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The address of one."""
     return x.base + (row.to(tl.int64) * (x.row_stride >> 4) + column.to(tl.int64) * (x.column_stride >> 4))
+
+
+@triton.jit
+def item(x: Vector, index: tl.tensor) -> tl.tensor:
+    return tl.load(x.base + index.to(tl.int64) * x.stride)
