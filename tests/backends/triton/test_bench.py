@@ -10,10 +10,10 @@ from flash_attn_compat._tools.bench.rows import ROWS
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", ["sdpa", *fused.FEATURES, "pages"])
+@pytest.mark.parametrize("name", ["sdpa", "new-lengths", *fused.FEATURES, "pages", "append"])
 def test_a_row_agrees_with_its_peer(name):
     row = ROWS[f"cuda-{name}"]
     if name in fused.FEATURES:  # flex_attention has no backward pass on the CPU
         row = row._replace(build=partial(row.build, training=False))
     (peer,) = measure.compare(row, replace(row.shape.shrunk(), device="cpu"), "", 1e-3, {})["peers"]
-    assert peer["ms"] > 0 and (name == "pages" or peer["difference"] < 0.01)
+    assert peer["ms"] > 0 and (name in ("pages", "append") or peer["difference"] < 0.01)

@@ -25,6 +25,15 @@ def processors():
     return (REHEARSED if REHEARSAL else toolchain.gpu(DEVICE)).processors
 
 
+def is_usable():
+    """After an illegal access, every later call to the driver fails."""
+    try:
+        torch.ones(1, device=DEVICE).item()
+    except RuntimeError:
+        return False
+    return True
+
+
 def captured(call):
     """The result of `call` in a CUDA graph, and a function that replays the graph."""
     result = call()  # compiles

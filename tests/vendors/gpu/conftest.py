@@ -8,10 +8,8 @@ import zlib
 
 import pytest
 
-from flash_attn_compat._core.attention.op import ATTENTION
-from tests.support.attention import inputs, runner
 from tests.vendors.gpu import card
-from tests.vendors.gpu.report import OUT_OF_TIME
+from tests.vendors.gpu.report import CRASHED, OUT_OF_TIME, read_log
 
 SHARD, SHARDS = map(int, os.environ.get("GPU_SHARD", "0/1").split("/"))
 DEADLINE = float(os.environ.get("GPU_DEADLINE", math.inf))
@@ -19,7 +17,14 @@ LOG = os.environ.get("GPU_LOG", os.devnull)
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if zlib.crc32(item.name.encode()) % SHARDS == SHARD]
+    """A process that takes over from one that crashed leaves out the tests in its log."""
+    done = {record["test"] for record in read_log(LOG)}
+    items[:] = [item for item in items if zlib.crc32(item.name.encode()) % SHARDS == SHARD and item.name not in done]
+
+
+def log(test, outcome, message):
+    with open(LOG, "a", encoding="utf-8") as file:
+        print(json.dumps({"test": test, "outcome": outcome, "message": message}), file=file)
 
 
 def pytest_runtest_logreport(report):
@@ -27,22 +32,18 @@ def pytest_runtest_logreport(report):
     if report.when == "call" or not report.passed:
         outcome = OUT_OF_TIME if report.skipped and OUT_OF_TIME in report.longrepr[2] else report.outcome
         message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
-        with open(LOG, "a", encoding="utf-8") as log:
-            print(json.dumps({"test": report.head_line, "outcome": outcome, "message": message}), file=log)
+        log(report.head_line, outcome, message)
+    if report.failed and not card.is_usable():
+        pytest.exit("an illegal access has ended this process's use of the GPU", CRASHED)
 
 
 @pytest.fixture(autouse=True)
-def on_the_card(backend, monkeypatch):
+def on_the_card(request, monkeypatch):
     if time.time() > DEADLINE:
         pytest.skip(OUT_OF_TIME)
-    if backend in ("flash_attn", "routed"):  # FA3 and FA4 let a NaN in padding through, as docs/cuda.md says
-        filled = inputs._filled
-        monkeypatch.setattr(inputs, "_filled", lambda *arguments: filled(*arguments).nan_to_num())
-        monkeypatch.setattr(runner, "PADDING", 0.0)
+    log(request.node.name, "failed", "the process ended during this test")  # unless a later line says otherwise
     if card.REHEARSAL:
         from tests.vendors.triton.interpreter import Interpreter
         from tests.vendors.triton.on_cpu import pretend
 
         pretend(monkeypatch, card.REHEARSED, Interpreter(monkeypatch))
-    yield
-    ATTENTION.forget_plans()

@@ -1,11 +1,19 @@
-"""The report's Markdown."""
+"""The log of the tests, and the report's Markdown."""
 
+import json
 import re
 from collections import Counter, defaultdict
 
 OUT_OF_TIME = "out of time"
+CRASHED = 9  # the exit status of a process that can no longer use the GPU
 _OUTCOMES = ("passed", "failed", "skipped", OUT_OF_TIME)
 _MOST_FAILURES = 30
+
+
+def read_log(path):
+    """The last record of each test."""
+    with open(path, encoding="utf-8") as log:
+        return list({record["test"]: record for record in map(json.loads, log)}.values())
 
 
 def block(text):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests every backend on this machine's GPU in under eight minutes, and writes gpu-report.md. It uses your own Python
+# Tests every backend on this machine's GPU in at most 15 minutes, and writes gpu-report.md. It uses your own Python
 # (or PYTHON), so that it finds your torch, Triton and flash-attn, and installs nothing there. --help lists the options.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.support.attention import CASES, Case, prepare, random_case, run
+from tests.support.attention import CASES, MASK_CASES, Case, prepare, random_case, run
 from tests.support.attention.limits import within_limits
 from tests.vendors.gpu import card
 
@@ -22,7 +22,7 @@ def sample(values):
 
 
 def check(case, backend, dtype, training=True):
-    may_decline = backend != "triton" or bool(case.sparse)
+    may_decline = backend != "triton"
     run(within_limits(case, backend), backend, dtype, card.DEVICE, training, training, may_decline)
 
 
@@ -44,6 +44,7 @@ def full_cases():
         "long": long,
         "long-features": replace(long, window=(500, 0), softcap=20.0, alibi="head"),
         "long-sparse": replace(long, sparse="mask", block=(128, 128)),
+        "long-bias": replace(long, attn_bias="hk", attn_mask="qk", pattern="documents"),
     }
 
 
@@ -68,6 +69,20 @@ def test_graph_replay(name, backend):
     torch.testing.assert_close(out, attend(), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(card.DEVICE.type != "cuda", reason="it needs CUDA's streams")
+@each_backend
+@pytest.mark.parametrize("name", ["varlen-causal", "decode-rotary"])
+def test_compiled_on_a_side_stream(name, backend):
+    call, kwargs = prepare(CASES[name], torch.bfloat16, card.DEVICE, lse=False)
+    attend, stream = partial(call.fn, backend=backend), torch.cuda.Stream()
+    if fa.explain(attend, **kwargs).backend is None:
+        pytest.skip("declined")
+    want = attend(**kwargs)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.testing.assert_close(torch.compile(attend, fullgraph=True)(**kwargs), want, rtol=0, atol=2e-2)
+
+
 @each_backend
 @pytest.mark.parametrize("name", sample(full_cases()))
 def test_full_card(name, backend):
@@ -75,7 +90,7 @@ def test_full_card(name, backend):
 
 
 @each_backend
-@pytest.mark.parametrize("name", sample(["ragged", "long", "long-sparse"]))
+@pytest.mark.parametrize("name", sample(["ragged", "long", "long-sparse", "long-bias"]))
 def test_determinism(name, backend):
     case = replace(full_cases()[name], deterministic=True)
     call, kwargs = prepare(case, torch.bfloat16, card.DEVICE, backward=True, lse=False)
@@ -84,7 +99,9 @@ def test_determinism(name, backend):
 
     def results():
         out = call.fn(**kwargs, backend=backend)
-        return out, *torch.autograd.grad(out, [kwargs[name] for name in "qkv"], out.detach())
+        return out, *torch.autograd.grad(
+            out, [x for x in kwargs.values() if getattr(x, "requires_grad", 0)], out.detach()
+        )
 
     first = results()
     for _ in sample(range(20)):
@@ -99,6 +116,12 @@ def test_conformance(name, training, backend):
     if backend in ("triton", "tilelang") and not training:
         pytest.skip("it runs the same kernel as in training")
     check(CASES[name], backend, HALVES[list(CASES).index(name) % 2], training)
+
+
+@each_backend
+@pytest.mark.parametrize("name", sample(list(MASK_CASES)[::3]))
+def test_masks(name, backend):
+    check(MASK_CASES[name], backend, torch.bfloat16)
 
 
 @each_backend

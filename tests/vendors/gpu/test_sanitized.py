@@ -3,11 +3,18 @@
 import pytest
 import torch
 
-from tests.support.attention import CASES, prepare, run
+from tests.support.attention import CASES, MASK_CASES, prepare, run
 from tests.vendors.gpu import card
 
 NAMES = {
-    "triton": ["decode-pages-16", "causal", "varlen-everything", "decode-int4-token-pages"],
+    "triton": [
+        "decode-pages-16",
+        "causal",
+        "varlen-everything",
+        "decode-int4-token-pages",
+        "decode-rotary",
+        "all-masks",
+    ],
     "tilelang": ["mask-large-blocks", "indices-varlen"],
 }
 CALLS = [(name, backend) for backend in card.backends() for name in NAMES.get(backend, ())]
@@ -15,7 +22,7 @@ CALLS = [(name, backend) for backend in card.backends() for name in NAMES.get(ba
 
 @pytest.mark.parametrize(("name", "backend"), CALLS[: 1 if card.REHEARSAL else None])
 def test_kernels(name, backend):
-    run(CASES[name], backend, torch.bfloat16, card.DEVICE)
+    run((CASES | MASK_CASES)[name], backend, torch.bfloat16, card.DEVICE)
 
 
 @pytest.mark.parametrize("backend", {"triton"}.intersection(card.backends()))

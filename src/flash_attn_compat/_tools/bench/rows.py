@@ -113,13 +113,23 @@ CUDA_ROWS = [
         )
         for feature in fused.FEATURES
     ),
+    *(
+        Row(
+            f"cuda-{name}",
+            partial(fused.full_pages, append=bool(more)),
+            Shape(4096, 32, 8, 128, batch=32, queries=1, device="cuda"),
+            ("a copy",),
+            f"{{shape}}, pages of 16{more}",
+            setting=fused.on_triton,
+        )
+        for name, more in (("pages", ""), ("append", ", with an append and rotary"))
+    ),
     Row(
-        "cuda-pages",
-        fused.full_pages,
-        Shape(4096, 32, 8, 128, batch=32, queries=1, device="cuda"),
-        ("a copy",),
-        "{shape}, pages of 16",
-        setting=fused.on_triton,
+        "cuda-new-lengths",
+        fused.new_lengths,
+        Shape(4096, 32, 8, 128, device="cuda"),
+        ("SDPA's flash kernel",),
+        "{shape}, causal, 50 new lengths",
     ),
     Row(
         "cuda-top-k",
