@@ -106,6 +106,7 @@ class Machine:
         optional = {
             **dict.fromkeys(("alibi_slopes", "s_aux"), spec(8, dtype=torch.float32)),
             **dict.fromkeys(("qk_descale", "v_descale"), spec(2, 2, dtype=torch.float32)),
+            "attn_bias": spec(1, 8, *lengths, dtype=dtype),
             **dict.fromkeys(("seqused_k", "cache_leftpad"), spec(2)),
             "seed": spec(2, dtype=torch.int64),
             "block_indices": spec(*q_axes, 2, 4),
@@ -126,7 +127,8 @@ class Machine:
 CAUSAL = {"window_right": 0}
 DECODE = {"lengths": (1, 4096), "from_cache": True, "tensors": ["seqused_k"]}
 DROPOUT = {"dropout_p": 0.1, "needs_grad": True, "tensors": ["seed"]}
-VLLM = CAUSAL | {"varlen": True, "page_size": 16, "tensors": ["seqused_k", "qk_descale", "v_descale"]}
+VLLM = CAUSAL | {"varlen": True, "page_size": 16, "tensors": ["seqused_k"]}
+FP8 = {"stored": torch.float8_e4m3fn, "fp8_q": True, "tensors": ["seqused_k", "qk_descale", "v_descale"]}
 COMMON_CALLS = {
     "Causal prefill": CAUSAL,
     "Causal training": CAUSAL | {"needs_grad": True},
@@ -135,13 +137,14 @@ COMMON_CALLS = {
     "Dropout": DROPOUT,
     "Softcap": CAUSAL | {"softcap": 30.0},
     "ALiBi": CAUSAL | {"tensors": ["alibi_slopes"]},
+    "A mask or a bias": {"tensors": ["attn_bias"]},
     "Sinks": CAUSAL | {"tensors": ["s_aux"]},
     "Decoding": DECODE,
     "Decoding, pages of 16": DECODE | {"page_size": 16},
     "Decoding, pages of 256": DECODE | {"page_size": 256},
     "Decoding, int8 cache": DECODE | {"stored": torch.int8},
-    "vLLM, with descales": VLLM,
-    "vLLM, fp8": VLLM | {"dtype": torch.bfloat16, "stored": torch.float8_e4m3fn, "fp8_q": True},
+    "vLLM": VLLM,
+    "vLLM, fp8": VLLM | FP8 | {"dtype": torch.bfloat16},
     "fp32": CAUSAL | {"dtype": torch.float32},
     "Block-sparse": {"tensors": ["block_indices"], "block_k": 64},
 }

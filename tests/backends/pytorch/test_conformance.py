@@ -1,17 +1,23 @@
 """The torch backend's answers: on PyTorch's real CPU operators, and over stand-ins for its CUDA ones."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
 
-from flash_attn_compat._backends.pytorch import attention, pieces
+from flash_attn_compat._backends.pytorch import attention, cudnn, pieces
 from flash_attn_compat._core.attention.op import ATTENTION
 from flash_attn_compat._core.attention.request import Request
-from tests.support.attention import CASES, random_case, run
+from tests.support.attention import CASES, MASK_CASES, random_case, run
 
-SERVED = {name: c for name, c in CASES.items() if not (c.softcap or c.dropout or c.quantized or c.sparse or c.qv)}
+SERVED = {
+    name: c
+    for name, c in CASES.items()
+    if not (c.softcap or c.dropout or c.quantized or c.descales or c.sparse or c.qv)
+}
 QUICK = {name: case for name, case in SERVED.items() if name != "causal-long"}
+MASKED = {name: c for name, c in MASK_CASES.items() if not (c.dropout or c.quantized or c.sparse)}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -46,8 +52,18 @@ def test_accelerators(name, machine, dtype):
 @pytest.mark.parametrize("machine", ["cpu", "a100", "t4", "rocm", "mps", "other"], indirect=True)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(seed, machine):
-    case = replace(random_case(seed), softcap=0.0, dropout=0.0, quantized="", sparse="", qv=False)
+    case = replace(random_case(seed), softcap=0.0, dropout=0.0, quantized="", sparse="", qv=False, descales=False)
     check(case, machine, DTYPES[seed % 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "dtype"),
+    list(zip(MASKED, cycle(["cpu", "t4", "mps", "other", "rocm"]), cycle(DTYPES))),
+    indirect=["machine"],
+    ids=str,
+)
+def test_masks(name, machine, dtype):
+    check(replace(MASKED[name], softcap=0.0), machine, dtype)
 
 
 @pytest.mark.parametrize("machine", ["cpu", "a100", "t4"], indirect=True)
@@ -61,7 +77,8 @@ def test_without_the_lse(name, machine):
     "name",
     ["gqa", "mqa", "head-dim-40", "one-query", "sinks", "scale-negative", "strides-sliced", "strides-heads_first"],
 )
-def test_plain_calls_on_the_kernels_that_sdpa_chooses(name, machine):
+def test_plain_calls_on_the_kernels_that_sdpa_chooses(name, machine, monkeypatch):
+    monkeypatch.setattr(cudnn, "PAYS_OFF", 0)
     run(CASES[name], "torch", torch.bfloat16, may_decline=False)
     run(CASES[name], "torch", torch.float16, backward=False, lse=False, may_decline=False)
 
@@ -80,12 +97,14 @@ def test_the_paged_kernels_lse_is_never_relied_on(name, lse, sinks, machine):
 
 
 @pytest.mark.parametrize("machine", ["cpu", "mps", "other"], indirect=True)
-@pytest.mark.parametrize("name", ["plain", "causal-more-queries", "alibi-causal", "varlen-uneven-window"])
+@pytest.mark.parametrize(
+    "name", ["plain", "causal-more-queries", "alibi-causal", "varlen-uneven-window", "all-masks-varlen"]
+)
 def test_small_pieces(name, machine, monkeypatch):
     for module in attention, pieces:
         monkeypatch.setattr(module, "MAX_SCORES", 5000)
         monkeypatch.setattr(module, "MAX_BATCH", 1)
-    check(CASES[name], machine, torch.float32)
+    check((CASES | MASKED)[name], machine, torch.float32)
 
 
 def indices(*values):
@@ -102,6 +121,11 @@ BEYOND_FA2 = {
     "seqused-k": ((50,), (70,), {**PACKED, "seqused_k": indices(9, 41), "window_right": 0}),
     "packed-q": ((50,), (2, 25), {"cu_seqlens_q": PACKED["cu_seqlens_q"], "window_right": 0}),
     "packed-k": ((2, 25), (75,), {"cu_seqlens_k": PACKED["cu_seqlens_k"], "window_right": 0}),
+    "late-offsets": (
+        (50,),
+        (70,),
+        {"cu_seqlens_q": indices(4, 30, 45), "cu_seqlens_k": indices(9, 20, 70), "window_right": 0},
+    ),
     "one-or-no-query": ((2,), (70,), {**PACKED, "cu_seqlens_q": indices(0, 0, 1), "max_seqlen_q": 1}),
 }
 

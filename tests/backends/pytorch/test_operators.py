@@ -1,10 +1,12 @@
 """Which of PyTorch's operators a call reaches, and in what form."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flash_attn_compat as fa
 from flash_attn_compat._backends.common import sdpa
 from flash_attn_compat._backends.pytorch import attention as pytorch
+from flash_attn_compat._backends.pytorch import cudnn
 from flash_attn_compat._core.attention.arguments import make_request
 from flash_attn_compat._core.attention.op import ATTENTION
 from flash_attn_compat._tools.diagnostics import self_test
@@ -21,6 +24,7 @@ from tests.support.attention import CASES, Case, prepare, run
 HALF, BF16, FLOAT = torch.float16, torch.bfloat16, torch.float32
 FLASH = "flash" if torch.__version__ >= "2.7" else "efficient"  # the backend leaves out torch 2.6's flash operator
 needs_flash = pytest.mark.skipif(FLASH != "flash", reason="the efficient operator has no GQA, windows or pages")
+needs_cudnn = pytest.mark.skipif(torch.__version__ < "2.9", reason="SDPA does not prefer cuDNN")
 
 
 def call(case, dtype, backward=False, **options):
@@ -36,7 +40,7 @@ def call(case, dtype, backward=False, **options):
     [
         pytest.param("a100", BF16, CASES["varlen-window"], {}, "flash", BF16, marks=needs_flash),
         ("h100", HALF, CASES["head-dim-v-smaller"], {}, FLASH, HALF),
-        ("h100", BF16, CASES["mqa"], {}, "cudnn" if torch.__version__ >= "2.9" else FLASH, BF16),
+        ("h100", BF16, CASES["mqa"], {}, FLASH, BF16),
         ("h100", BF16, CASES["one-query"], {}, FLASH, BF16),
         ("h100", BF16, CASES["mqa"], {"deterministic": True}, "efficient", BF16),
         ("rocm", BF16, CASES["mqa"], {}, "sdpa", BF16),
@@ -76,6 +80,35 @@ def test_inputs_are_not_copied(machine, name):
     given = list(call(CASES[name], HALF).values())[:3]
     ((_, *received),) = stand_ins.calls
     assert [x.data_ptr() for x in received] == [x.data_ptr() for x in given]
+
+
+@needs_cudnn
+@pytest.mark.parametrize("machine", ["h100"], indirect=True)
+def test_only_a_shape_that_keeps_coming_back_goes_to_cudnn(machine, monkeypatch):
+    monkeypatch.setattr(cudnn, "PAYS_OFF", 2 * 4 * 20 * 20 * 64)
+    for length in 20, 21, 20, 22, 23, 20, 24:
+        call(Case(lengths=((length, length),), heads=(1, 1)), BF16, backward=True)
+    assert [q.shape[1:3] for name, q, _, _ in stand_ins.calls if "cudnn" in name] == [(1, 20)] * 2
+
+
+@needs_cudnn
+@pytest.mark.parametrize("machine", ["h100"], indirect=True)
+def test_a_later_sdpa_kernel_changes_the_plan(machine):
+    x = torch.zeros(1, 9, 1, 64).half()
+    for setting, title, name in [
+        (nullcontext, "flash, then cuDNN", "flash"),
+        (partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION), "cuDNN", "cudnn"),
+    ]:
+        with setting():
+            assert fa.explain(fa.flash_attn_func, x, x, x, backend="torch").details == (title,)
+            fa.flash_attn_func(x, x, x, backend="torch")
+        assert stand_ins.calls[-1][0] == f"{name}_forward"
+
+
+@pytest.mark.parametrize("machine", ["a100"], indirect=True)
+def test_a_new_length_needs_no_new_plan(machine):
+    requests = [make_request(*torch.zeros(3, 1, n, 1, 64).half(), backend="torch") for n in (20, 21)]
+    assert ATTENTION.plan(requests[0]) is ATTENTION.plan(requests[1])
 
 
 @pytest.mark.parametrize("machine", ["rocm"], indirect=True)
@@ -150,7 +183,8 @@ class Shapes(TorchDispatchMode):
 
 @pytest.mark.parametrize("machine", ["a100", "t4", "h100"], indirect=True)
 @pytest.mark.parametrize("name", ["gqa", "head-dim-7", "alibi", "varlen-uneven-causal", "varlen-pages-256"])
-def test_calls_pass_the_real_meta_kernels(machine, name):
+def test_calls_pass_the_real_meta_kernels(machine, name, monkeypatch):
+    monkeypatch.setattr(cudnn, "PAYS_OFF", 0)
     made, kwargs = prepare(CASES[name], HALF, lse=False)
     options = {key: x for key, x in kwargs.items() if key not in made.tensors}
     request = make_request(*(kwargs[key] for key in made.tensors), **options, backend="torch")

@@ -10,6 +10,7 @@ import torch
 from flash_attn_compat._backends.flash import attention as flash
 from flash_attn_compat._core.attention.arguments import make_request, packed_layout
 from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.dispatch.router import choose
 from tests.support import machines
 from tests.support.machines import COMMON_CALLS, DECODE, DROPOUT
 
@@ -44,23 +45,23 @@ V100,T4  -,2,3,4,234  torch  torch   torch  torch   torch   torch vanilla torch 
 A100,L40 -            torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
 A100,L40 2            FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
 A100,L40 3,34         FA3    FA3     FA3    FA3     torch   torch FA3     FA3     torch torch  tilelang
-A100,L40 4            FA4    torch   FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
+A100,L40 4            FA4    torch   torch  torch   torch   torch FA4     FA4     torch torch  tilelang
 A100,L40 23,234       FA2    FA2     FA2    FA3     FA2     FA2   FA2     FA2     torch torch  tilelang
-A100,L40 24           FA2    FA2     FA2    FA4     FA2     FA2   FA2     FA2     torch torch  tilelang
+A100,L40 24           FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
 H100     -            torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
 H100     2            FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
 H100     3,34         FA3    FA3     FA3    FA3     torch   torch FA3     FA3     torch torch  tilelang
-H100     4            FA4    FA4     FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
+H100     4            FA4    FA4     torch  torch   torch   torch FA4     FA4     torch torch  tilelang
 H100     23,234       FA3    FA3     FA3    FA3     FA2     FA2   FA3     FA3     torch torch  tilelang
-H100     24           FA4    FA4     FA4    FA4     FA2     FA2   FA4     FA4     torch torch  tilelang
+H100     24           FA4    FA4     FA2    torch   FA2     FA2   FA4     FA4     torch torch  tilelang
 B200     -,3          torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
 B200     2,23         FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
 B200     4,34         FA4    FA4     FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
 B200     24,234       FA4    FA4     FA4    FA4     FA2     FA2   FA4     FA4     torch torch  tilelang
 RTX5090  -,3          torch  torch   torch  torch   torch   torch vanilla torch   torch torch  tilelang
 RTX5090  2,23         FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
-RTX5090  4,34         FA4    FA4     FA4    FA4     torch   torch FA4     FA4     torch torch  tilelang
-RTX5090  24,234       FA2    FA2     FA2    FA4     FA2     FA2   FA2     FA2     torch torch  tilelang
+RTX5090  4,34         FA4    FA4     torch  torch   torch   torch FA4     FA4     torch torch  tilelang
+RTX5090  24,234       FA2    FA2     FA2    torch   FA2     FA2   FA2     FA2     torch torch  tilelang
 MI300    -,3,4,34     torch  torch   torch  torch   vanilla torch vanilla torch   torch torch  vanilla
 MI300    2,23,24,234  FA2    FA2     FA2    torch   FA2     FA2   vanilla FA2     torch torch  vanilla
 MPS      -,234        torch  torch   torch  torch   vanilla torch vanilla torch   torch torch  vanilla
@@ -108,6 +109,8 @@ REASONS = [
     ("H100", {"fa3": True}, CALLS["alibi"], "FA3 does not support alibi_slopes; FA4 is not installed; FA2 is not"),
     ("H100", {"fa3": True}, {"sizes": (256, 256), "needs_grad": True, "deterministic": True}, "FA3 has no determin"),
     ("A100", {"fa4": True}, CALLS["train"], "FA4 has no backward pass on sm_80"),
+    ("B200", {"fa4": True}, DECODE | {"page_size": 128}, "FA4 would let a NaN in an unused slot through"),
+    ("A100", {"fa2": True}, {"varlen": True, "page_size": 256}, "FA2 may write outside its tensors"),
     ("B200", {"fa4": "4.0.0b3"}, {}, "FA4 4.0.0b3 is too old"),
     ("RTX5090", {"fa4": True}, {"needs_grad": True, "deterministic": True}, "FA4 has no deterministic backward"),
     ("A100", {"fa2": BROKEN}, {}, f"FA2 is installed but fails to import (ImportError: {BROKEN})"),
@@ -156,13 +159,19 @@ def test_a_broken_wheel_still_gets_a_fused_kernel(machine):
         assert ATTENTION.choose_plan(call())[0].backend.name == "torch"
 
 
+@pytest.mark.parametrize("packages", [{}, ALL], ids=["alone", "all"])
+@pytest.mark.parametrize("name", ["causal", "train", "softcap", "sparse"])
+def test_a_new_length_is_in_the_same_regime(machine, name, packages):
+    call = machine("H100", triton=True, **packages).call
+    first, second = (call(**CALLS[name], lengths=(n, n)) for n in (700, 701))
+    for backend in choose(ATTENTION.backends, first, "").asked:
+        assert backend.regime(first) == backend.regime(second), backend.name
+
+
 def test_slower_generations_stay_unimported(machine):
     a100 = machine("A100", **ALL)
     assert isinstance(ATTENTION.choose_plan(a100.call())[0].kernel, flash.FA2)
     assert set(a100.imported) == {"flash_attn", "flash_attn.flash_attn_interface"}
-
-
-HALF_PRECISION = {name: call for name, call in COMMON_CALLS.items() if name not in ("fp32", "Block-sparse")}
 
 
 @pytest.mark.parametrize("packages", [{}, {"fa2": True}, ALL], ids=["alone", "FA2", "all"])
@@ -170,7 +179,7 @@ HALF_PRECISION = {name: call for name, call in COMMON_CALLS.items() if name not 
 def test_with_triton_no_call_is_left_to_a_python_loop(machine, gpu, packages):
     here = machine(gpu, triton=True, **packages)
     variants = [{}, {"sizes": (80, 80)}, {"sizes": (60, 60)}, {"sizes": (192, 128)}, {"needs_lse": True}]
-    for (name, call), variant in product(HALF_PRECISION.items(), variants):
+    for (name, call), variant in product(COMMON_CALLS.items(), variants):
         assert here.kernel(**call | variant) not in ("vanilla", "pieces"), (name, variant)
 
 
@@ -178,7 +187,7 @@ def test_with_triton_no_call_is_left_to_a_python_loop(machine, gpu, packages):
 @pytest.mark.parametrize(
     ("options", "alone", "with_fa2"),
     [
-        (CALLS["causal"], "cuDNN", "cuDNN"),
+        (CALLS["causal"], "flash, then cuDNN", "FA2"),
         (CALLS["train"], "flash", "FA2"),
         ({"window_left": 64}, "flash", "FA2"),
         ({"lengths": (1, 512)}, "flash", "FA2"),
@@ -194,8 +203,8 @@ def test_pytorch_keeps_the_calls_that_it_takes_as_they_are(machine, options, alo
 
 
 def test_a_pinned_backend_does_not_step_aside(machine):
-    here = machine("H100", triton=True, cudnn=True, fa2=True)
-    assert here.kernel(backend="flash_attn") == "FA2"
+    here = machine("H100", triton=True, fa4=True)
+    assert [here.kernel(**DECODE, backend=pin) for pin in ("", "flash_attn")] == ["triton", "FA4"]
     assert here.kernel(**CALLS["alibi"], backend="torch") == "pieces"
 
 

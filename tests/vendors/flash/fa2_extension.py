@@ -101,6 +101,7 @@ def varlen_fwd(
         keys = (slice(first, first + length),) if table is None else slots(b, 0, length, table, k.shape[1])
         out[start:end], lse[:, start:end] = options.forward(b, q[start:end], k, v, keys)
     if table is not None:  # the split kernel's early exit writes its LSE at the offsets of a padded batch
+        require(torch.version.hip or batch * max_q <= len(q), "that may lie outside the tensor")
         unwritten(lse)
     return options.results(q, k, v, out, lse)
 

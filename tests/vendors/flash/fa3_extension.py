@@ -1,7 +1,4 @@
-"""A CPU stand-in for FA3's extension, with the limits and the quirks of hopper/flash_api.cpp.
-
-One quirk is left out, because the adapter cannot undo it: NaN in V just past a sequence's end reaches the output.
-"""
+"""A CPU stand-in for FA3's extension, with the limits and the quirks of hopper/flash_api.cpp."""
 
 import math
 
@@ -36,6 +33,14 @@ def softmax_of(q, k, scale, softcap, left, right, chunk=0):
         keys = torch.arange(len(k))
         visible &= keys // chunk == (keys - offsets) // chunk
     return Softmax(scale, softcap, visible)
+
+
+def spoils(x, index):
+    """On Hopper a tile of 128 tokens is loaded whole. 0 times a NaN just past the sequence is NaN."""
+    *row, span = index
+    end = span.stop if isinstance(span, slice) else int(span[-1]) + 1 if len(span) else 0
+    row = [int(at[-1]) if torch.is_tensor(at) and len(at) else 0 if torch.is_tensor(at) else at for at in row]
+    return torch.cuda.get_device_capability()[0] == 9 and end and x[(*row, slice(end, end + 64))].isnan().any()
 
 
 def window(causal, left, right, seqlen_q, seqlen_k):
@@ -86,6 +91,12 @@ def attend(
             keys, values = keys * q_descale * k_descale, values * v_descale
         out[i], row_lse = softmax.forward(queries, keys, values, None if qv is None else qv[i], sinks)
         lse[i] = row_lse.T
+        by_token = table is not None and (leftpad is not None or k_new is not None or k.shape[1] < 64)
+        first = int(softmax.visible.any(0).byte().argmax()) // 128 * 128 if softmax.visible.any() else len(keys)
+        if torch.cuda.get_device_capability()[0] == 9 and (
+            v[j][first:].isnan().any() or (not by_token and spoils(v, j))
+        ):
+            unwritten(out[i])
     return out, lse.mT.contiguous()
 
 
@@ -100,6 +111,8 @@ def differentiate(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_
         i, j = tokens(b, q, cu_q, used_q), tokens(b, k, cu_k, used_k)
         softmax = softmax_of(q[i], k[j], scale, softcap, left, 0 if causal else right)
         dq[i], dk[j], dv[j] = softmax.backward(q[i], k[j], v[j], out[i], dout[i], lse[i].T)
+        if spoils(q, i) or spoils(dout, i) or spoils(k, j) or spoils(v, j):
+            unwritten(dq[i]), unwritten(dk[j])
 
 
 @kernel

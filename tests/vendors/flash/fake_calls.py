@@ -67,7 +67,7 @@ FORMS = [
     {"needs_grad": True, "deterministic": True, "causal": True, "layout": "varlen"},
     {"needs_grad": True, "softcap": 30.0, "window_size": (100, 0), "sinks": True},
     {"layout": "cache", "seqlen_q": 1, "sinks": True, "num_splits": 7},
-    {"layout": "cache", "seqlen_q": 1, "page_size": 128, "needs_lse": True},
+    {"layout": "cache", "seqlen_q": 1, "page_size": 32, "needs_lse": True},
     {"layout": "varlen", "page_size": 16, "causal": True},
 ]
 

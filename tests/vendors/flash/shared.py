@@ -24,14 +24,13 @@ __all__ = [
     "test_pages_with_lengths",
     "test_random_calls",
     "test_rotary_append",
-    "test_vllms_descales_stay_fused",
 ]
 
 
 def none_can_serve(case):
     negative = case.scale is not None and case.scale <= 0
     # With dropout the suite asks for the mask, and FA2 draws one of its own.
-    return bool(case.quantized or case.sparse or case.dropout or negative or case.head_dim > 256)
+    return bool(case.quantized or case.descales or case.sparse or case.dropout or negative or case.head_dim > 256)
 
 
 def served(case, dtype, **options):
@@ -80,6 +79,7 @@ def test_cases(request, name, training):
 @pytest.mark.parametrize("seed", range(90))
 def test_random_calls(request, seed):
     case, training = replace(random_case(seed), quantized="", sparse="", dropout=0.0, qv=False), seed % 3 > 0
+    case = replace(case, descales=False)
     if request.module.declines(case, lse=training):
         case = replace(case, page_size=0, leftpad=False, batch_idx=False, alibi="", window=(-1, -1))
         case = replace(case, chunk=0, unused_queries=0)
@@ -87,7 +87,8 @@ def test_random_calls(request, seed):
 
 
 @pytest.mark.parametrize("name", ["gqa", "strides-heads_first", "varlen", "decode", "decode-pages-256"])
-def test_inputs_are_not_copied(name):
+def test_inputs_are_not_copied(name, gpu):
+    gpu(80)
     call, kwargs = prepare(CASES[name], torch.half, lse=False)
     call.fn(**kwargs, backend="flash_attn")
     ((_, args, named),) = arithmetic.calls
@@ -96,13 +97,15 @@ def test_inputs_are_not_copied(name):
 
 @pytest.mark.parametrize("name", ["varlen-uneven-causal", "decode-append", "speculative"])
 @pytest.mark.parametrize("vary", [torch.Tensor.long, lambda x: x.repeat_interleave(2, -1)[..., ::2]])
-def test_index_variations(name, vary):
+def test_index_variations(name, vary, gpu):
+    if name == "speculative":
+        gpu(80)
     call, kwargs = prepare(CASES[name], torch.half)
     indices = {key: vary(x) for key, x in kwargs.items() if torch.is_tensor(x) and x.dtype == torch.int32}
     agrees_with_vanilla(call.fn, **kwargs | indices)
 
 
-@pytest.mark.parametrize("cu_seqlens_q", [(0, 1, 2, 3), (0, 0, 1, 2), (0, 1, 1, 1), (0, 0, 0, 0)])
+@pytest.mark.parametrize("cu_seqlens_q", [(0, 1, 2, 3), (1, 2, 2, 3), (0, 0, 1, 2), (0, 1, 1, 1), (0, 0, 0, 0)])
 @pytest.mark.parametrize("total", [3, 5])
 def test_one_query_each_with_empty_sequences(cu_seqlens_q, total):
     q, k, v = (randn(n, heads, 32).requires_grad_() for n, heads in ((total, 6), (30, 2), (30, 2)))
@@ -113,24 +116,20 @@ def test_one_query_each_with_empty_sequences(cu_seqlens_q, total):
 
 
 @pytest.mark.parametrize("cu_seqlens_q", [(0, 7, 12), (0, 1, 2)])
-def test_pages_with_lengths(cu_seqlens_q):
+def test_pages_with_lengths(cu_seqlens_q, gpu, request):
     """vLLM's call. The table has a spare row."""
+    gpu(80)
+    if "fa2" in request.module.__name__ and cu_seqlens_q[1] > 1:
+        pytest.skip("declined, as test_fa2.py checks")
+    check_pages_with_lengths(cu_seqlens_q)
+
+
+def check_pages_with_lengths(cu_seqlens_q):
     agrees_with_vanilla(
         vllm.flash_attn_varlen_func, q=randn(13, 4, 32), k=randn(5, 256, 2, 32), v=randn(5, 256, 2, 32),
         cu_seqlens_q=ints(*cu_seqlens_q), max_seqlen_q=cu_seqlens_q[1], seqused_k=ints(300, 40), max_seqlen_k=300,
         block_table=ints([3, 1], [4, -1], [0, 2]), causal=True,
     )  # fmt: skip
-
-
-def test_vllms_descales_stay_fused():
-    """vLLM passes them whatever the dtype. The 16-bit kernels of FA3 would ignore them."""
-    descales = {"k_descale": torch.tensor(0.5).expand(2, 2), "v_descale": torch.tensor([[1.0, 3.0], [0.3, 2.0]])}
-    agrees_with_vanilla(
-        vllm.flash_attn_varlen_func, q=randn(13, 4, 32), k=randn(5, 256, 2, 32), v=randn(5, 256, 2, 32),
-        cu_seqlens_q=ints(0, 7, 12), max_seqlen_q=7, seqused_k=ints(300, 40), max_seqlen_k=300,
-        block_table=ints([3, 1], [4, -1]), causal=True, **descales,
-    )  # fmt: skip
-    assert len(arithmetic.calls) == 1
 
 
 APPENDS = {

@@ -33,7 +33,8 @@ def declines(case, lse):
         return True
     if case.page_size:
         padded = case.head_dim % 8 or case.head_dim_v not in (0, case.head_dim)
-        return case.page_size % 256 or padded or case.leftpad or (case.layout == "varlen" and (lse or case.sinks))
+        unsafe = lse or case.sinks or max(queries for queries, _ in case.lengths) > 1
+        return case.page_size % 256 or padded or case.leftpad or (case.layout == "varlen" and unsafe)
     if case.layout == "varlen":
         return False
     q, k, _ = prepare(case, torch.half)[0].tensors.values()
@@ -60,6 +61,13 @@ def test_alibi_slopes_in_any_form(slopes):
     shared.agrees_with_vanilla(fa.flash_attn_func, q=q, k=k, v=v, alibi_slopes=slopes)
 
 
+@pytest.mark.parametrize("heads", [(2, 2), (4, 2)])
+def test_a_paged_varlen_call_cannot_write_outside_its_lse(heads):
+    case = Case("varlen", ((0, 5), (0, 9), (1, 0)), heads=heads, page_size=256, causal=True)
+    run(case, "flash_attn", torch.half, lse=False, may_decline=False)
+    assert not shared.served(replace(case, lengths=((300, 300), (200, 5))), torch.half, lse=False)
+
+
 def test_leftpad_over_a_full_cache():
     q, k, v = randn(2, 1, 4, 32), randn(2, 16, 2, 32), randn(2, 16, 2, 32)
     shared.agrees_with_vanilla(fa.flash_attn_with_kvcache, q=q, k_cache=k, v_cache=v, cache_leftpad=shared.ints(3, 0))
@@ -69,7 +77,7 @@ def test_leftpad_over_a_full_cache():
 def test_rocm_gets_lengths_as_offsets(monkeypatch):
     """Its kernels ignore seqused_k."""
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    shared.test_pages_with_lengths((0, 7, 12))
+    shared.check_pages_with_lengths((0, 7, 12))
     ((_, args, _),) = arithmetic.calls
     assert args[5].tolist() == [0, 300, 340] and args[6] is None
 

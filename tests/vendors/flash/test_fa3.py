@@ -32,6 +32,8 @@ def declines(case, lse):
     exact = size % 8 == size_v % 8 == 0 and (size == size_v or (size <= 64 < size_v and not EARLY))
     too_new = EARLY and (case.chunk or case.qv)
     no_backward = case.chunk or case.deterministic
+    if case.page_size and case.chunk and case.window[0] >= 0:
+        return True
     return case.alibi or too_new or (case.page_size and not exact) or (no_backward and lse and case.differentiable)
 
 

@@ -67,6 +67,8 @@ def declines(case, lse):
     irregular = case.head_dim % 16 or case.head_dim_v % 16
     if case.chunk or (case.qv and case.head_dim_v != 512):
         return True
+    if case.page_size and (case.page_size >= 64 or case.window[0] >= 0):
+        return True
     return case.alibi or case.leftpad or (irregular if case.page_size else case.batch_idx)
 
 

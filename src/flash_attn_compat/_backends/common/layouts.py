@@ -28,16 +28,17 @@ def normalized(request: Request) -> Request:
     Pages come with one row of the table for each sequence, and with their lengths in `seqused_k` alone.
     """
     changes: dict[str, Any] = {}
-    table, rows, batch = request.layout.block_table, request.layout.cache_batch_idx, request.batch
+    layout, batch = request.layout, request.batch
+    table, rows = layout.block_table, layout.cache_batch_idx
     if table is not None:
         table = table.narrow(0, 0, batch) if rows is None else table.index_select(0, rows)
         if request.mask.window_left >= 0 or request.mask.attention_chunk:
             # A server may have freed the pages before the window, and a kernel's first tile reaches into them.
             table = table.clamp(0, len(request.k) - 1)
         changes = {"block_table": table, "cache_batch_idx": None, "cu_seqlens_k": None}
-    elif request.layout.cu_seqlens_k is None and rows is None:
+    elif layout.cu_seqlens_k is None and rows is None:
         changes = {"k": request.k.narrow(0, 0, batch), "v": request.v.narrow(0, 0, batch)}
-    if table is not None or request.layout.cache_leftpad is not None:
+    if table is not None or layout.cache_leftpad is not None:
         changes["seqused_k"] = key_lengths(request)
     request = replaced(request, **changes)
     return replaced(request, layout=mapped(request.layout, lambda _, x: compact(x)))

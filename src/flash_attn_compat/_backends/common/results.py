@@ -43,14 +43,15 @@ def finished(request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | N
     return Result(narrowed(out, request.head_dim_v, request.q.dtype), lse, seed)
 
 
-def finished_gradients(request: Request, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:
+def finished_gradients(request: Request, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor | None = None) -> Gradients:
     """From a kernel's, which may be wider, in another dtype, or have their tokens packed."""
     pairs = (dq, request.q), (dk, request.k), (dv, request.v)
-    return Gradients(*(narrowed(grad, x.shape[-1], x.dtype).view(x.shape) for grad, x in pairs))
+    dq, dk, dv = (narrowed(grad, x.shape[-1], x.dtype).view(x.shape) for grad, x in pairs)
+    return Gradients(dq, dk, dv, None if dbias is None else dbias.to(request.scores.attn_bias))
 
 
 def zero_padding(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """Fills the tokens past the last offset, which kernels leave unwritten."""
+    """Fills the tokens outside the offsets, which kernels leave unwritten."""
     return x if cu_seqlens is None else x.masked_fill_(padding_of(x, cu_seqlens).view(-1, 1, 1), 0)
 
 

@@ -29,6 +29,7 @@ class Fla(Backend):
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     features = frozenset(FEATURES)
     differentiable = True
+    has_regimes = False
     verified = (
         "flash-linear-attention 0.6.2's own kernels ran on the CPU in Triton's interpreter, in fp32, "
         "against the float64 recurrence. It has not run on a GPU."

@@ -1,9 +1,11 @@
 """The real flash-attn: each call goes to the installed generation best suited to it."""
 
+from collections.abc import Hashable
+
 import torch
 
 from ..._core.attention.backend import Backend, Kernel
-from ..._core.attention.request import Facts
+from ..._core.attention.request import AnyCall, Facts
 from . import packages
 from .fa2 import FA2
 from .fa3 import FA3
@@ -71,6 +73,9 @@ class FlashAttn(Backend):
             return reasons
         kernel, passed_over = _choose(facts)
         return [] if kernel else passed_over
+
+    def regime(self, request: AnyCall) -> Hashable:
+        return tuple(generation.regime(request) for generation, found in _loaded.items() if isinstance(found, Package))
 
     def details(self, facts: Facts | None = None) -> list[str]:
         if facts is None:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import AnyCall, Facts, Request
-from ..common import sdpa
-from ..common.layouts import even_offsets, key_lengths, with_packed_queries
+from ..common.layouts import even_offsets, is_dense, key_lengths, with_packed_queries
 from ..common.results import reads_lse, zero_padding
 from ..common.tensors import compact
 from .generation import COMMON_FEATURES, Generation
@@ -47,48 +46,49 @@ class FA2(Generation):
     def runs_on(gpu: Gpu) -> bool:
         return gpu.rocm or gpu.arch >= 80
 
+    @staticmethod
+    def regime(call: AnyCall) -> tuple[bool, ...]:
+        return call.seqlen_q == 1, _clips_window(call)
+
     def limits(self) -> Iterator[str]:
         facts, gpu, package = self.facts, self.gpu, self.package
-        paged, varlen = facts.layout.block_table is not None, facts.layout.cu_seqlens_q is not None
+        layout, scores, needs_grad = facts.layout, facts.scores, facts.options.needs_grad
+        paged, varlen = layout.block_table is not None, layout.cu_seqlens_q is not None
         if (gpu.rocm or gpu.arch > 90) and package.version < _BLACKWELL_AND_ROCM:
             yield f"needs version {_BLACKWELL_AND_ROCM} or later on {gpu}"
         if facts.page_size % (multiple := 128 if gpu.rocm else 256):
             yield f"needs a page size that is a multiple of {multiple}, not {facts.page_size}"
         if facts.batch > _MAX_BATCH:
             yield f"takes at most {_MAX_BATCH} sequences"
-        if not paged and varlen != (facts.layout.cu_seqlens_k is not None):
+        if not paged and varlen != (layout.cu_seqlens_k is not None):
             yield "needs both cu_seqlens_q and cu_seqlens_k, or neither"
-        if _is_cached(facts) and (facts.options.needs_grad or facts.scores.dropout_p):
+        if _is_cached(facts) and (needs_grad or scores.dropout_p):
             yield "has no backward pass or dropout over a cache"
-        if facts.layout.cache_leftpad is not None and (paged or varlen or gpu.rocm):
+        if layout.cache_leftpad is not None and (paged or varlen or gpu.rocm):
             yield "does not support cache_leftpad with block_table or varlen, or on ROCm"
-        elif facts.layout.cache_leftpad is not None and "cache_leftpad" not in package.parameters["kvcache"]:
+        elif layout.cache_leftpad is not None and "cache_leftpad" not in package.parameters["kvcache"]:
             yield "needs version 2.6.1 or later for cache_leftpad"
-        if varlen and facts.layout.seqused_k is not None:
-            if facts.options.needs_grad or (gpu.rocm and not paged):
+        if varlen and layout.seqused_k is not None:
+            if needs_grad or (gpu.rocm and not paged):
                 yield "does not support seqused_k in the backward pass, or on ROCm without pages"
             elif not paged and "seqused_k" not in package.parameters["varlen_forward"]:
                 yield "needs version 2.6.2 or later for seqused_k"
         if paged and reads_lse(facts) and not self._uses_kvcache():
             yield "misplaces the LSE of this paged call, so it cannot return it or add s_aux"
-        if facts.scores.dropout_p and (facts.scores.softcap or paged):
+        # For a tile of queries that sees no key, it writes the LSE as if every sequence were as long as the longest.
+        if paged and varlen and facts.seqlen_q > 1 and not gpu.rocm:
+            yield "may write outside its tensors in a paged varlen call, unless max_seqlen_q is 1"
+        if scores.dropout_p and (scores.softcap or paged):
             yield "does not support dropout with softcap or block_table"
-        if facts.scores.softcap and gpu.rocm:
+        if scores.softcap and gpu.rocm:
             yield "does not support softcap on ROCm"
-        if facts.scores.softcap and facts.options.needs_grad and package.version < _SOFTCAP_BACKWARD:
+        if scores.softcap and needs_grad and package.version < _SOFTCAP_BACKWARD:
             yield f"needs version {_SOFTCAP_BACKWARD} or later for the gradient of softcap"
         wide = max(facts.head_dim, facts.head_dim_v) > 192
-        if (
-            wide
-            and facts.scores.dropout_p
-            and facts.options.needs_grad
-            and not (gpu.rocm or gpu.arch in _LARGE_SHARED_MEMORY)
-        ):
+        if wide and scores.dropout_p and needs_grad and not (gpu.rocm or gpu.arch in _LARGE_SHARED_MEMORY):
             yield f"has no backward pass with dropout above head size 192 on {gpu}"
         if not varlen and _clips_window(facts):
             yield "misplaces window_size when the queries outnumber the keys by two or more"
-        if not (facts.options.backend or gpu.rocm) and sdpa.chooses_cudnn(facts):
-            yield f"is not tuned for {gpu}, where PyTorch prefers cuDNN"
 
     def takes_tokens(self, new: NewTokens) -> bool:
         return self._uses_kvcache() and new.cu_seqlens_k_new is None and new.rotary_seqlens is None
@@ -103,7 +103,7 @@ class FA2(Generation):
                 "forward", q=request.q, k=request.k, v=request.v, dropout_p=request.scores.dropout_p,
                 return_softmax=False, **self._options("forward", request),
             )  # fmt: skip
-        elif request.layout.cu_seqlens_q is not None and _folds_groups(request):
+        elif request.layout.cu_seqlens_q is not None and _needs_one_query_each(request):
             out, lse = self._one_query_each(request, request.layout.cu_seqlens_q)
         else:
             out, lse, state = self._varlen(with_packed_queries(request))
@@ -172,29 +172,20 @@ class FA2(Generation):
 
     def _options(self, role: str, request: Request) -> dict[str, Any]:
         """The arguments that all five functions take."""
-        bound, slopes = _key_bound(request), request.scores.alibi_slopes
+        bound, scores, slopes = _key_bound(request), request.scores, request.scores.alibi_slopes
         left, right = (side if side < bound else -1 for side in (request.mask.window_left, request.mask.window_right))
         if slopes is not None:
             slopes = compact(slopes.squeeze(0) if slopes.dim() == 2 else slopes, torch.float32)
             if reads_lse(request) and (left, right) == (-1, 0):
                 # The causal kernel's bias shifts the LSE. A window that hides nothing gets the documented bias.
                 left = bound - 1
-        options = {
-            "softmax_scale": request.scores.softmax_scale,
-            "softcap": request.scores.softcap,
-            "alibi_slopes": slopes,
-        }
+        options = {"softmax_scale": scores.softmax_scale, "softcap": scores.softcap, "alibi_slopes": slopes}
         return options | self.package.window(role, left, right)
 
 
 def _is_cached(facts: Facts) -> bool:
-    indexed = (
-        facts.layout.seqused_k,
-        facts.layout.cache_leftpad,
-        facts.layout.cache_batch_idx,
-        facts.layout.block_table,
-    )
-    return facts.layout.cu_seqlens_q is None and (facts.layout.from_cache or any(x is not None for x in indexed))
+    layout = facts.layout
+    return layout.cu_seqlens_q is None and (layout.from_cache or not is_dense(facts))
 
 
 def _key_bound(call: AnyCall) -> int:
@@ -202,15 +193,14 @@ def _key_bound(call: AnyCall) -> int:
     return call.capacity if call.layout.cu_seqlens_q is None else max(call.seqlen_k, call.seqlen_q)
 
 
-def _folds_groups(call: AnyCall) -> bool:
-    """Whether FA2 turns the heads of a GQA group into rows, and leaves cu_seqlens_q unread."""
-    plain = not (
-        0 <= call.mask.window_left < _key_bound(call) or call.scores.dropout_p or call.scores.alibi_slopes is not None
-    )
-    return plain and call.seqlen_q == 1 and call.heads > call.heads_k
+def _needs_one_query_each(call: AnyCall) -> bool:
+    """FA2 may turn the heads of a GQA group into rows, and leave cu_seqlens_q unread. Its paged LSE assumes as much."""
+    scores = call.scores
+    plain = not (0 <= call.mask.window_left < _key_bound(call) or scores.dropout_p or scores.alibi_slopes is not None)
+    return call.seqlen_q == 1 and ((plain and call.heads > call.heads_k) or call.layout.block_table is not None)
 
 
-def _clips_window(facts: Facts) -> bool:
+def _clips_window(facts: AnyCall) -> bool:
     """FA2 drops a side that reaches the key length. If just one side is left, it sets the other to that length."""
     seqlen_k, right = facts.capacity, facts.mask.window_right
     if 0 <= right < seqlen_k or not seqlen_k:

@@ -11,7 +11,9 @@ from torch import Tensor
 from ..._core import real_flash_attn as vendor
 from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import Request
+from ..common.layouts import is_dense
 from ..common.tensors import round_up
+from . import unused
 from .generation import COMMON_FEATURES, Generation
 from .packages import Gpu, Package, Unusable, import_module, package
 
@@ -22,7 +24,7 @@ _FP8 = torch.float8_e4m3fn
 
 class FA3(Generation):
     name = "FA3"
-    features = COMMON_FEATURES | {"attention_chunk", "seqused_q", "leftpad", "qv", "fp8"}
+    features = COMMON_FEATURES | {"attention_chunk", "seqused_q", "leftpad", "qv", "fp8", "descale"}
 
     @staticmethod
     def load() -> Package:
@@ -53,7 +55,7 @@ class FA3(Generation):
 
     def limits(self) -> Iterator[str]:
         facts, gpu, package = self.facts, self.gpu, self.package
-        widest = max(facts.head_dim, facts.head_dim_v)
+        mask, widest = facts.mask, max(facts.head_dim, facts.head_dim_v)
         if _FP8 in (facts.k.dtype, facts.v.dtype) and not (facts.storage.fp8_q and gpu.arch == 90 and facts.qv is None):
             yield "supports fp8 only on sm_90, for q, k and v together, and without qv or rotary"
         if facts.mask.attention_chunk and "attention_chunk" not in package.parameters["forward"]:
@@ -68,19 +70,14 @@ class FA3(Generation):
             yield "has no deterministic backward pass above head size 192"
         elif facts.options.needs_grad and facts.options.deterministic and not (gpu.arch == 90 and self._is_recent()):
             yield "ignores deterministic=True, except on sm_90 in builds from December 2025 on"
+        if gpu.arch == 90 and facts.page_size and mask.attention_chunk and mask.window_left >= 0:
+            yield "would read freed pages with both attention_chunk and window_size"
         if package.disabled:
-            ragged = (
-                facts.layout.cu_seqlens_q,
-                facts.layout.cu_seqlens_k,
-                facts.layout.seqused_q,
-                facts.layout.seqused_k,
-                facts.layout.cache_leftpad,
-            )
             used = {
                 "BACKWARD": facts.options.needs_grad,
-                "PAGEDKV": facts.layout.block_table is not None,
-                "VARLEN": facts.layout.block_table is not None or any(x is not None for x in ragged),
-                "LOCAL": facts.mask.window_left >= 0 or facts.mask.window_right > 0 or facts.mask.attention_chunk,
+                "PAGEDKV": facts.page_size or (gpu.arch == 90 and unused.is_cache(facts)),
+                "VARLEN": not is_dense(facts),
+                "LOCAL": mask.window_left >= 0 or mask.window_right > 0 or mask.attention_chunk,
                 "SOFTCAP": facts.scores.softcap,
                 "FP16": facts.q.dtype == torch.float16,
                 "FP8": facts.storage.fp8_q,
@@ -93,7 +90,7 @@ class FA3(Generation):
         return "out_" in self.package.parameters["forward"]
 
     def native_fields(self) -> tuple[str, ...]:
-        return ("qk_descale", "v_descale") if self.facts.storage.fp8_q else ()  # its 16-bit kernels ignore them
+        return ("qk_descale", "v_descale")
 
     def takes_tokens(self, new: NewTokens) -> bool:
         facts = self.facts
@@ -106,20 +103,15 @@ class FA3(Generation):
         return not (new.rotary_cos is not None and windowed and facts.seqlen_q > 1)
 
     def run_forward(self, request: Request, new: NewTokens) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        q, k_descale, v_descale = request.q, None, None
-        if request.storage.fp8_q:
-            q = q.to(_FP8)
-            k_descale, v_descale = (
-                x if x is None else x.float() for x in (request.storage.qk_descale, request.storage.v_descale)
-            )
+        request = unused.for_forward(request) if self.gpu.arch == 90 else request
+        layout, storage = request.layout, request.storage
+        q = request.q.to(_FP8) if storage.fp8_q else request.q
+        k_descale, v_descale = (x if x is None else x.float() for x in (storage.qk_descale, storage.v_descale))
         # Splitting the keys speeds up decoding. 0 lets FA3 choose the number of splits.
-        decoding = request.layout.from_cache or request.layout.block_table is not None
-        splits = (
-            1 if "SPLIT" in self.package.disabled else min(request.options.num_splits, _MAX_SPLITS) or int(not decoding)
-        )
+        splits = min(request.options.num_splits, _MAX_SPLITS) or int(not (layout.from_cache or request.page_size))
+        splits = 1 if "SPLIT" in self.package.disabled else splits
         output = {"out_" if self._is_recent() else "out": self.zeroed_output(request)}
         chunk = {"attention_chunk": request.mask.attention_chunk} if request.mask.attention_chunk else {}
-        layout = request.layout
         out, lse, *_ = self.package.call(
             "forward", q=q, k=request.k, v=request.v, qv=request.qv, k_new=new.k_new, v_new=new.v_new,
             cu_seqlens_k_new=new.cu_seqlens_k_new, seqused_q=layout.seqused_q, seqused_k=layout.seqused_k,
@@ -131,6 +123,7 @@ class FA3(Generation):
         return out, lse, None
 
     def run_backward(self, request: Request, lse: Tensor, **tensors: Tensor) -> None:
+        tensors |= unused.for_backward(request, **tensors) if self.gpu.arch == 90 else {}
         self.package.call(
             "backward", **tensors, softmax_lse=lse, deterministic=request.options.deterministic,
             sequed_q=request.layout.seqused_q, sequed_k=request.layout.seqused_k,  # FA3's spelling

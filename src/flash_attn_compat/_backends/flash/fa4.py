@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ..._core import real_flash_attn as vendor
 from ..._core.attention.parts import NewTokens
-from ..._core.attention.request import Request
+from ..._core.attention.request import AnyCall, Request
 from ..common.tensors import round_up
 from .generation import COMMON_FEATURES, Generation
 from .packages import NOT_INSTALLED, Gpu, Package, Unusable, import_module, package
 
 _OLDEST = Version("4.0.0b43")  # its limits move with each beta, and the table below is this one's
 _BLACKWELL = (10, 11)  # 12 is the consumer line, which runs Ampere's kernels
+_TILE_ROWS, _PROCESSORS = 128, 100
 
 
 class FA4(Generation):
@@ -47,28 +48,33 @@ class FA4(Generation):
             return sizes if max(sizes) <= 128 else (192, 128) if sizes[0] <= 192 and sizes[1] <= 128 else (256, 256)
         return (max(sizes), max(sizes)) if facts.options.needs_grad else sizes
 
+    @staticmethod
+    def regime(call: AnyCall) -> tuple[bool, ...]:
+        return (_has_few_tiles(call),)
+
     def limits(self) -> Iterator[str]:
         facts, gpu = self.facts, self.gpu
-        family, paged = gpu.arch // 10, facts.layout.block_table is not None
+        mask, scores, needs_grad = facts.mask, facts.scores, facts.options.needs_grad
+        family, paged = gpu.arch // 10, facts.page_size
         if facts.layout.cache_batch_idx is not None and not paged:
             yield "supports cache_batch_idx only with block_table"
         if paged and (facts.head_dim % 16 or facts.head_dim_v % 16):
             yield "needs head sizes that are multiples of 16 with block_table"
-        if facts.options.needs_grad and family == 8:
+        if paged and family in (9, *_BLACKWELL) and (paged % 64 == 0 or 64 < paged <= 192 or mask.window_left >= 0):
+            # It loads a page of its tile's size whole, and a window's first tile reaches into freed pages.
+            yield f"would let a NaN in an unused slot through, with pages of {paged} keys or with pages and a window"
+        if family not in _BLACKWELL and _has_few_tiles(facts) and not (needs_grad or facts.options.backend):
+            yield f"does not split the keys on {gpu}, and would leave most of the GPU idle"
+        if needs_grad and family == 8:
             yield f"has no backward pass on {gpu}"
-        if facts.options.needs_grad and family == 12 and facts.options.deterministic:
+        if needs_grad and family == 12 and facts.options.deterministic:
             yield f"has no deterministic backward pass on {gpu}"
-        if facts.options.needs_grad and family == 12 and max(facts.head_dim, facts.head_dim_v) > 160:
+        if needs_grad and family == 12 and max(facts.head_dim, facts.head_dim_v) > 160:
             yield f"has no backward pass above head size 160 on {gpu}, where it exceeds the shared memory"
         if facts.qv is not None:
             if family not in _BLACKWELL or facts.heads_k > 1 or facts.heads > 128:
                 yield "supports qv only on sm_100 to sm_110, with one KV head and at most 128 query heads"
-            if (
-                facts.mask.window_left >= 0
-                or facts.mask.window_right > 0
-                or facts.scores.softcap
-                or facts.scores.s_aux is not None
-            ):
+            if mask.window_left >= 0 or mask.window_right > 0 or scores.softcap or scores.s_aux is not None:
                 yield "does not support qv with window_size, softcap or s_aux"
 
     def native_fields(self) -> tuple[str, ...]:
@@ -94,6 +100,12 @@ class FA4(Generation):
         self.package.call(
             "backward", **tensors, lse=lse, deterministic=request.options.deterministic, **_options(request)
         )
+
+
+def _has_few_tiles(call: AnyCall) -> bool:
+    """Whether it decodes, with too few tiles to fill a GPU and with enough keys to split."""
+    rows = call.seqlen_q * call.heads // call.heads_k
+    return rows <= _TILE_ROWS and call.batch * call.heads_k < _PROCESSORS and call.seqlen_k >= 512
 
 
 def _options(request: Request) -> dict[str, Any]:

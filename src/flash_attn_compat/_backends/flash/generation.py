@@ -10,22 +10,22 @@ from torch import Tensor
 from ..._core.attention.backend import Kernel
 from ..._core.attention.features import FEATURES, features_of
 from ..._core.attention.parts import NewTokens
-from ..._core.attention.request import Facts, Gradients, Request, Result
+from ..._core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ..._core.dispatch.fields import mapped, replaced
-from ..common.layouts import has_padding, normalized
-from ..common.results import descaled_queries, finished, finished_gradients
+from ..common.layouts import has_padding, is_dense, normalized
+from ..common.results import finished, finished_gradients
 from ..common.tensors import aligned, compact, is_aligned, round_up, widened
 from .packages import Gpu, Package
 
 COMMON_FEATURES = frozenset(
     {"varlen", "causal", "window", "gqa", "head_dim_v", "softcap", "sinks", "lse", "backward", "deterministic"}
-    | {"seqused_k", "batch_idx", "paged", "descale"}
+    | {"seqused_k", "batch_idx", "paged"}
 )
 
 
 @dataclass(frozen=True)
 class Generation(Kernel):
-    """One generation of flash-attn, for the calls that have these facts."""
+    """One generation of flash-attn, for the calls that have these facts, apart from lengths in the same regime."""
 
     facts: Facts
     gpu: Gpu
@@ -44,6 +44,11 @@ class Generation(Kernel):
     @staticmethod
     def runs_on(gpu: Gpu) -> bool:
         raise NotImplementedError
+
+    @staticmethod
+    def regime(call: AnyCall) -> tuple[bool, ...]:
+        """What `limits` and `takes_tokens` ask of the lengths."""
+        return (call.seqlen_q == 1,)
 
     def limits(self) -> Iterator[str]:
         """Reasons to decline, beyond the features. Each follows the generation's name in a sentence."""
@@ -84,21 +89,19 @@ class Generation(Kernel):
 
     def forward(self, request: Request) -> Result:
         rest = replaced(request, **dict.fromkeys(self.native_fields()))  # what is left for us to apply
-        call = self._adapted(request._replace(q=descaled_queries(rest)))
-        return finished(rest, *self.run_forward(call, mapped(request.new, _adapted_token)))
+        return finished(rest, *self.run_forward(self._adapted(request), mapped(request.new, _adapted_token)))
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         call = self._adapted(request)
         out, dout = (aligned(widened(x, call.head_dim_v)) for x in (out, dout))
-        unused_tokens = has_padding(call) or call.layout.cu_seqlens_k is not None or call.layout.seqused_k is not None
-        new = torch.zeros_like if unused_tokens else torch.empty_like
+        new = torch.empty_like if is_dense(call) else torch.zeros_like
         dq, dk, dv = (new(x, memory_format=torch.contiguous_format) for x in (call.q, call.k, call.v))
         self.run_backward(call, lse.contiguous(), q=call.q, k=call.k, v=call.v, out=out, dout=dout, dq=dq, dk=dk, dv=dv)
         return finished_gradients(request, dq, dk, dv)
 
     def appends(self, request: Request) -> bool:
         new = request.new
-        return self.takes_tokens(new) and self._stores_every_token(request, new) and self._takes_rotary(new)
+        return self.takes_tokens(new) and self._stores_every_token(request, new) and _takes_rotary(request, new)
 
     def zeroed_output(self, request: Request) -> Tensor | None:
         """For a kernel that takes a tensor to write into, and skips padding tokens."""
@@ -113,9 +116,8 @@ class Generation(Kernel):
 
     def _stores_every_token(self, request: Request, new: NewTokens) -> bool:
         """The kernels store only the tiles of keys that some query sees, and must get the cache itself, not a copy."""
-        hides_keys = (request.mask.window_left >= 0 or request.mask.attention_chunk) and new.k_new.shape[
-            -3
-        ] > request.q.shape[-3]
+        is_local = request.mask.window_left >= 0 or request.mask.attention_chunk
+        hides_keys = is_local and new.k_new.shape[-3] > request.q.shape[-3]
         # A sequence without queries gets no tile. With one set of offsets for both, it has no new keys either.
         same_lengths = request.layout.cu_seqlens_q is new.cu_seqlens_k_new and request.layout.seqused_q is None
         unpadded = self.head_dims() == (request.head_dim, request.head_dim_v)
@@ -123,12 +125,13 @@ class Generation(Kernel):
         fits = request.seqlen_q <= request.capacity and 0 not in new.k_new.shape
         return in_place and fits and same_lengths and not hides_keys
 
-    def _takes_rotary(self, new: NewTokens) -> bool:
-        if new.rotary_cos is None or new.rotary_sin is None:
-            return True
-        positions, angles = new.rotary_cos.shape
-        same_dtype = new.rotary_cos.dtype == new.rotary_sin.dtype == self.facts.q.dtype
-        return same_dtype and angles > 0 and angles % 8 == 0 and positions >= self.facts.capacity
+
+def _takes_rotary(request: Request, new: NewTokens) -> bool:
+    if new.rotary_cos is None or new.rotary_sin is None:
+        return True
+    positions, angles = new.rotary_cos.shape
+    same_dtype = new.rotary_cos.dtype == new.rotary_sin.dtype == request.q.dtype
+    return same_dtype and angles > 0 and angles % 8 == 0 and positions >= request.capacity
 
 
 def _adapted_token(field: str, x: Tensor) -> Tensor:

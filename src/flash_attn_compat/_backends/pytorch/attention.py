@@ -1,5 +1,6 @@
 """Attention on PyTorch's own fused operators. This page chooses among them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,18 +9,18 @@ from torch import Tensor
 
 from ..._core.attention import backend
 from ..._core.attention.features import FEATURES, features_of
-from ..._core.attention.request import Facts, Gradients, Request, Result
+from ..._core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ..._core.dispatch.first_use import on_untried_gpus
 from ..common import sdpa
 from ..common.results import finished, finished_gradients, reads_lse
 from ..common.tensors import VECTOR_BYTES, round_up
-from . import decode, mps, nvidia_efficient, nvidia_flash, operators
+from . import cudnn, decode, mps, nvidia_efficient, nvidia_flash, operators
 from .operands import Method, Operands
 from .packing import MAX_BATCH
 from .pieces import MAX_SCORES, Pieces, Whole
 
 _NEED_AN_LSE = ("lse", "sinks", "backward")
-_NEED_PIECES = frozenset({"alibi", "attention_chunk", "seqused_q"})
+_NEED_PIECES = frozenset({"attention_chunk", "seqused_q"})
 _XPU_CHANNELS = 64  # its flash kernel takes multiples of this
 
 
@@ -62,13 +63,13 @@ def _method(facts: Facts) -> Method:
     machine, width = _machine(facts), max(facts.head_dim, facts.head_dim_v)
     if machine.family == "mps":
         return mps.method(facts)
-    # A bias has the dtype of q, and 16 bits would round ALiBi's too much. Only Ampere brought bf16.
+    # Only Ampere brought bf16.
     lacks_dtype = machine.family == "nvidia" and machine.capability < (8, 0) and facts.q.dtype == torch.bfloat16
     # Without MKL, the CPU operator of older releases rounds its scores to 16 bits.
     rounds_scores = machine.family == "cpu" and torch.__version__ < "2.8" and not torch.backends.mkl.is_available()
-    dtype = (
-        facts.compute_dtype if lacks_dtype or rounds_scores or facts.scores.alibi_slopes is not None else facts.q.dtype
-    )
+    bias = facts.scores.attn_bias  # the operators take it in the dtype of q
+    rounds_bias = facts.scores.alibi_slopes is not None or (bias is not None and bias.dtype != facts.q.dtype)
+    dtype = facts.compute_dtype if lacks_dtype or rounds_scores or rounds_bias else facts.q.dtype
     as_given, for_gpu = Operands(dtype, width, 1), Operands(dtype, round_up(width, 8), VECTOR_BYTES)
     plain = sdpa.is_plain(facts) and facts.batch <= MAX_BATCH
 
@@ -85,21 +86,23 @@ def _method(facts: Facts) -> Method:
         return (Whole if plain else Pieces)(operators.Efficient(facts.options.deterministic), for_gpu)
     if machine.family == "cpu" and operators.Cpu.exists():
         return (Whole if plain else Pieces)(operators.Cpu(), as_given)
-    small = plain and facts.batch * facts.heads * facts.seqlen_q * facts.seqlen_k <= MAX_SCORES
-    return (Whole if small else Pieces)(operators.Public(has_kernel=False), as_given)
+    return (Whole if plain and _is_small(facts) else Pieces)(operators.Public(has_kernel=False), as_given)
 
 
 def _on_nvidia(facts: Facts, machine: Hardware, operands: Operands) -> Method | None:
     """The operators that take a whole call at once."""
-    if facts.batch > MAX_BATCH or not _NEED_PIECES.isdisjoint(features_of(facts)):
+    if facts.batch > MAX_BATCH or sdpa.needs_bias(facts) or not _NEED_PIECES.isdisjoint(features_of(facts)):
         return None
     if facts.options.needs_grad and facts.layout.seqused_k is not None:  # no backward operator takes lengths
         return None
-    if sdpa.chooses_cudnn(facts):
-        return Whole(operators.Cudnn(), operands._replace(width=0))
+    usual: Method | None = nvidia_efficient.Efficient(operands) if nvidia_efficient.serves(facts) else None
     if machine.has_flash and nvidia_flash.serves(facts, operands, machine.capability):
-        return nvidia_flash.Flash(operands)
-    return nvidia_efficient.Efficient(operands) if nvidia_efficient.serves(facts) else None
+        usual = nvidia_flash.Flash(operands)
+    return cudnn.method(usual, operands) if sdpa.chooses_cudnn(facts) else usual
+
+
+def _is_small(call: AnyCall) -> bool:
+    return call.batch * call.heads * call.seqlen_q * call.seqlen_k <= MAX_SCORES
 
 
 @dataclass(frozen=True)
@@ -112,9 +115,9 @@ class Kernel(backend.Kernel):
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         call = _with_positive_scale(request)
-        dq, dk, dv = self.method.backward(call, out, lse, dout)
+        dq, *others = self.method.backward(call, out, lse, dout)
         dq = dq if call is request else dq * (request.scores.softmax_scale / call.scores.softmax_scale)
-        return finished_gradients(request, dq, dk, dv)
+        return finished_gradients(request, dq, *others)
 
 
 def _with_positive_scale(request: Request) -> Request:
@@ -132,6 +135,7 @@ class PyTorch(backend.Backend):
     features = frozenset({
         "varlen", "causal", "window", "attention_chunk", "gqa", "head_dim_v", "alibi", "sinks", "dropout", "lse",
         "backward", "deterministic", "seqused_q", "seqused_k", "leftpad", "batch_idx", "paged",
+        "attn_mask", "attn_bias", "bias_grad", "key_ranges", "tree_mask",
     })  # fmt: skip
     verified = (
         "Ran on the CPU against a float64 oracle. Its CUDA, ROCm, XPU and MPS calls were bound to PyTorch's "
@@ -143,8 +147,8 @@ class PyTorch(backend.Backend):
         reasons, method = super().declines(facts), _choose(facts)
         if facts.scores.dropout_p and not method.has_dropout:
             reasons.append(
-                "dropout needs an NVIDIA GPU, and a call that one of PyTorch's operators takes whole: no ALiBi, "
-                "and for varlen or a window, fp16 or bf16 on Ampere or later"
+                "dropout needs an NVIDIA GPU, and a call that one of PyTorch's operators takes whole: no ALiBi or "
+                "mask tensor, and for varlen or a window, fp16 or bf16 on Ampere or later"
             )
         if facts.options.needs_grad and facts.options.deterministic and _machine(facts).family == "rocm":
             reasons.append("PyTorch's kernels on ROCm have no switch for a deterministic backward pass")
@@ -158,6 +162,12 @@ class PyTorch(backend.Backend):
 
     def would_rather_not(self, facts: Facts) -> list[str]:
         return [] if _choose(facts).is_direct(facts) else ["it would copy or cut up this call"]
+
+    def regime(self, request: AnyCall) -> Hashable:
+        queries, keys = request.seqlen_q, request.seqlen_k
+        lengths = queries == 1, request.q.shape[-3] == 1, keys == 1, queries == keys, queries > keys
+        sizes = _is_small(request), mps.decodes(request), nvidia_efficient.is_compact(request)
+        return lengths, sizes, sdpa.settings()
 
     def details(self, facts: Facts | None = None) -> list[str]:
         return [] if facts is None else [_choose(facts).title]

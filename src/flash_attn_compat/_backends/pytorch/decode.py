@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._core.attention.request import Facts, Request
-from .operands import Inputs, Method, Outputs
+from ..common.sdpa import needs_bias
+from .operands import Method, Outputs
 
 
 def serves(facts: Facts) -> bool:
@@ -18,7 +19,7 @@ def serves(facts: Facts) -> bool:
         and facts.mask.window_left < 0
         and not facts.mask.attention_chunk
         and not facts.scores.dropout_p
-        and facts.scores.alibi_slopes is None
+        and not needs_bias(facts)
         and facts.layout.seqused_q is None
     )
 
@@ -52,5 +53,5 @@ class GroupsAsQueries(Method):
         out = out.transpose(1, 2).reshape(batch, 1, heads, -1)
         return out, lse if lse is None else lse.reshape(batch, heads, 1), None
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
         return self.unfolded.backward(request, out, lse, dout)

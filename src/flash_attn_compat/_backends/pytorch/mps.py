@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..._core.attention.request import Facts, Request
+from ..._core.attention.request import AnyCall, Facts, Request
 from ..common.sdpa import is_plain
 from .operands import Inputs, Method, Operands, Outputs
 from .operators import Operator, Scores
@@ -24,11 +24,14 @@ _DECODE_WIDTHS = (64, 96, 128, 256)
 _PREFILL_WIDTHS = (32, 64, 72, 80, 96, 128, 256)
 
 
+def decodes(call: AnyCall) -> bool:
+    return call.seqlen_q <= _DECODE_QUERIES
+
+
 def method(facts: Facts) -> Method:
     width = max(facts.head_dim, facts.head_dim_v)
     has_sinks = facts.scores.s_aux is not None
-    decodes = facts.seqlen_q <= _DECODE_QUERIES
-    widths = _DECODE_WIDTHS if decodes else _PREFILL_WIDTHS
+    widths = _DECODE_WIDTHS if decodes(facts) else _PREFILL_WIDTHS
     in_fp32 = Operands(torch.float32, width, 1)
     # The sinks' gradient is made from the LSE. Once the scores are there for that, a kernel would only repeat them.
     needs_lse = facts.options.needs_lse or (has_sinks and facts.options.needs_grad)
@@ -36,7 +39,8 @@ def method(facts: Facts) -> Method:
         return Pieces(Products(), in_fp32)
 
     # The prefill kernel rounds the scale and the scaled queries to their dtype. A bias has that dtype too.
-    dtype = facts.q.dtype if decodes and not has_sinks and facts.scores.alibi_slopes is None else torch.float32
+    has_values = has_sinks or facts.scores.alibi_slopes is not None or facts.scores.attn_bias is not None
+    dtype = facts.q.dtype if decodes(facts) and not has_values else torch.float32
     operands = Operands(dtype, min(size for size in widths if size >= width), 1)
     whole = is_plain(facts) and not has_sinks and facts.batch <= MAX_BATCH
     return FusedForward((Whole if whole else Pieces)(Metal(), operands), Pieces(Products(given_lse=False), in_fp32))
@@ -79,7 +83,7 @@ class FusedForward(Method):
     def forward(self, request: Request) -> Outputs:
         return self.fused.forward(request)
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
         return self.products.backward(request, out, lse, dout)
 
 

@@ -27,10 +27,14 @@ def serves(facts: Facts) -> bool:
         return False
     if is_dense(facts):
         return not (_causal(facts) and facts.seqlen_q > facts.seqlen_k)
-    if facts.page_size and facts.batch * facts.seqlen_k > max(facts.k.shape[:2].numel(), _FEW_TOKENS):
-        return False  # the gathered pages would be larger than the cache
-    tokens = facts.q.shape[:-2].numel()
-    return not facts.scores.dropout_p and facts.batch * facts.seqlen_q <= max(_MOST_PADDING * tokens, _FEW_TOKENS)
+    return not facts.scores.dropout_p and is_compact(facts)
+
+
+def is_compact(call: AnyCall) -> bool:
+    """Whether neither the scratch space nor the gathered pages would be much larger than the tensors."""
+    if call.page_size and call.batch * call.seqlen_k > max(call.k.shape[:2].numel(), _FEW_TOKENS):
+        return False
+    return call.batch * call.seqlen_q <= max(_MOST_PADDING * call.q.shape[:-2].numel(), _FEW_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ class Method:
     def forward(self, request: Request) -> Outputs:
         raise NotImplementedError
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of q, k and v, and that of the bias if it is needed."""
         raise NotImplementedError
 
 

@@ -13,11 +13,12 @@ from ..._core.attention.request import Facts, Request
 from ..._core.attention.sequences import Sequence, key_slots, sequences
 from ..common.layouts import is_dense, normalized
 from ..common.results import reads_lse
-from ..common.sdpa import is_causal
-from ..common.tensors import round_up
+from ..common.sdpa import is_causal, needs_bias
+from .biases import Region, bias_of
 from .operands import Inputs, Method, Operands, Outputs, sum_heads
 from .operators import Operator, Scores
 from .packing import MAX_BATCH
+from .products import Products
 
 MAX_SCORES = 2**25  # that one piece may hold in memory, as a bias or inside an operator that is not fused
 _FEWEST_QUERIES, _MOST_QUERIES = 128, 1024  # in a piece with a bias; it is about as long as the window is wide
@@ -35,6 +36,8 @@ class Piece(NamedTuple):
     q_index: tuple[slice, slice]  # into (row, token)
     k_index: tuple[Any, Any]
     scores: Scores
+    region: Region
+    empty: Tensor | None  # (row, head, query, 1): the rows that see no key, if any may
 
 
 @dataclass(frozen=True)
@@ -92,25 +95,32 @@ class Pieces(Method):
         lse = out.new_full((rows, tokens, heads), -torch.inf, dtype=request.compute_dtype)
         with_lse = self.has_lse and reads_lse(request)
         for piece in self._pieces(request):
-            out[piece.q_index], part_lse = self.operator.forward(self._inputs(request, piece), piece.scores)
+            part, part_lse = self.operator.forward(self._inputs(request, piece), piece.scores)
+            out[piece.q_index] = _filled(part, piece, 0)
             if with_lse:
-                lse[piece.q_index] = part_lse.transpose(1, 2)
+                lse[piece.q_index] = _filled(part_lse.transpose(1, 2).unsqueeze(-1), piece, -torch.inf).squeeze(-1)
         lse = lse.view(request.q.shape[:-1]).transpose(-1, -2)
         return out.view(*request.q.shape[:-1], -1), lse if with_lse else None, None
 
-    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+    def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
         out, dout, lse = _rows(out), _rows(dout), _rows(lse.transpose(-1, -2).unsqueeze(-1))
         dq, dk, dv = (
             x.new_zeros(*_rows(x).shape[:-1], self.operands.width, dtype=request.compute_dtype) for x in request[:3]
         )
+        operator, bias, dbias = self.operator, request.scores.attn_bias, None
+        if request.options.needs_bias_grad and bias is not None:  # the fused operators keep that gradient to themselves
+            operator, dbias = Products() if operator.is_fused else operator, dq.new_zeros(bias.shape)
         for piece in self._pieces(request):
-            part, part_dout = (self.operands.fit(x[piece.q_index]) for x in (out, dout))
-            part_lse = lse[piece.q_index].squeeze(-1).transpose(1, 2)
-            grads = self.operator.backward(self._inputs(request, piece), piece.scores, part, part_lse, part_dout)
+            part, part_dout = (self.operands.fit(_filled(x[piece.q_index], piece, 0)) for x in (out, dout))
+            part_lse = _filled(lse[piece.q_index], piece, torch.inf).squeeze(-1).transpose(1, 2)
+            grads: Any = operator.backward(self._inputs(request, piece), piece.scores, part, part_lse, part_dout)
             dq[piece.q_index] = grads[0]
             dk[piece.k_index] += sum_heads(grads[1], request.heads_k)
             dv[piece.k_index] += sum_heads(grads[2], request.heads_k)
-        return dq, dk, dv
+            if dbias is not None:
+                own = piece.region.of(dbias)
+                own += grads[3].sum_to_size(own.shape)
+        return (dq, dk, dv) if dbias is None else (dq, dk, dv, dbias)
 
     def _inputs(self, request: Request, piece: Piece) -> Inputs:
         q, k, v = _rows(request.q)[piece.q_index], _rows(request.k)[piece.k_index], _rows(request.v)[piece.k_index]
@@ -126,21 +136,21 @@ class Pieces(Method):
             if skip >= seqlen_q or not seqlen_k:
                 continue
             for start, stop, low, high, causal in self._cuts(request, span, skip):
-                bias = None
-                if causal is None:
-                    bias = self._bias(request, span, range(start + offset, stop + offset), range(low, high))
+                region = Region(slice(span.number, span.number + span.size), slice(start, stop), slice(low, high))
+                bias, empty = bias_of(request, region, span.first, self.operands) if causal is None else (None, None)
                 k_index: Any = slice(k_row, k_row + span.size), slice(k_start + low, k_start + high)
                 if request.layout.block_table is not None:
                     slots = torch.arange(k_start + low, k_start + high, device=request.q.device)
                     k_index = key_slots(request, k_row, slots[None])
                 q_index = slice(q_row, q_row + span.size), slice(q_start + start, q_start + stop)
-                yield Piece(q_index, k_index, Scores(request.scores.softmax_scale, bool(causal), bias, with_lse, sinks))
+                scores = Scores(request.scores.softmax_scale, bool(causal), bias, with_lse, sinks)
+                yield Piece(q_index, k_index, scores, region, empty)
 
     def _sinks(self, request: Request) -> Tensor | None:
         return request.scores.s_aux if self.operator.takes_sinks else None
 
     def _holds_scores(self, request: Request) -> bool:
-        """Whether a piece has a number in memory for each head, query and key, even without ALiBi."""
+        """Whether a piece has a number in memory for each head, query and key, even without a bias."""
         return not self.operator.is_fused or self._sinks(request) is not None
 
     def _cuts(self, request: Request, span: Span, skip: int) -> Iterator[tuple[int, int, int, int, bool | None]]:
@@ -158,33 +168,18 @@ class Pieces(Method):
 
     def _step(self, request: Request, span: Span, first: list[int], end: list[int]) -> int:
         """The queries in one piece."""
-        needs_bias = _own_mask(request, first, end) is None
-        if not self._holds_scores(request) and not needs_bias:
+        has_bias = _own_mask(request, first, end) is None
+        if not self._holds_scores(request) and not has_bias:
             return len(first)
         widest = max(map(sub, end, first))
-        queries = min(max(widest // 2, _FEWEST_QUERIES), _MOST_QUERIES) if needs_bias else len(first)
-        planes = (
-            span.size * request.heads if self._holds_scores(request) or request.scores.alibi_slopes is not None else 1
-        )
+        queries = min(max(widest // 2, _FEWEST_QUERIES), _MOST_QUERIES) if has_bias else len(first)
+        planes = span.size * request.heads if self._holds_scores(request) or needs_bias(request) else 1
         return max(1, min(queries, MAX_SCORES // (planes * min(widest + queries, span.first.seqlen_k))))
-
-    def _bias(self, request: Request, span: Span, diagonals: range, keys: range) -> Tensor:
-        device = request.q.device
-        diagonal = torch.arange(diagonals.start, diagonals.stop, device=device)[:, None]
-        # Spare columns keep the rows aligned.
-        key = torch.arange(keys.start, keys.start + round_up(len(keys), self.operands.alignment), device=device)
-        first, end = visible_keys(request, diagonal, span.first.seqlen_k)
-        bias = torch.zeros((), dtype=self.operands.dtype, device=device)
-        if request.scores.alibi_slopes is not None:
-            slopes = request.scores.alibi_slopes.expand(request.batch, -1)[span.number : span.number + span.size]
-            bias = -slopes.to(bias.dtype)[..., None, None] * (diagonal - key).abs()
-        bias = bias.where((key >= first) & (key < end), -torch.inf).contiguous()
-        return bias[..., : len(keys)].expand(span.size, request.heads, -1, -1)
 
 
 def _own_mask(request: Request, first: list[int], end: list[int]) -> bool | None:
     """The `is_causal` that gives these queries their ranges of keys, or None if that takes a bias."""
-    if request.scores.alibi_slopes is not None or first[0] != first[-1]:
+    if needs_bias(request) or first[0] != first[-1]:
         return None
     if end[0] == end[-1]:
         return False
@@ -192,7 +187,7 @@ def _own_mask(request: Request, first: list[int], end: list[int]) -> bool | None
 
 
 def _spans(request: Request) -> list[Span]:
-    if is_dense(request):  # nothing to read on the host
+    if is_dense(request) and not (request.q.is_cpu and request.mask.key_ranges is not None):  # nothing to check
         return [
             Span(
                 row, min(MAX_BATCH, request.batch - row), Sequence(row, 0, request.q.shape[1], row, 0, request.capacity)
@@ -208,6 +203,11 @@ def _spans(request: Request) -> list[Span]:
                 continue
         spans.append(Span(number, 1, sequence))
     return spans
+
+
+def _filled(x: Tensor, piece: Piece, value: float) -> Tensor:
+    """x is (row, query, head, channel). The value goes where a query sees no key."""
+    return x if piece.empty is None else x.masked_fill(piece.empty.transpose(1, 2), value)
 
 
 def _rows(x: Tensor) -> Tensor:

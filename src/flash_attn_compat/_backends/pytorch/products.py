@@ -1,6 +1,7 @@
 """One dense piece of attention as matrix products in fp32, for devices that have no kernel for it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from einops import rearrange, reduce
@@ -27,7 +28,8 @@ class Products(Operator):
         weights = logits.softmax(-1).view(*q.shape[:-1], -1)
         return _unstacked(long_matmul(weights, v), inputs[0].shape[2]), lse
 
-    def backward(self, inputs: Inputs, scores: Scores, out: Tensor, lse: Tensor, dout: Tensor) -> Inputs:
+    def backward(self, inputs: Inputs, scores: Scores, out: Tensor, lse: Tensor, dout: Tensor) -> Any:
+        """The gradient of the scores follows the other three."""
         heads, heads_k = inputs[0].shape[2], inputs[1].shape[2]
         q, k, v, out, dout = (_stacked(x, heads_k) for x in (*inputs, out, dout))
         logits = _logits(q, k, heads, scores)
@@ -36,7 +38,8 @@ class Products(Operator):
         delta = reduce(out * dout, "batch kv rows d -> batch kv rows 1", "sum")
         dlogits = (dout @ v.mT).sub_(delta).mul_(weights)
         dq, dk = long_matmul(dlogits, k) * scores.scale, long_matmul(dlogits.mT, q) * scores.scale
-        return _unstacked(dq, heads), _unstacked(dk, heads_k), _unstacked(long_matmul(weights.mT, dout), heads_k)
+        dv = long_matmul(weights.mT, dout)
+        return _unstacked(dq, heads), _unstacked(dk, heads_k), _unstacked(dv, heads_k), dlogits.view(logits.shape)
 
 
 def causal_bias(q: Tensor, seqlen_q: int, seqlen_k: int) -> Tensor:
