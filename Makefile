@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 KERNEL_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 VENDOR_TESTS := test-flash test-tilelang test-npu test-fla test-frameworks test-ring test-signatures test-torch \
-  test-onnx test-projects test-triton test-windows test-macos
+  test-onnx test-projects test-triton test-windows test-macos test-vllm
 
 # The tests start many Pythons, and each would compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE

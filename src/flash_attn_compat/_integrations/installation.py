@@ -17,6 +17,7 @@ def install(
     fa3: bool = False,
     legacy_unpad: bool = False,
     redirect_cuda: bool | str = False,
+    vllm: bool = False,
     summary: bool = False,
     **unknown: Any,
 ) -> None:
@@ -28,6 +29,7 @@ def install(
     legacy_unpad: `flash_attn.bert_padding.unpad_input` returns four values, as it did before 2.7.
     redirect_cuda: on a machine without CUDA, send what the program puts on `cuda` to the best device there is, or to
         the one that this names, such as "cpu".
+    vllm: vLLM's attention runs on our CPU kernels. Ask before making its engine.
     summary: print, at exit, the calls that each backend served.
     """
     given = dict(locals())

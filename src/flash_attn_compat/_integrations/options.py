@@ -52,6 +52,9 @@ OPTIONS = {
     "redirect_cuda": Option(
         "--redirect-cuda", "where there is no CUDA, use DEVICE, or else the best device that there is", _redirect_cuda
     ),
+    "vllm": Option(
+        "--vllm", "vLLM's attention runs on our CPU kernels", lambda _: os.environ.update(FLASH_ATTN_COMPAT_VLLM="1")
+    ),
     "summary": Option("--summary", "print, at exit, the calls that each backend served", lambda _: summary.start()),
 }
 

@@ -52,6 +52,9 @@ class Launcher(Kernel):
         self.launch(extension.kernels.forward, request, out, lse)
         return Result(out, lse)
 
+    def forward_into(self, request: Request, out: Tensor) -> None:
+        self.launch(extension.kernels.forward, request, out, None)
+
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         # The extension writes the gradients of the sequences' tokens, and leaves padding as it finds it.
         padded = any(getattr(request.layout, field) is not None for field in INDEX_FIELDS)

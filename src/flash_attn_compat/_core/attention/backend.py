@@ -13,6 +13,10 @@ class Kernel:
     def forward(self, request: Request) -> Result:
         raise NotImplementedError
 
+    def forward_into(self, request: Request, out: Tensor) -> None:
+        """For a caller that needs no LSE, and has a contiguous `out` of the right shape, apart from the inputs."""
+        out.copy_(self.forward(request).out)
+
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         """Gradients from the given `out` and `lse`, which may span more keys than the request holds.
 
