@@ -14,6 +14,7 @@ from flash_attn import flash_attn_func, flash_attn_with_kvcache
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*deprecated")
 SIDES = "cpu", "cuda"
@@ -146,6 +147,12 @@ def test_attention_answers_on_the_side_of_its_inputs():
     for side in *SIDES, "cpu":
         q = torch.ones(1, 2, 1, 8, device=side)
         assert flash_attn_func(q, q, q).device.type == flash_attn_with_kvcache(q, q, q).device.type == side
+
+
+def test_the_hosts_operators_run_inside_a_dispatch_mode():
+    x = torch.ones(2)
+    with FlopCounterMode(display=False), torch.utils._mode_utils.no_dispatch():  # as fake tensors fold constants
+        assert x.flip(0)[1:].is_cpu
 
 
 def test_pinned_memory():

@@ -7,6 +7,7 @@ sends every other operator to `_run`, in any thread and in the backward pass too
 
 import gc
 from functools import cache, partial, reduce
+from itertools import filterfalse
 from operator import or_
 from types import SimpleNamespace
 from typing import Any
@@ -45,11 +46,10 @@ def patch() -> None:
     everywhere, aten = _libraries
     for layout in "", "Sparse", "SparseCsr", "Quantized", "NestedTensor":  # an operand may have one of these
         everywhere.m.fallback(getattr(_C.DispatchKey, layout + _BACKEND), _run, False)
-    # A kernel for all backends takes precedence over a fallback. Those of views keep the keys by themselves.
-    for name in operators_with_kernel("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-        returns = _C._get_schema(*f"aten::{name}".partition(".")[::2]).returns
-        if not any(returned.alias_info and not returned.alias_info.is_write for returned in returns):
-            aten.m.impl(name, _BACKEND, partial(_run_named, name), False)
+    # A fallback yields to a kernel for all backends, and fails inside a dispatch mode, so aten's operators are named.
+    composites = operators_with_kernel("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    for name in operators_with_kernel("CPU") | set(filterfalse(_is_view, composites)):
+        aten.m.impl(name, _BACKEND, partial(_run_named, name), False)
     for operator in aten_operators(_BUILT_ON_NEW_TENSORS):
         for key in _BACKEND, f"Autograd{_BACKEND}":
             aten.impl(operator, partial(_run_composite, operator), key)
@@ -64,6 +64,11 @@ def patch() -> None:
     for x in gc.get_objects():  # what the program made before it called `install()`
         if type(x) is Tensor or type(x) is torch.nn.Parameter:
             settle(x, True)
+
+
+def _is_view(name: str) -> bool:
+    returns = _C._get_schema(*f"aten::{name}".partition(".")[::2]).returns
+    return any(returned.alias_info and not returned.alias_info.is_write for returned in returns)
 
 
 def _key_set(names: str) -> Any:
