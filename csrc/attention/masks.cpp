@@ -124,7 +124,7 @@ void find_extents(Problem& problem, int threads) {
     sequence.first_seen = problem.seen_keys(sequence, {0, sequence.seqlen_q}).first;
 }
 
-void MaskRow::gather(const int32_t* keys, Index first_key, Range columns, char* line) const {
+void MaskRow::gather(const int32_t* keys, Index first_key, Range columns, char* entries) const {
   with_size(mask_.bytes, [&, data = data_, stride = mask_.x.stride[3], covered = keys_](auto zero) {
     using Entry = decltype(zero);
     const Entry neutral = mask_.neutral;
@@ -132,7 +132,7 @@ void MaskRow::gather(const int32_t* keys, Index first_key, Range columns, char* 
       const Index place = (keys ? keys[column] : first_key + column) - covered.first;
       const Entry entry =
           std::size_t(place) < std::size_t(covered.size()) ? read<Entry>(data + place * stride) : neutral;
-      std::memcpy(line + column * sizeof entry, &entry, sizeof entry);
+      std::memcpy(entries + (column - columns.first) * sizeof entry, &entry, sizeof entry);
     }
   });
 }

@@ -22,14 +22,14 @@ class MaskRow {
 
   FAC_INLINE const char* at(Index key) const { return data_ + (key - keys_.first) * mask_.x.stride[3]; }
 
-  // Whether these keys' entries can be read as vectors. Past the sequence's last key they may hold anything.
-  FAC_INLINE bool is_contiguous(Range keys) const {
-    return mask_.x.stride[3] == mask_.bytes && keys.first >= keys_.first &&
-           keys.size() * mask_.bytes <= mask_.end - at(keys.first);
+  // These keys' entries can be read as vectors in each row that starts at most so many bytes after this one. Past the
+  // sequence's last key they may hold anything.
+  FAC_INLINE Index room_for(Range keys) const {
+    return mask_.x.stride[3] == mask_.bytes && keys.first >= keys_.first ? mask_.end - at(keys.end) : -1;
   }
 
-  // Copies the entries of keys[column], or of first_key + column if `keys` is null, to that column of `line`.
-  void gather(const int32_t* keys, Index first_key, Range columns, char* line) const;
+  // Copies the entry of keys[column] for each column, or of first_key + column if `keys` is null.
+  void gather(const int32_t* keys, Index first_key, Range columns, char* entries) const;
 
   bool hides_all(Range keys) const;
   Range not_hidden(Range keys) const;   // from the first such key to the last

@@ -12,9 +12,12 @@ Index Problem::page(const Sequence& sequence, Index column) const {
 
 Range Problem::seen_keys(const Sequence& sequence, Range queries) const {
   if (!sequence.extents) return visible_keys(sequence, queries);
-  Range keys{};
-  for (Index query = queries.first; query < queries.end; ++query) keys = keys.hull(sequence.extents[query].keys);
-  return keys;
+  Index first = sequence.seqlen_k, end = 0;
+  for (Index query = queries.first; query < queries.end; ++query) {
+    const Range keys = sequence.extents[query].keys;
+    first = std::min(first, keys.end ? keys.first : first), end = std::max(end, keys.end);
+  }
+  return {std::min(first, end), end};
 }
 
 void Problem::locate(const Sequence& sequence, Range keys, Slot* slots) const {

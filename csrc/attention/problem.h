@@ -10,7 +10,7 @@ namespace fac {
 
 // What the window and the masks leave of a query's keys, under all heads together.
 struct Extent {
-  Range keys;   // from the first that it sees to the last
+  Range keys;   // from the first that it sees to the last, or else {0, 0}
   Range holes;  // the part of those where a dense mask hides a key or changes a score
 };
 

@@ -64,7 +64,20 @@ class ScoreRules {
   // The columns are whole vectors. A softcap, which alone makes them vary, sets the derivatives by the products.
   FAC_INLINE void score(const Row& row, ColumnKeys keys, Range columns, float* line,
                         float* derivatives = nullptr) const {
-    if (!plain || has_holes(row, keys)) change_line(row, keys, columns, line, derivatives);
+    const Line one{&row, line};
+    if (changes(row, keys)) change_lines(&one, 1, keys, columns, derivatives);
+  }
+
+  // The same for up to kLanes rows, whose lines are `stride` apart.
+  template <class AnyRow>
+  FAC_INLINE void score(AnyRow* const* rows, Index count, ColumnKeys keys, Range columns, float* first,
+                        Index stride) const {
+    if (plain && problem_.dense_masks.empty()) return;
+    Line lines[kLanes], *end = lines;
+    for (Index i = 0; i < count; ++i) {
+      if (changes(*rows[i], keys)) *end++ = {rows[i], first + i * stride};
+    }
+    if (end != lines) change_lines(lines, end - lines, keys, columns, nullptr);
   }
 
   Dropout dropout;
@@ -74,32 +87,55 @@ class ScoreRules {
   bool coarse;    // the output is too narrow to show the error of a coarse exponential
 
  private:
+  struct Line {
+    const Row* row;
+    float* values;
+  };
+
+  FAC_INLINE bool changes(const Row& row, ColumnKeys keys) const { return !plain || has_holes(row, keys); }
+
   // Not inlined, so that it rounds alike for all of its callers.
-  __attribute__((noinline)) void change_line(const Row& row, ColumnKeys keys, Range columns, float* line,
-                                             float* derivatives) const {
-    const bool masked = has_holes(row, keys);
-    float factor = plain ? 1 : scale;  // that the line still lacks
-    if (softcap_ || problem_.alibi_slopes || (!plain && !(masked && problem_.attn_bias))) {
-      scale_line(row, keys, columns, line, derivatives);
-      factor = 1;
+  __attribute__((noinline)) void change_lines(const Line* lines, Index count, ColumnKeys keys, Range columns,
+                                              float* derivatives) const {
+    const bool with_bias = problem_.attn_bias && !softcap_ && !problem_.alibi_slopes;  // one step then scales and adds
+    for (const Line* line = lines; !plain && line < lines + count; ++line) {
+      if (!with_bias || !has_holes(*line->row, keys)) scale_line(*line->row, keys, columns, line->values, derivatives);
     }
-    if (!masked) return;
     for (const DenseMask& mask : problem_.dense_masks) {
-      const MaskRow entries(mask, problem_, sequence_, row.head, row.query);
-      const Range covered{keys.all.first + columns.first, keys.all.first + columns.end};
-      alignas(64) char staged[kMostTileKeys * sizeof(double)];
-      const bool in_place = !keys.listed && entries.is_contiguous(covered);
-      if (!in_place) entries.gather(keys.listed, keys.all.first, columns, staged);
-      const char* first = in_place ? entries.at(covered.first) : staged + columns.first * mask.bytes;
-      if (!mask.is_bias) {
-        hide(first, columns.size(), line + columns.first);
-      } else if (mask.x.dtype == Dtype::float64) {
-        add_bias<Float64>(first, columns.size(), factor, line + columns.first);
+      const auto add_bias = [&, factor = with_bias ? scale : 1](auto format) FAC_LAMBDA {
+        apply(mask, lines, count, keys, columns, [factor](const char* entries, Index j, Floats x) FAC_LAMBDA {
+          const Floats bias = decltype(format)::load(entries, j);
+          return bias == -kInfinity ? bias : x * factor + bias;  // x may be NaN
+        });
+      };
+      if (mask.is_bias) {
+        mask.x.dtype == Dtype::float64 ? add_bias(Float64()) : with_float_format(mask.x.dtype, add_bias);
       } else {
-        with_float_format(mask.x.dtype, [&](auto format) FAC_LAMBDA {
-          add_bias<decltype(format)>(first, columns.size(), factor, line + columns.first);
+        apply(mask, lines, count, keys, columns, [](const char* flags, Index j, Floats x) FAC_LAMBDA {
+          return load_int8_as_ints(flags + j) ? x : -kInfinity;
         });
       }
+    }
+  }
+
+  // Replaces each vector x of the lines that have holes by change(entries, j, x), for the mask's entries from j on.
+  template <class Change>
+  FAC_INLINE void apply(const DenseMask& shared_mask, const Line* lines, Index count, ColumnKeys keys, Range columns,
+                        Change change) const {
+    const Range covered{keys.all.first + columns.first, keys.all.first + columns.end};
+    const MaskRow first_row(shared_mask, problem_, sequence_, 0, 0);
+    const Index head_stride = shared_mask.x.stride[1], query_stride = shared_mask.x.stride[2], size = columns.size();
+    alignas(64) char staged[kMostTileKeys * sizeof(double)];
+    const Index room = keys.listed ? -1 : first_row.room_for(covered);
+    for (Index i = 0, staged_offset = -1; i < count; ++i) {
+      const Row& row = *lines[i].row;
+      if (!has_holes(row, keys)) continue;
+      const Index offset = row.head * head_stride + row.query * query_stride;
+      if (offset > room && std::exchange(staged_offset, offset) != offset)
+        MaskRow(shared_mask, problem_, sequence_, row.head, row.query).gather(keys.listed, keys.all.first, columns, staged);
+      const char* const entries = offset > room ? staged : first_row.at(covered.first) + offset;
+      float* const line = lines[i].values + columns.first;
+      _Pragma("GCC unroll 4") for (Index j = 0; j < size; j += kLanes) store(line + j, change(entries, j, load(line + j)));
     }
   }
 
@@ -115,19 +151,6 @@ class ScoreRules {
       }
       const Floats offset = to_floats(keys.from(j) - diagonal);
       store(line + j, scores - maximum(offset, -offset) * slope);
-    }
-  }
-
-  static FAC_INLINE void hide(const char* flags, Index count, float* line) {
-    for (Index j = 0; j < count; j += kLanes)
-      store(line + j, load_int8_as_ints(flags + j) ? load(line + j) : -kInfinity);
-  }
-
-  template <class Format>
-  static FAC_INLINE void add_bias(const char* entries, Index count, float factor, float* line) {
-    for (Index j = 0; j < count; j += kLanes) {
-      const Floats bias = Format::load(entries, j);
-      store(line + j, bias == -kInfinity ? bias : load(line + j) * factor + bias);  // the product may be NaN
     }
   }
 

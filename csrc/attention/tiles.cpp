@@ -55,6 +55,7 @@ bool TileWalk::take_consecutive_keys() {
   const Range keys{std::max(block * block_size + piece * tile_size_, least_key_), std::min(end, keys_.end)};
   keys_.first = end;
   tile_->keys = {keys.first, keys.first};  // grows to the last key that some row sees
+  skipped_ = true;
   list_rows(block, keys);
   tile_->count = tile_->keys.size();
   return true;
@@ -125,6 +126,19 @@ void TileWalk::sort_queries_by_block() {
   for (const auto& [block, query] : choices) selecting_[starts_[block + 1]++] = query;
 }
 
+FAC_INLINE void TileWalk::add(Index query, Range heads, Range keys) {
+  const Range seen = visible_[query].within(keys);
+  if (!seen.size()) return;
+  // Hidden rows come in runs, so after a query that saw the tile, only every eighth is looked into.
+  const Index position = queries_.first + query;
+  const bool suspect = (std::exchange(skipped_, false) || position % 8 == 0) && sequence_.holes(position).holds(seen);
+  bool hidden = false;
+  for (Index g = heads.first; g < heads.end; ++g) {
+    if (suspect && (g == heads.first || problem_.attn_mask.stride[1])) skipped_ |= hidden = is_hidden(query, g, seen, false);
+    if (!hidden) tile_->rows.push_back(query * group_ + g), tile_->keys.end = std::max(tile_->keys.end, seen.end);
+  }
+}
+
 void TileWalk::list_rows(Index block, Range keys) {
   const Range all_heads{0, group_};
   if (problem_.block_indices) {
@@ -152,19 +166,6 @@ void TileWalk::list_rows(Index block, Range keys) {
     if (queries.size()) tile_->keys.end = visible_[queries.end - 1].within(keys).end;
     tile_->rows.resize(queries.size() * group_);
     std::iota(tile_->rows.begin(), tile_->rows.end(), queries.first * group_);
-  }
-}
-
-inline void TileWalk::add(Index query, Range heads, Range keys) {
-  const Range seen = visible_[query].within(keys);
-  if (!seen.size()) return;
-  const bool in_holes = sequence_.holes(queries_.first + query).within(seen).size() == seen.size();
-  bool hidden = false;
-  for (Index g = heads.first; g < heads.end; ++g) {
-    if (in_holes && (g == heads.first || problem_.attn_mask.stride[1])) hidden = is_hidden(query, g, seen, false);
-    if (hidden) continue;
-    tile_->keys.end = std::max(tile_->keys.end, seen.end);
-    tile_->rows.push_back(query * group_ + g);
   }
 }
 

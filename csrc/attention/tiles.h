@@ -68,6 +68,7 @@ class TileWalk {
   Range keys_;
   const Index least_key_;
   const bool careful_;
+  bool skipped_ = true;  // a dense mask hid the tile from the last query
   std::vector<Range> visible_;  // by query
   Range blocks_{};              // that keys_ reaches into, under block_indices
   // The queries that select block b are selecting_[starts_[b - blocks_.first]] onwards.

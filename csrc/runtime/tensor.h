@@ -23,6 +23,7 @@ struct Range {
   Index first, end;
   FAC_INLINE Index size() const { return std::max<Index>(end - first, 0); }
   FAC_INLINE Range within(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
+  FAC_INLINE bool holds(Range other) const { return first <= other.first && other.end <= end; }
 
   // The least range that holds both.
   FAC_INLINE Range hull(Range other) const {

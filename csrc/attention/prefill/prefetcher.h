@@ -53,9 +53,9 @@ class Prefetcher {
   // The heads of a GQA group often share their entries.
   FAC_INLINE void add_masks(const Problem& problem, Index sequence, const Row& row, Range keys) {
     for (const DenseMask& mask : problem.dense_masks) {
-      const MaskRow entries(mask, problem, sequence, row.head, row.query);
-      if (entries.is_contiguous(keys) && std::exchange(last_entries_, entries.at(keys.first)) != entries.at(keys.first))
-        add(last_entries_, keys.size() * mask.bytes);
+      if (mask.x.stride[3] != mask.bytes || !mask.x.stride[2] || mask.covers_last_keys) continue;
+      const char* entries = mask.x.at(sequence, row.head, row.query, keys.first);
+      if (std::exchange(last_entries_, entries) != entries) add(entries, keys.size() * mask.bytes);
     }
   }
 

@@ -12,10 +12,9 @@ FAC_INLINE Range weighted_columns(const RowBlock& block) {
   return widened(block.columns, kPerWord<Word> * kLanes);
 }
 
-// Turns a line into scores, and returns their largest, lane by lane.
-FAC_INLINE Floats prepare_line(const ScoreRules& rules, const RowBlock& block, Index i, Range columns) {
+// Hides what lies outside a row's range, and returns its largest scores, lane by lane.
+FAC_INLINE Floats prepare_line(const RowBlock& block, Index i, Range columns) {
   float* const line = block.line(i);
-  rules.score(*block.rows[i], block.keys, columns, line);
   mask(line, columns, block.seen[i], -kInfinity);
   Floats even = splat(-kInfinity), odd = even;
   Index j = columns.first;
@@ -65,8 +64,9 @@ __attribute__((noinline)) void softmax_as(const ScoreRules& rules, RowBlock& blo
   // kLanes rows at a time, so that one vector holds all their maxima.
   for (Index first = 0; first < block.count; first += kLanes) {
     const Index count = std::min<Index>(kLanes, block.count - first);
+    rules.score(block.rows + first, count, block.keys, columns, block.line(first), kLine);
     Floats lanes[kLanes];
-    for (Index i = 0; i < kLanes; ++i) lanes[i] = i < count ? prepare_line(rules, block, first + i, columns) : Floats{};
+    for (Index i = 0; i < kLanes; ++i) lanes[i] = i < count ? prepare_line(block, first + i, columns) : Floats{};
     const Floats before = load(block.max + first), after = maximum(fold_each(lanes, kMaximum), before);
     store(block.max + first, after);
     store(block.rescale + first, exp2((before - after) * rules.to_log2));
