@@ -64,35 +64,76 @@ bool is_finite(const Tensor& x, const char* row) {
 DenseMask dense_mask(Tensor x, bool is_bias, bool covers_last_keys) {
   if (covers_last_keys) std::swap(x.shape[0], x.shape[1]), std::swap(x.stride[0], x.stride[1]);  // it has no heads
   const Bits bits = bits_of(is_bias ? x.dtype : Dtype::int8);
-  const char* end = x.data + x.span(bits.bytes);
-  return {
-      x, is_bias, covers_last_keys, bits.bytes, end, bits.sign() | bits.exponent, is_bias ? 0 : 0x0101010101010101u};
+  const uint64_t minus_infinity = bits.sign() | bits.exponent, ones = bits.sign() >> (8 * bits.bytes - 1);
+  DenseMask mask{x, is_bias, covers_last_keys, bits.bytes, x.data + x.span(bits.bytes), 0, 0x0101010101010101, 0};
+  if (is_bias) mask.hidden = minus_infinity, mask.neutral = 0, mask.least = minus_infinity - ones;
+  return mask;
 }
 
-// The hull of find(row, part) over the heads. A head is asked only about the keys outside what is known.
-Range over_heads(const DenseMask& mask, const Problem& problem, Index sequence, Index query, Range keys,
-                 Range (MaskRow::*find)(Range) const) {
-  Range found{};
-  for (Index head = 0; head < (mask.differs_by_head() ? mask.x.shape[1] : 1) && found.size() < keys.size(); ++head) {
-    const MaskRow row(mask, problem, sequence, head, query);
-    found = !found.size() ? (row.*find)(keys)
-                          : found.hull((row.*find)({keys.first, found.first})).hull((row.*find)({found.end, keys.end}));
+// One query's rows of a dense mask, under all heads.
+struct QueryRows {
+  const DenseMask& mask;
+  const Problem& problem;
+  Index sequence, query;
+
+  template <class Test>
+  bool all(Test test) const {
+    for (Index head = 0; head < (mask.differs_by_head() ? mask.x.shape[1] : 1); ++head) {
+      if (!test(MaskRow(mask, problem, sequence, head, query))) return false;
+    }
+    return true;
   }
-  return found;
+
+  // The hull of what each finds. A head is asked only about the keys outside what is known.
+  Range hull(Range keys, Range (MaskRow::*find)(Range) const) const {
+    Range found{keys.first, keys.first};
+    all([&](const MaskRow& row) {
+      found = found.hull((row.*find)({keys.first, found.first})).hull((row.*find)({found.end, keys.end}));
+      return found.size() < keys.size();
+    });
+    return found;
+  }
+};
+
+// Many models write finfo.min for a hidden key. Beside a key with any other bias, its weight is exactly zero.
+Range without_least(const QueryRows& rows, Range keys) {
+  const Problem& problem = rows.problem;
+  if (problem.dense_masks.size() > 1 || problem.sparse() || rows.mask.x.dtype == Dtype::float16) return keys;
+  const Range rest = rows.hull(keys, &MaskRow::not_least), last{rest.end - 1, rest.end};
+  const auto outweighs = [&](const MaskRow& row) { return !row.hides_all(last) && row.not_least(last).size(); };
+  return rest.size() && rest.size() < keys.size() && rows.all(outweighs) ? rest : keys;
 }
 
 Extent extent_of(const Problem& problem, Index index, Index query) {
   const Sequence& sequence = problem.sequences[index];
-  Extent extent{problem.visible_keys(sequence, query), {}};
+  Extent extent{problem.visible_keys(sequence, query), {}, {}};
   if (const Tensor& ranges = problem.key_ranges) {
     const auto bound = [&](Index side) { return ranges.integer(0, sequence.q_row, sequence.q_start + query, side); };
     extent.keys = extent.keys.within({std::min(bound(0), sequence.seqlen_k), std::max<Index>(bound(1), 0)});
   }
-  for (const DenseMask& mask : problem.dense_masks)
-    extent.keys = over_heads(mask, problem, index, query, extent.keys, &MaskRow::not_hidden);
-  for (const DenseMask& mask : problem.dense_masks)
-    extent.holes = extent.holes.hull(over_heads(mask, problem, index, query, extent.keys, &MaskRow::not_neutral));
-  return extent.keys.size() ? extent : Extent{};
+  for (const DenseMask& mask : problem.dense_masks) {
+    const QueryRows rows{mask, problem, index, query};
+    if (extent.keys.size()) extent.keys = rows.hull(extent.keys, &MaskRow::not_hidden);
+    if (extent.keys.size() && mask.is_bias) extent.keys = without_least(rows, extent.keys);
+  }
+  if (!extent.keys.size()) return {};
+  for (const DenseMask& mask : problem.dense_masks) {
+    const QueryRows rows{mask, problem, index, query};
+    const Range holes = rows.hull(extent.keys, &MaskRow::not_neutral);
+    extent.holes = extent.holes.hull(holes);
+    if (holes.size() > extent.gap.size() && rows.all([&](const MaskRow& row) { return row.hides_all(holes); }))
+      extent.gap = holes;
+  }
+  return extent;
+}
+
+// Whether a sequence has the same extents as the one before it.
+bool repeats(const Problem& problem, Index index) {
+  if (!index || problem.key_ranges) return false;
+  const Sequence &sequence = problem.sequences[index], &before = problem.sequences[index - 1];
+  const auto by_sequence = [](const DenseMask& mask) { return mask.x.stride[0]; };
+  return sequence.seqlen_q == before.seqlen_q && sequence.seqlen_k == before.seqlen_k &&
+         std::none_of(problem.dense_masks.begin(), problem.dense_masks.end(), by_sequence);
 }
 
 }  // namespace
@@ -104,12 +145,18 @@ void find_extents(Problem& problem, int threads) {
   if (problem.dense_masks.empty() && !problem.key_ranges) return;
 
   std::vector<std::pair<Index, Range>> tasks;  // a sequence, and some of its queries
+  const Index count = problem.sequences.size();
   Index queries = 0, entries = 0;
-  for (const Sequence& sequence : problem.sequences) queries += sequence.seqlen_q;
+  for (Index index = 0; index < count; ++index)
+    queries += repeats(problem, index) ? 0 : problem.sequences[index].seqlen_q;
   problem.extents.resize(queries);
   Extent* unused = problem.extents.data();
-  for (Index index = 0; index < Index(problem.sequences.size()); ++index) {
+  for (Index index = 0; index < count; ++index) {
     Sequence& sequence = problem.sequences[index];
+    if (repeats(problem, index)) {
+      sequence.extents = unused - sequence.seqlen_q;
+      continue;
+    }
     sequence.extents = std::exchange(unused, unused + sequence.seqlen_q);
     entries += sequence.seqlen_q * (problem.dense_masks.empty() ? 1 : sequence.seqlen_k);
     for (Index first = 0; first < sequence.seqlen_q; first += kQueriesPerTask)
@@ -146,6 +193,8 @@ Range MaskRow::not_hidden(Range keys) const {
 }
 
 Range MaskRow::not_neutral(Range keys) const { return others(keys.within(keys_), mask_.neutral); }
+
+Range MaskRow::not_least(Range keys) const { return others(keys, mask_.least); }
 
 // The first of the keys whose entry is not the pattern's, or else their end.
 Index MaskRow::first_other(Range keys, uint64_t pattern) const {

@@ -34,6 +34,7 @@ class MaskRow {
   bool hides_all(Range keys) const;
   Range not_hidden(Range keys) const;   // from the first such key to the last
   Range not_neutral(Range keys) const;  // likewise
+  Range not_least(Range keys) const;
 
  private:
   Index first_other(Range keys, uint64_t pattern) const;

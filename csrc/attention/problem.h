@@ -12,14 +12,20 @@ namespace fac {
 struct Extent {
   Range keys;   // from the first that it sees to the last, or else {0, 0}
   Range holes;  // the part of those where a dense mask hides a key or changes a score
+  Range gap;    // a part of that which is all hidden, as between a shared prefix and a query's own keys
+
+  // From the first that it sees among these keys to the last, as far as this can tell.
+  FAC_INLINE Range within(Range tile) const {
+    const Range seen = keys.within(tile);
+    if (!gap.end) return seen;
+    return seen.within({0, gap.first}).hull(seen.within({gap.end, seen.end}));
+  }
 };
 
 struct Sequence {
   Index q_row, q_start, seqlen_q, k_row, k_start, seqlen_k;
   Extent* extents = nullptr;  // by query, if the call has masks
   Index first_seen = 0;       // the first key in any of those
-
-  FAC_INLINE Range holes(Index query) const { return extents ? extents[query].holes : Range{}; }
 };
 
 // attn_bias, attn_mask or tree_mask, as (sequence, head, query, key).
@@ -28,7 +34,8 @@ struct DenseMask {
   bool is_bias, covers_last_keys;  // a tree does: as many as there are queries
   Index bytes;                     // of an entry
   const char* end;                 // of the last entry
-  uint64_t hidden, neutral;        // the entries that hide a key and that change nothing, repeated to fill a word
+  // The entries that hide a key, that change nothing, and that are finfo.min, each repeated to fill a word.
+  uint64_t hidden, neutral, least;
 
   FAC_INLINE bool differs_by_head() const { return x.stride[1]; }
 };
@@ -104,8 +111,8 @@ struct Problem {
   }
 
   // The same two after the masks, which keep no order between queries.
-  FAC_INLINE Range seen_keys(const Sequence& sequence, Index query) const {
-    return sequence.extents ? sequence.extents[query].keys : visible_keys(sequence, query);
+  FAC_INLINE Extent extent(const Sequence& sequence, Index query) const {
+    return sequence.extents ? sequence.extents[query] : Extent{visible_keys(sequence, query), {}, {}};
   }
   Range seen_keys(const Sequence& sequence, Range queries) const;
 

@@ -14,8 +14,7 @@ namespace fac::FAC_ISA {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // One query under one head.
-struct Row {
-  Range visible, holes;  // as in Extent
+struct Row : Extent {
   Index query, head;
   int32_t diagonal;
   float alibi_slope;
@@ -51,8 +50,7 @@ class ScoreRules {
   FAC_INLINE void describe(Row& row, Index query, Index head) const {
     const Sequence& sequence = problem_.sequences[sequence_];
     const Tensor& slopes = problem_.alibi_slopes;
-    row.visible = problem_.seen_keys(sequence, query);
-    row.holes = sequence.holes(query);
+    static_cast<Extent&>(row) = problem_.extent(sequence, query);
     row.query = query;
     row.head = head;
     row.diagonal = query + sequence.seqlen_k - sequence.seqlen_q;
@@ -124,7 +122,8 @@ class ScoreRules {
                         Change change) const {
     const Range covered{keys.all.first + columns.first, keys.all.first + columns.end};
     const MaskRow first_row(shared_mask, problem_, sequence_, 0, 0);
-    const Index head_stride = shared_mask.x.stride[1], query_stride = shared_mask.x.stride[2], size = columns.size();
+    const Index head_stride = shared_mask.x.stride[1], query_stride = shared_mask.x.stride[2], size = columns.size(),
+                bytes = shared_mask.bytes;
     alignas(64) char staged[kMostTileKeys * sizeof(double)];
     const Index room = keys.listed ? -1 : first_row.room_for(covered);
     for (Index i = 0, staged_offset = -1; i < count; ++i) {
@@ -132,10 +131,14 @@ class ScoreRules {
       if (!has_holes(row, keys)) continue;
       const Index offset = row.head * head_stride + row.query * query_stride;
       if (offset > room && std::exchange(staged_offset, offset) != offset)
-        MaskRow(shared_mask, problem_, sequence_, row.head, row.query).gather(keys.listed, keys.all.first, columns, staged);
+        MaskRow(shared_mask, problem_, sequence_, row.head, row.query)
+            .gather(keys.listed, keys.all.first, columns, staged);
       const char* const entries = offset > room ? staged : first_row.at(covered.first) + offset;
+      for (Index byte = 0; offset <= room && byte < size * bytes; byte += 64)
+        __builtin_prefetch(entries + 2 * query_stride + byte);
       float* const line = lines[i].values + columns.first;
-      _Pragma("GCC unroll 4") for (Index j = 0; j < size; j += kLanes) store(line + j, change(entries, j, load(line + j)));
+      _Pragma("GCC unroll 4") for (Index j = 0; j < size; j += kLanes)
+          store(line + j, change(entries, j, load(line + j)));
     }
   }
 
@@ -162,7 +165,7 @@ class ScoreRules {
 // The columns of a tile that a listed row sees, from the first to the last.
 FAC_INLINE Range columns_seen(const Row& row, const Tile& tile) {
   if (tile.gathered) return {0, tile.count};
-  const Range seen = row.visible.within(tile.keys);
+  const Range seen = row.within(tile.keys);
   return {seen.first - tile.keys.first, seen.end - tile.keys.first};
 }
 

@@ -24,8 +24,8 @@ TileWalk::TileWalk(const Problem& problem, Index sequence, Index head_k, Range q
       keys_(keys.within(problem.seen_keys(sequence_, queries))),
       least_key_(std::max(keys.first, problem.first_seen(sequence_))),
       careful_(careful),
-      visible_(queries.size()) {
-  for (Index i = 0; i < queries.size(); ++i) visible_[i] = problem.seen_keys(sequence_, queries.first + i);
+      extents_(queries.size()) {
+  for (Index i = 0; i < queries.size(); ++i) extents_[i] = problem.extent(sequence_, queries.first + i);
   if (!problem.block_indices || !keys_.size()) return;
   blocks_ = {keys_.first / problem.block_k, ceil_div(keys_.end, problem.block_k)};
   problem.gathers(sequence_) ? marks_.resize(ceil_div(blocks_.size(), 64)) : sort_queries_by_block();
@@ -72,7 +72,8 @@ bool TileWalk::take_chosen_keys() {
   std::fill(std::copy_n(&chosen_[taken_], tile.count, tile.chosen), std::end(tile.chosen), -1);
   taken_ += tile.count;
   // A row is finished by the tile that reaches the end of its keys.
-  tile.keys = {tile.chosen[0], taken_ < Index(chosen_.size()) ? chosen_[taken_] : visible_[query_].within(keys_).end};
+  tile.keys = {tile.chosen[0],
+               taken_ < Index(chosen_.size()) ? chosen_[taken_] : extents_[query_].keys.within(keys_).end};
   for (Index g = 0; g < group_; ++g) tile.rows.push_back(query_ * group_ + g);
   return true;
 }
@@ -90,7 +91,7 @@ void TileWalk::for_each_choice(Index query, Range blocks, Body body) const {
 
 // In order, and without repeats.
 void TileWalk::list_chosen_keys(Index query) {
-  const Range keys = visible_[query].within(keys_);
+  const Range keys = extents_[query].keys.within(keys_);
   const Index size = problem_.block_k;
   chosen_.clear(), taken_ = 0;
   if (!keys.size()) return;
@@ -127,14 +128,15 @@ void TileWalk::sort_queries_by_block() {
 }
 
 FAC_INLINE void TileWalk::add(Index query, Range heads, Range keys) {
-  const Range seen = visible_[query].within(keys);
+  const Range seen = extents_[query].within(keys);
   if (!seen.size()) return;
   // Hidden rows come in runs, so after a query that saw the tile, only every eighth is looked into.
-  const Index position = queries_.first + query;
-  const bool suspect = (std::exchange(skipped_, false) || position % 8 == 0) && sequence_.holes(position).holds(seen);
+  const bool suspect =
+      (std::exchange(skipped_, false) || (queries_.first + query) % 8 == 0) && extents_[query].holes.holds(seen);
   bool hidden = false;
   for (Index g = heads.first; g < heads.end; ++g) {
-    if (suspect && (g == heads.first || problem_.attn_mask.stride[1])) skipped_ |= hidden = is_hidden(query, g, seen, false);
+    if (suspect && (g == heads.first || problem_.attn_mask.stride[1]))
+      skipped_ |= hidden = is_hidden(query, g, seen, false);
     if (!hidden) tile_->rows.push_back(query * group_ + g), tile_->keys.end = std::max(tile_->keys.end, seen.end);
   }
 }
@@ -161,9 +163,9 @@ void TileWalk::list_rows(Index block, Range keys) {
   } else {
     // The queries that see a tile are consecutive.
     Range queries{0, queries_.size()};
-    while (queries.size() && !visible_[queries.first].within(keys).size()) ++queries.first;
-    while (queries.size() && !visible_[queries.end - 1].within(keys).size()) --queries.end;
-    if (queries.size()) tile_->keys.end = visible_[queries.end - 1].within(keys).end;
+    while (queries.size() && !extents_[queries.first].within(keys).size()) ++queries.first;
+    while (queries.size() && !extents_[queries.end - 1].within(keys).size()) --queries.end;
+    if (queries.size()) tile_->keys.end = extents_[queries.end - 1].within(keys).end;
     tile_->rows.resize(queries.size() * group_);
     std::iota(tile_->rows.begin(), tile_->rows.end(), queries.first * group_);
   }
@@ -198,7 +200,7 @@ std::vector<int32_t> TileWalk::spoilt_and_hidden(Index row) const {
   const Index query = row / group_, g = row % group_;
   std::copy_if(divided_.spoilt.begin(), divided_.spoilt.end(), std::back_inserter(columns), [&](Index column) {
     const Range key{divided_.key(column), divided_.key(column) + 1};
-    return !visible_[query].within(key).size() || is_hidden(query, g, key, true);
+    return !extents_[query].within(key).size() || is_hidden(query, g, key, true);
   });
   return columns;
 }

@@ -68,9 +68,9 @@ class TileWalk {
   Range keys_;
   const Index least_key_;
   const bool careful_;
-  bool skipped_ = true;  // a dense mask hid the tile from the last query
-  std::vector<Range> visible_;  // by query
-  Range blocks_{};              // that keys_ reaches into, under block_indices
+  bool skipped_ = true;          // a dense mask hid the tile from the last query
+  std::vector<Extent> extents_;  // by query
+  Range blocks_{};               // that keys_ reaches into, under block_indices
   // The queries that select block b are selecting_[starts_[b - blocks_.first]] onwards.
   std::vector<Index> starts_;
   std::vector<int32_t> selecting_;

@@ -27,7 +27,7 @@ struct Range {
 
   // The least range that holds both.
   FAC_INLINE Range hull(Range other) const {
-    if (!size() || !other.size()) return size() ? *this : other;
+    if (!size() || !other.size()) return other.size() ? other : *this;
     return {std::min(first, other.first), std::max(end, other.end)};
   }
 };

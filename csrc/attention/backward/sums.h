@@ -37,8 +37,10 @@ inline void add_to_dbias(const Problem& problem, Index sequence, const Row& row,
     Index j = seen.first;
     if (!tile.gathered && dbias.stride[3]) {
       char* const first = entries + tile.keys.first * kBytes;
-      for (; j + kLanes <= seen.end; j += kLanes)
+      for (; j + kLanes <= seen.end; j += kLanes) {
+        __builtin_prefetch(first + 4 * dbias.stride[2] + j * kBytes, 1);
         store(first + j * kBytes, Format::narrow(Format::load(first, j) + load(line + j)));
+      }
     }
     for (; j < seen.end; ++j) {
       char* const entry = entries + tile.key(j) * dbias.stride[3];

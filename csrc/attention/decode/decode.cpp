@@ -194,8 +194,8 @@ class DecodePass {
     for (Index j = 0; value_scores_ && j < columns; j += kLanes)
       store(line + j, load(line + j) + load(value_scores_->line(i) + j));
     row.rules->score(row, keys, {0, columns}, line);
-    if (keys.listed[columns - 1] < 0 || row.visible.first > keys.all.first || row.visible.end < keys.all.end) {
-      const Words first = splat(uint32_t(row.visible.first)), count = splat(uint32_t(row.visible.size()));
+    if (keys.listed[columns - 1] < 0 || row.keys.first > keys.all.first || row.keys.end < keys.all.end) {
+      const Words first = splat(uint32_t(row.keys.first)), count = splat(uint32_t(row.keys.size()));
       for (Index j = 0; j < columns; j += kLanes)
         store(line + j, Words(load(keys.listed + j)) - first < count ? load(line + j) : -kInfinity);
     }

@@ -127,7 +127,7 @@ class PrefillPass {
   }
 
   FAC_INLINE bool ends_within(const Row& row, const Tile& tile) const {
-    return std::min(row.visible.end, task_.keys.end) <= tile.keys.end;
+    return std::min(row.keys.end, task_.keys.end) <= tile.keys.end;
   }
 
   FAC_INLINE void start(PrefillRow& row, Index key) {
