@@ -122,12 +122,13 @@ def test_hidden_keys_that_hold_nan_leave_every_gradient_finite(form, dtype, back
 
 
 @pytest.mark.parametrize("backend", ["cpu", "vanilla"])
-@pytest.mark.parametrize("queries", [1, 70])
-def test_the_least_float_as_a_bias_means_what_it_does_in_pytorch(queries, backend):
+@pytest.mark.parametrize(("queries", "heads"), [(1, 1), (70, 1), (70, 2)])
+def test_the_least_float_as_a_bias_means_what_it_does_in_pytorch(queries, heads, backend):
     """A row with nothing else is a plain average."""
-    leaves = [torch.randn(2, length, 2, 32, requires_grad=True) for length in (queries, 300, 300)]
-    bias = torch.zeros(2, 1, 1, 300)
-    bias[0, ..., :280] = bias[1] = torch.finfo(torch.float32).min
+    leaves = [torch.randn(3, length, 2, 32, requires_grad=True) for length in (queries, 300, 300)]
+    bias = torch.zeros(3, heads, 1, 300)
+    bias[0, ..., :280] = bias[1, 0] = bias[1, ..., 200:] = bias[2, ..., 9:] = torch.finfo(torch.float32).min
+    bias[2, 0, :, :9] = -math.inf
     q, k, v = (x.transpose(1, 2) for x in leaves)
     want = ((q @ k.mT * 32**-0.5 + bias).softmax(-1) @ v).transpose(1, 2)
     got = fa.flash_attn_func(*leaves, attn_bias=bias, backend=backend)

@@ -24,7 +24,7 @@ REFUSALS = (ValueError, TypeError, NotImplementedError)
 def attention_call(seed, dtype):
     """Where it can, it takes FlashAttention-3's signature, for the options that the conformance suite lacks."""
     rng = random.Random(seed)
-    case = replace(conformance.random_case(seed), dropout=0.0)
+    case = replace((conformance.random_case if seed % 4 < 2 else conformance.random_masked_case)(seed), dropout=0.0)
     if seed % 2:
         case = replace(case, alibi="", quantized="", sparse="", page_size=case.page_size * (case.layout == "cache"))
     call, kwargs = conformance.prepare(case, dtype, lse=False)

@@ -8,6 +8,7 @@ import torch
 
 from flash_attn_compat._backends import cpu
 from flash_attn_compat._core.attention.request import Request
+from tests.backends import test_masks
 from tests.backends.cpu import test_append
 from tests.support import attention as conformance
 from tests.support import delta_rule as linear
@@ -42,6 +43,8 @@ def lightened(case):
 def cases(seeds, request):
     """A few large cases hold most of the arithmetic. The AVX2 build is the fastest, so it takes them at full size."""
     whole = [*conformance.CASES.values(), *map(conformance.random_case, seeds)]
+    whole += [*conformance.MASK_CASES.values(), *conformance.tile_edge_cases()]
+    whole += map(conformance.random_masked_case, seeds)
     full_size = request.config.getoption("full_size") or "address-avx2" in request.node.name
     return whole if full_size else [lightened(case) for case in whole]
 
@@ -68,6 +71,13 @@ def test_the_8_bit_products(driver, cases, dtype):
         if case.quantized:
             print(case)
             conformance.run(case, "cpu", dtype, may_decline=False)
+
+
+@pytest.mark.parametrize("driver", ["address-avx2", "thread-baseline"], indirect=True)
+def test_hidden_keys_that_are_not_finite(driver):
+    for name in test_masks.SPOILT:
+        print(name)
+        test_masks.test_a_key_that_is_not_finite_reaches_only_the_queries_that_see_it(name, "cpu")
 
 
 @pytest.mark.parametrize("driver", ["address-baseline", "aarch64-baseline"], indirect=True)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import flash_attn_compat as fa
 from flash_attn_compat._core.precision import matmul_precision
 from flash_attn_compat._tools.diagnostics import saved_call
-from tests.support.attention import CASES, prepare
+from tests.support.attention import CASES, MASK_CASES, prepare
 
 # Files that earlier releases wrote. Never regenerate one: add files for a new version beside them.
 SAVED = Path(__file__).parent / "saved"
@@ -25,11 +25,14 @@ def contents(path):
 
 @pytest.mark.parametrize(
     "name",
-    ["strides-sliced", "varlen-dropout", "decode-fp8-token-pages", "decode-int4-head", "speculative", "mask-varlen"],
-)
+    [
+        "strides-sliced", "varlen-dropout", "decode-fp8-token-pages", "decode-int4-head", "speculative", "mask-varlen",
+        "all-masks-cache", "attn-bias-expanded",
+    ],
+)  # fmt: skip
 def test_a_failing_call_is_saved_and_replayed(name, tmp_path, break_vanilla, monkeypatch, command):
     path = tmp_path / "call.safetensors"
-    call, kwargs = prepare(CASES[name], torch.bfloat16)
+    call, kwargs = prepare((CASES | MASK_CASES)[name], torch.bfloat16)
     break_vanilla(after=lambda result: result.out[0].add_(1))
     with pytest.raises(fa.VerificationError) as caught, fa.verify(save=path):
         call.fn(**kwargs, backend="vanilla")

@@ -9,7 +9,7 @@ from flash_attn_compat._core.attention.op import ATTENTION
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from flash_attn_compat._core.dispatch.op import interceptors
 from flash_attn_compat.linear import chunk_gated_delta_rule
-from tests.support.attention import CASES, prepare, random_case
+from tests.support.attention import CASES, MASK_CASES, prepare, random_case
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -50,6 +50,15 @@ def test_the_first_wrong_row_is_located(break_vanilla, name, index, place, dtype
         attend(CASES[name], dtype)
     assert (caught.value.sequence, caught.value.head, caught.value.row) == place
     assert not interceptors
+
+
+@pytest.mark.parametrize("name", ["all-masks", "all-masks-varlen", "all-masks-cache", "attn-bias-empty-rows"])
+def test_masks_and_biases_are_verified(break_vanilla, name):
+    with fa.verify():
+        attend(MASK_CASES[name], torch.bfloat16, "cpu")
+    break_vanilla(after=lambda result: result.out.mul_(1.05))
+    with pytest.raises(fa.VerificationError, match="the output is off"), fa.verify():
+        attend(MASK_CASES[name], torch.bfloat16)
 
 
 def test_the_tolerance_follows_the_dtype_unless_given(break_vanilla):

@@ -76,6 +76,16 @@ def sparse(n):
     return *dense(n), torch.randint(-1, 4, (3, n, HEADS_K, 5)), torch.randn(HEADS)
 
 
+def masked(n):
+    ranges = torch.stack([torch.randint(3, (3, n)), torch.randint(n, (3, n))], -1)
+    bias = torch.randn(HEADS, n, n + 1).bfloat16()  # autocast leaves a bias as it is
+    return *dense(n), bias, torch.rand(3, 1, 1, n + 1) < 0.8, ranges, torch.rand(1, n, n) < 0.8
+
+
+def with_masks(q, k, v, bias, mask, ranges, tree):
+    return fa.flash_attn_func(q, k, v, attn_bias=bias, attn_mask=mask, key_ranges=ranges, tree_mask=tree)
+
+
 def two_passes(q, k, v):
     options = (0.0, 0.3, True, 5, -1, 0.0, None)
     out, lse, _, _ = fa2._wrapped_flash_attn_forward(q, k, v, *options, False)
@@ -97,6 +107,7 @@ CALLS = {
         lambda q, k, v, blocks, sinks: fa.flash_attn_func(q, k, v, block_indices=blocks, block_size=4, s_aux=sinks),
         sparse,
     ),
+    "masks": Call(with_masks, masked),
     "qkvpacked": Call(
         lambda qkv: fa.flash_attn_qkvpacked_func(qkv, window_size=(3, 2), softcap=2.0),
         lambda n: [torch.randn(2, n, 3, HEADS, DIM)],

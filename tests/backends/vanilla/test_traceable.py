@@ -8,8 +8,9 @@ from torch.testing import assert_close
 import flash_attn_compat as fa
 from flash_attn_compat import fa3
 from flash_attn_compat.linear import chunk_gated_delta_rule
-from tests.support.attention import CASES, random_case, run
+from tests.support.attention import CASES, MASK_CASES, random_case, run
 
+EVERY_CASE = CASES | MASK_CASES | {str(seed): random_case(seed) for seed in range(60)}
 OFFSETS = torch.tensor([0, 1, 1, 3])
 
 
@@ -22,6 +23,7 @@ FUNCTIONS = {
     "dense": lambda q, k, v, sinks: fa.flash_attn_func(q, k[:, :2], v[:, :2], causal=True, softcap=2.0),
     "lse": lambda q, k, v, sinks: fa3.flash_attn_func(q, k, v, s_aux=sinks, return_attn_probs=True),
     "varlen": lambda q, k, v, sinks: fa.flash_attn_varlen_func(q[0], k[0], v[0], OFFSETS, OFFSETS, 2, 2, 0.2),
+    "bias": lambda q, k, v, bias: fa.flash_attn_func(q, k[:, :2], v[:, :2], attn_bias=bias),
     "delta rule": delta_rule,
 }
 
@@ -35,10 +37,10 @@ def seeded(name):
     return function, tuple(torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
 
 
-@pytest.mark.parametrize("case", [*CASES.values(), *map(random_case, range(60))], ids=[*CASES, *map(str, range(60))])
-def test_conformance(case):
+@pytest.mark.parametrize("name", EVERY_CASE)
+def test_conformance(name):
     with forward_ad.dual_level():  # under which a call that is pinned to vanilla takes this form
-        run(case, "vanilla", torch.float64, may_decline=False)
+        run(EVERY_CASE[name], "vanilla", torch.float64, may_decline=False)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -14,7 +14,7 @@ from flash_attn_compat import fa3, vllm
 from flash_attn_compat._core.attention.arguments import make_request
 from flash_attn_compat._core.attention.op import sharding_of
 from flash_attn_compat.flash_attn_interface import _flash_attn_backward
-from tests.support.training_calls import cached, dense, packed
+from tests.support.training_calls import cached, dense, masked, packed, with_masks
 
 BATCH, HEADS, WHOLE = Shard(0), Shard(2), Replicate()
 
@@ -71,6 +71,14 @@ def check_options_follow_q(mesh):
         *qkv, sinks = plain = leaves([*dense(9), torch.randn(6)])
         own_sinks = sinks if sinks_placement is None else shard(mesh, sinks, sinks_placement)
         compare(fn, plain, [*(shard(mesh, x, placement) for x in qkv), own_sinks])
+
+
+def check_masks_follow_q(mesh):
+    *plain, mask, ranges, tree = masked(9)
+    plain[3] = plain[3].float()
+    for placement, bias_placement in (BATCH, WHOLE), (HEADS, WHOLE), (HEADS, Shard(0)):
+        sharded = [shard(mesh, x, y) for x, y in zip(leaves(plain), [placement] * 3 + [bias_placement], strict=True)]
+        compare(lambda *inputs: with_masks(*inputs, mask, ranges, tree), plain, sharded)
 
 
 def check_replicated_keys(mesh):

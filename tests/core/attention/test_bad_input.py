@@ -69,6 +69,20 @@ DENSE = {
     "q_blocks = 2, k_blocks = 2)": {"block_mask": zeros(1, 1, 2, 1, dtype=torch.bool), "block_size": 4},
     "block_indices has dtype torch.float32": {"block_indices": zeros(2, 5, 2, 1), "block_size": 4},
     "heads_k = 2 or 1, topk)": {"block_indices": zeros(2, 5, 4, 1, dtype=torch.int32), "block_size": 4},
+    "attn_mask has dtype torch.float32": {"attn_mask": zeros(5, 6)},
+    "attn_mask has shape (2, 6); it must broadcast to (batch = 2, heads = 4,": {"attn_mask": zeros(2, 6) > 0},
+    "attn_mask has shape (2, 1, 6); it must broadcast": {"attn_mask": zeros(2, 1, 6) > 0},
+    "attn_mask is on meta": {"attn_mask": torch.empty(5, 6, dtype=torch.bool, device="meta")},
+    "attn_bias has dtype torch.bool": {"attn_bias": zeros(5, 6) > 0},
+    "attn_bias has shape (1, 2, 4, 5, 6); it must broadcast": {"attn_bias": zeros(1, 2, 4, 5, 6)},
+    "attn_bias has shape (5, 7); it must broadcast": {"attn_bias": zeros(5, 7)},
+    "attn_bias is of type float": {"attn_bias": 1.0},
+    "key_ranges has dtype torch.float32": {"key_ranges": zeros(2, 5, 2)},
+    "key_ranges has shape (5, 2)": {"key_ranges": zeros(5, 2, dtype=torch.int32)},
+    "key_ranges[0, 0] = [0, 7]; both ends must be from 0 to 6": {"key_ranges": ints(0, 7).expand(2, 5, 2)},
+    "key_ranges[0, 0] = [-1, 3]": {"key_ranges": ints(-1, 3).expand(1, 5, 2)},
+    "tree_mask has dtype torch.int32": {"tree_mask": zeros(1, 5, 5, dtype=torch.int32)},
+    "tree_mask has shape (1, 5, 6)": {"tree_mask": zeros(1, 5, 6) > 0},
     "pass only one": {"block_indices": ints(0), "block_mask": ints(0), "block_size": 4},
 }
 
@@ -88,6 +102,10 @@ VARLEN = {
     "max_seqlen_k is 0; it must cover": {"max_seqlen_k": torch.tensor(0)},
     "max_seqlen_k is -1": {"max_seqlen_k": -1},
     "the key extent of block_mask is 4": {"block_mask": zeros(1, 1, 2, 1, dtype=torch.bool), "block_size": 4},
+    "the key extent of attn_mask is 4": {"attn_mask": zeros(9, 4) > 0},
+    "the query extent of attn_bias is 4": {"attn_bias": zeros(4, 9)},
+    "the query extent of tree_mask is 4": {"tree_mask": zeros(1, 4, 4) > 0},
+    "key_ranges[0] = [0, 9]": {"key_ranges": ints(0, 9).expand(9, 2)},
     "block_table[1, 1] = 7; a page in use must be from 0 to 2": {
         **dict.fromkeys("kv", zeros(3, 4, 2, 8)),
         "block_table": torch.tensor([[0, -1], [1, 7]]),
@@ -128,6 +146,8 @@ CACHE = {
     "rotary_cos rotates 16 channels": {"rotary_cos": zeros(9, 8), "rotary_sin": zeros(9, 8)},
     "rotary_cos needs new k and v": {"k": None, "v": None, "rotary_cos": zeros(9, 2), "rotary_sin": zeros(9, 2)},
     "s_aux has shape (3,)": {"s_aux": zeros(3)},
+    "the key extent of attn_mask is 2": {"attn_mask": zeros(2) > 0},
+    "key_ranges[0, 0] = [0, 7]": {"key_ranges": ints(0, 7).expand(1, 2, 2)},
     "num_splits is -1": {"num_splits": -1},
 }
 

@@ -20,6 +20,7 @@ MASK_CASES = {
             "padding": ("bk", dense(40, 600, pattern="padding")),
             "documents": ("qk", dense(300, 300, heads=(2, 1), head_dim=32, pattern="documents")),
             "gap": ("hk", dense(40, 700, heads=(4, 2), head_dim=32, pattern="gap")),
+            "prefix": ("qk", dense(70, 600, heads=(2, 1), head_dim=32, pattern="gap", causal=True)),
             "empty-rows": ("bhqk", dense(70, 70, pattern="random", causal=True)),
             "expanded": ("bk", dense(50, 90, expanded=True)),
             "transposed": ("hqk", dense(50, 90, strides="channel")),
@@ -34,6 +35,7 @@ MASK_CASES = {
             "decode-leftpad": ("hk", replace(DECODE, leftpad=True, batch_idx=True)),
             "decode-split": ("k", replace(DECODE, lengths=((1, 3000),), heads=(4, 1), pattern="gap")),
             "decode-int8": ("bk", replace(DECODE, quantized="int8")),
+            "qv": ("hqk", dense(20, 90, qv=True, heads=(4, 1), chunk=48)),
             "chunked-prefill": ("bqk", replace(CHUNKED, append=20)),
             "blocks": ("hqk", dense(100, 200, sparse="mask")),
             "tokens": ("hqk", dense(30, 200, sparse="indices", block=(1, 1), topk=60)),
@@ -95,5 +97,4 @@ def random_masked_case(seed):
         bias_dtype=rng.choice(["", "", "float32"]),
         expanded=rng.random() < 0.15,
         topk=rng.choice([3, 40]),
-        **({"chunk": 0, "qv": False, "descales": False, "unused_queries": 0} if case.fa3 else {}),
     )

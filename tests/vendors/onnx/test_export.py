@@ -56,6 +56,14 @@ def cached(batch, capacity):
     return *dense(batch, 2, capacity), torch.randint(capacity, (batch,), dtype=torch.int32)
 
 
+def masked(q, k, v):
+    """Each mask comes from the inputs, so that it follows their lengths."""
+    bias, ends = (q[..., :1] * k[:, None, :, 0, 0, None].transpose(2, 3)).transpose(1, 2), (q[..., 0, 1] > -1).long()
+    ranges = torch.stack([torch.zeros_like(ends), ends * k.shape[1]], -1)
+    mask, tree = k[:, None, None, :, 0, 1] > -1, q[:, :, None, 0, 2] <= q[:, None, :, 0, 2]
+    return fa.flash_attn_func(q, k, v, attn_bias=bias, attn_mask=mask, key_ranges=ranges, tree_mask=tree)
+
+
 DENSE = dense(2, 5, 7), [dense(3, 40, 33), dense(1, 1, 50)]
 PACKED = packed(3, 4), [packed(30, 0, 1, 17), packed(9)]
 CALLS = {
@@ -64,6 +72,7 @@ CALLS = {
         lambda *qkv: fa.flash_attn_func(*qkv, 0.0, 0.3, True, (9, 0), 3.0, SLOPES, False, True, s_aux=SINKS)[:2],
         *DENSE,
     ),
+    "masks": (masked, *DENSE),
     "chunks": (lambda *qkv: fa3.flash_attn_func(*qkv, causal=True, attention_chunk=4), *DENSE),
     "varlen": (lambda q, k, v, cu: fa.flash_attn_varlen_func(q, k, v, cu, cu, 30, 30, causal=True), *PACKED),
     "varlen with a computed bound": (

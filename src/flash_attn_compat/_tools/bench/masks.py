@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,15 +53,12 @@ def tree(shape: Shape) -> Workload:
 
 def token_top_k(shape: Shape) -> Workload:
     """Each query sees a random key in eight."""
-    q, k, v = shape.qkv(1, shape.tokens)
-    count = shape.tokens // 8
-    queries = [torch.randperm(shape.tokens, device=shape.device)[:count].int() for _ in range(shape.tokens)]
-    ours = partial(flash_attn_func, q, k, v, block_indices=torch.stack(queries)[None, :, None], block_size=1)
-    dense = partial(flash_attn_func, q, k, v)
-    return Workload(ours, {"our dense call": lambda: Peer(dense, None)}, shape.flops(shape.tokens * count))
+    chosen = torch.rand(shape.tokens, shape.tokens, device=shape.device).topk(shape.tokens // 8).indices
+    seen = torch.zeros(shape.tokens, shape.tokens, dtype=torch.bool, device=shape.device).scatter_(1, chosen, True)
+    return _masked(shape, seen, block_indices=chosen.int()[None, :, None], block_size=1)
 
 
-def _masked(shape: Shape, seen: Tensor, **options: Tensor) -> Workload:
+def _masked(shape: Shape, seen: Tensor, **options: Any) -> Workload:
     q, k, v = shape.qkv(shape.batch, shape.tokens)
     additive = q.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)[(None,) * (4 - seen.dim())]
     flops = shape.flops(shape.batch * int(seen.sum()))
@@ -72,7 +70,11 @@ def _peers(q: Tensor, k: Tensor, v: Tensor, additive: Tensor) -> dict[str, Calla
         heads_first = (x.transpose(1, 2).contiguous() for x in (q, k, v))
         return Peer(partial(kernel, *heads_first, additive), lambda out: out.transpose(1, 2))
 
-    return {"SDPA": partial(peer, _sdpa), "zentorch": partial(peer, _zentorch)}
+    return {
+        "SDPA": partial(peer, _sdpa),
+        "zentorch": partial(peer, _zentorch),
+        "our dense call": lambda: Peer(partial(flash_attn_func, q, k, v), None),
+    }
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, additive: Tensor) -> Tensor:

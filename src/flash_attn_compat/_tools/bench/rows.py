@@ -10,7 +10,7 @@ import torch
 
 from ... import fa3, use_backend
 from ..._core.precision import matmul_precision
-from . import fused, layers, models, redirected, workloads
+from . import fused, layers, masks, models, redirected, workloads
 from .routed import beside_flash_attn
 from .shapes import Shape
 from .sweep import SERVING_SHAPES, SHAPES
@@ -38,10 +38,12 @@ _PREFILL_FP32 = replace(_PREFILL, dtype=torch.float32)
 _DECODE = Shape(4096, 32, 8, 128, batch=16, queries=1)
 _TINY = Shape(128, 9, 3, 64, dtype=torch.float32, queries=1)
 _MEDIUM = partial(matmul_precision, "medium")
+_BIASED = Shape(1024, 12, 12, 64, batch=2, causal=False)
 
 _tiny = partial(Row, shape=_TINY, peers=("SDPA",), grows=False)
 _autocast = partial(_tiny, setting=partial(torch.autocast, "cpu", torch.bfloat16), arithmetic=torch.bfloat16)
 _medium = partial(Row, setting=_MEDIUM, arithmetic=torch.bfloat16)
+_masked = partial(Row, peers=("SDPA", "zentorch"), grows=False)  # the inputs are quadratic in the tokens
 _delta_rule = partial(Row, peers=("transformers",))
 _layer = partial(Row, peers=(layers.PEER,), about=layers.ABOUT, grows=False, weighs_memory=True)
 
@@ -59,6 +61,20 @@ CPU_ROWS = [
     Row("train", workloads.train, Shape(2048, 8, 2, 64, batch=2), ("SDPA",), "{shape}, causal, with backward"),
     Row("top-k", workloads.top_k, Shape(8192, 16, 1, 128), ("gather + matmul",), "{shape}, 16 blocks of 64"),
     Row("block-mask", workloads.block_mask, Shape(8192, 8, 8, 128), ("flex_attention",), "{shape}, 1 tile in 8"),
+    _masked("bias", masks.bias, _BIASED, about="{shape}, a bias for each head"),
+    _masked("mask", masks.random_mask, _BIASED, about="{shape}, a random mask for each head"),
+    _masked(
+        "bias-train", partial(masks.bias, training=True), _BIASED, peers=("SDPA",), about="{shape}, the bias's gradient"
+    ),
+    _masked("spans", masks.spans, Shape(4096, 8, 4, 128), about="{shape}, causal, spans of 256"),
+    _masked("tree", masks.tree, Shape(2079, 32, 8, 128, queries=31), about="{shape}, a tree"),
+    _masked(
+        "token-top-k",
+        masks.token_top_k,
+        Shape(4096, 16, 1, 128),
+        peers=("SDPA", "our dense call"),
+        about="{shape}, 1 key in 8",
+    ),
     _delta_rule("delta-rule", delta_rule, Shape(4096, 16, 16, 128)),
     _delta_rule(
         "delta-rule-train", partial(delta_rule, training=True), Shape(2048, 8, 8, 128), about="{shape}, with backward"
