@@ -144,7 +144,7 @@ def check_shards_avoid_kernels_that_draw_their_own_dropout(mesh):
     x = torch.randn(1, 9, 2, 16)
     for placement in HEADS, WHOLE:
         request = make_request(*[shard(mesh, x, placement)] * 3, dropout_p=0.5)
-        assert sharding_of(request).localize(request).needs_dropout_mask == (placement is HEADS)
+        assert sharding_of(request).localize().options.needs_dropout_mask == (placement is HEADS)
 
 
 def check_two_mesh_axes(mesh):
