@@ -40,3 +40,11 @@ __all__ = [
     "use_backend",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> type:
+    if name != "KVCache":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._integrations.transformers.cache import KVCache  # here, because its base class is transformers'
+
+    return KVCache

@@ -1,10 +1,13 @@
 """Tiny random models of transformers, on our attention and on eager attention."""
 
+import inspect
+
 import torch
 import transformers
 from torch.testing import assert_close
 
 VERSION_4 = transformers.__version__.startswith("4.")
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 SIZES = {
     "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
     "max_position_embeddings": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,

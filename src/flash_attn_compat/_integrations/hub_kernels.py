@@ -6,14 +6,18 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+_FA2, _FA3, _FA4 = "..flash_attn_interface", "..fa3", "..cute.interface"
 _OURS = {
-    "kernels-community/flash-attn": "flash_attn.flash_attn_interface",
-    "kernels-community/flash-attn2": "flash_attn.flash_attn_interface",
-    "kernels-community/flash-attn3": "flash_attn_interface",
-    "kernels-community/vllm-flash-attn3": "flash_attn_interface",
-    "varunneal/flash-attention-3": "flash_attn_interface",
-    "kernels-community/flash-attn4": "flash_attn.cute.interface",
+    "kernels-community/flash-attn": _FA2,
+    "kernels-community/flash-attn2": _FA2,
+    "kernels-community/aiter-flash-attn": _FA2,
+    "kernels-community/metal-flash-sdpa": _FA2,
+    "kernels-community/flash-attn3": _FA3,
+    "kernels-community/vllm-flash-attn3": _FA3,
+    "varunneal/flash-attention-3": _FA3,
+    "kernels-community/flash-attn4": _FA4,
 }
+STOOD_IN: set[str] = set()
 
 
 def serve_hub_kernels(kernels: Any) -> None:
@@ -29,6 +33,7 @@ def serve_hub_kernels(kernels: Any) -> None:
                 raise
             message = f"flash_attn_compat stands in for {repo_id}, which could not be loaded from the Hub: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+        STOOD_IN.add(repo_id)
         return _kernel(repo_id)
 
     kernels.get_kernel = get_kernel
@@ -42,7 +47,7 @@ def serve_hub_kernels(kernels: Any) -> None:
 
 
 def _kernel(repo_id: str) -> ModuleType:
-    interface, kernel = import_module(_OURS[repo_id]), ModuleType(repo_id)
+    interface, kernel = import_module(_OURS[repo_id], __package__), ModuleType(repo_id)
     vars(kernel).update({key: value for key, value in vars(interface).items() if not key.startswith("__")})
     vars(kernel).update(flash_attn_interface=interface, interface=interface)
     return kernel

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Five releases of transformers, diffusers and xformers, each in a process with the alias installed.
+# Five releases of transformers, diffusers and xformers under the alias; every type of model; and trained ones.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 here=tests/vendors/frameworks
@@ -17,7 +17,13 @@ scripts/side-env newest --no-deps --no-compile -r $here/newest.txt
 for version in 4.37.2 4.44.2 4.51.3; do
   run .venvs/transformers-$version $here/test_every_transformers.py
 done
-run .venvs/transformers-4.57.6 $here/test_{every_transformers,transformers}.py
-run .venvs/newest $here/test_{every_transformers,transformers,diffusers,hub_kernels}.py
+run .venvs/transformers-4.57.6 $here/test_{every_transformers,transformers}.py tests/integrations/transformers
+run .venvs/newest $here/test_{every_transformers,transformers,diffusers,hub_kernels}.py tests/integrations/transformers
 
 .venvs/newest/bin/python -m pytest -q $here/test_{launchers,placeholder}.py
+
+for env in .venvs/transformers-4.57.6 .venv; do
+  OMP_NUM_THREADS=1 $env/bin/python -m tests.vendors.frameworks.every_model
+done
+scripts/side-env libraries --no-deps --no-compile -r $here/libraries.txt
+HF_HUB_OFFLINE=0 .venvs/libraries/bin/python -m pytest -q $here/test_real_weights.py

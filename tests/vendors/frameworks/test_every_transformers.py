@@ -9,18 +9,19 @@ from flash_attn_compat import bert_padding, explain
 from tests.support.tiny_transformers import MASKS, assert_same_tokens, batch, generated_logits, pair
 
 NAMES = [f"flash_attention_{n}" for n in (2, 3, 4) if hasattr(transformers.utils, f"is_flash_attn_{n}_available")]
-# Older releases ask flash-attn for a window one key wider than their eager attention's, on a GPU too.
-WINDOW = {"sliding_window": 64} if transformers.__version__ < "4.57" else {}
-MODELS = {"llama": {}, "mistral": WINDOW, "phi": {}}
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "phi"])
 def test_forward_and_generate(name, kind):
-    ours, eager = pair(name, kind, **MODELS[kind])
+    ours, eager = pair(name, kind)
     for rows in MASKS["none"], MASKS["left"]:
         assert_same_tokens(ours, eager, batch(rows))
     inputs = batch(MASKS["left"])
+    if kind == "mistral" and transformers.__version__ < "4.45":
+        with pytest.raises(NotImplementedError, match="padded batch past sliding_window=5"):
+            generated_logits(ours, inputs)
+        inputs = batch(MASKS["none"])
     assert_close(generated_logits(ours, inputs), generated_logits(eager, inputs), atol=1e-4, rtol=1e-4)
     assert explain(ours, **inputs).backend
 

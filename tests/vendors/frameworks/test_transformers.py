@@ -9,16 +9,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-import flash_attn_compat
-from tests.integrations.test_transformers import *  # noqa: F403 (the tests run again here, with the fixture below)
-from tests.support.tiny_transformers import MASKS, VERSION_4, assert_same_tokens, batch, pair
-
-
-@pytest.fixture(params=["flash_attention_2", "flash_attn_compat"])
-def implementation(request):
-    if request.param == "flash_attn_compat":
-        flash_attn_compat.register_transformers()
-    return request.param
+from tests.support.tiny_transformers import MASKS, VERSION_4, assert_same_tokens, batch, generated_logits, pair
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
@@ -26,11 +17,8 @@ def test_continuous_batching(implementation, calls, kind):
     ours, eager = pair(implementation, kind)
     prompts = [batch(["1" * length])["input_ids"][0].tolist() for length in (3, 13, 7)]
     got = generate_batch(ours, prompts)
-    assert calls
-    if VERSION_4 and kind != "llama":  # its paged cache loses keys once a window is full, on any attention
-        eager.set_attn_implementation("eager_paged")
-        assert got == generate_batch(eager, prompts)
-        return
+    if not VERSION_4 or kind == "llama":
+        assert all(call.layout.block_table is not None for call in calls[-6:]), "decoding reads the pages in place"
     for prompt, answer in zip(prompts, got, strict=True):
         chosen = eager(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1)
         assert len(answer) == 6
@@ -40,6 +28,7 @@ def test_continuous_batching(implementation, calls, kind):
 def generate_batch(model, prompts):
     generation = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
     cache = {"num_blocks": 32, "max_batch_tokens": 16}  # fewer tokens than the prompts hold, so one is split
+    cache["block_size" if VERSION_4 else "page_size"] = 4
     if VERSION_4:
         configs = [transformers.GenerationConfig(**generation, **cache)]
     else:
@@ -66,35 +55,51 @@ def test_qwen_vision_tower(implementation, calls):
     assert len(calls) == (11 if VERSION_4 and implementation == "flash_attn_compat" else 2)
 
 
-def test_a_model_with_flash_attention_classes_of_its_own(calls):
-    if VERSION_4:
-        ours, eager = pair("flash_attention_2", "gptj", rotary_dim=4)
-    else:  # heads of one channel, because its eager attention leaves the scores unscaled
-        ours, eager = pair(
-            "flash_attention_2", "gpt_neo", hidden_size=4, num_layers=2, attention_types=[[["global"], 2]]
-        )
-    inputs = batch(["1111111", "0001111"])
-    real = inputs["attention_mask"].bool()
-    assert_close(ours(**inputs).logits[real], eager(**inputs).logits[real], atol=1e-4, rtol=1e-4)
-    assert len(calls) == 2
+def test_a_library_that_patches_the_flash_path_gets_flash_attentions_mask(monkeypatch):
+    from transformers.integrations import flash_attention
+
+    masks, forward = [], flash_attention._flash_attention_forward
+
+    def patched(q, k, v, mask, *args, **kwargs):
+        masks.append(mask)
+        return forward(q, k, v, mask, *args, **kwargs)
+
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", patched)
+    models = pair("flash_attention_2", "mistral", num_hidden_layers=1)
+    for rows in MASKS["none"], MASKS["left"]:
+        assert_same_tokens(*models, batch(rows))
+    assert masks[0] is None
+    assert masks[1].equal(batch(MASKS["left"])["attention_mask"].bool())
 
 
 @pytest.mark.skipif(VERSION_4, reason="compiling is slow, and our code is the same")
-def test_a_compiled_model():
-    flash_attn_compat.register_transformers()
+def test_a_compiled_model(implementation):
+    ours, eager = pair(implementation, "gemma2")
+    assert_same_tokens(torch.compile(ours, backend="eager", fullgraph=True), eager, batch(MASKS["left"]))
+
+
+@pytest.mark.skipif(VERSION_4, reason="compiling is slow, and our code is the same")
+def test_compiled_decoding_with_a_static_cache():
     ours, eager = pair("flash_attn_compat", "llama", num_hidden_layers=1)
-    assert_same_tokens(torch.compile(ours, backend="eager"), eager, batch(MASKS["left"]))
+    ours.forward, inputs = torch.compile(ours.forward, backend="eager"), batch(MASKS["left"])
+    got = generated_logits(ours, inputs, cache_implementation="static")
+    assert_close(got, generated_logits(eager, inputs), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif(VERSION_4, reason="it makes its masks from a tensor of positions, which must be read")
-def test_an_exported_model_serves_other_lengths_and_masks():
-    flash_attn_compat.register_transformers()
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_an_exported_model_serves_other_lengths_masks_and_packings(name):
     ours, eager = pair("flash_attn_compat", "mistral", num_hidden_layers=1, use_cache=False)
-    inputs = batch(["1111", "1111"])
-    shapes = dict.fromkeys(inputs, dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC))
-    exported = torch.export.export(ours, (), inputs, dynamic_shapes=shapes).module()
+
+    def inputs(rows):
+        tokens, mask = batch(rows).values()
+        return {"input_ids": tokens, name: mask if name == "attention_mask" else torch.arange(len(mask[0])) * mask}
+
+    shapes = dict.fromkeys(["input_ids", name], dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC))
+    exported = torch.export.export(ours, (), inputs(["1111", "1111"]), dynamic_shapes=shapes).module()
     for rows in MASKS.values():
-        assert_same_tokens(exported, eager, batch(rows))
+        real = batch(rows)["attention_mask"].bool()
+        assert_close(exported(**inputs(rows)).logits[real], eager(**inputs(rows)).logits[real], atol=1e-4, rtol=1e-4)
 
 
 def test_install_after_transformers_has_looked_for_flash_attn(monkeypatch):

@@ -1,9 +1,12 @@
-"""transformers: our own `attn_implementation`, and its flash attention under the alias."""
+"""transformers: one attention, under our own `attn_implementation` and, with the alias, under flash attention's."""
+
+from .names import OUR_NAME
+from .versions import OLDEST_FOR_OUR_NAME, check_version
 
 
 def register_transformers() -> None:
-    """Add `attn_implementation="flash_attn_compat"` to transformers. Under it Qwen3-Next uses our delta rule too."""
-    from . import private, qwen3_next
+    """Add `attn_implementation="flash_attn_compat"` to transformers."""
+    check_version(OLDEST_FOR_OUR_NAME, ' Call flash_attn_compat.install() and use "flash_attention_2" instead.')
+    from .registration import serve
 
-    private.serve_our_name()
-    qwen3_next.register()
+    serve(OUR_NAME)

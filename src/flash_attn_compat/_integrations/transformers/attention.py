@@ -1,155 +1,201 @@
 """The attention function that transformers calls in each layer."""
 
-import warnings
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core.attention.arguments import make_request
 from ..._core.attention.op import ATTENTION
-from .masks import Padding, exporting, packing
+from .deferred import computed, source_of, tracing
+from .packing import describing, sample_starts
+from .patterns import CAUSAL, FULL, Pattern, Sequences
+from .versions import release
 
-# Arguments that some models add, which change the result and which we have no way to honour.
-_REFUSED = frozenset({"head_mask", "indices", "block_indices", "block_table", "sinks"})
+_VERSION_4 = release() < (5, 0)
+UNTRIED_FLAGS: set[type] = set()  # layers that transformers runs only on eager attention, which never reads is_causal
+BESIDE_MAMBA: set[type] = set()  # layers of models whose state runs on through packed samples, whatever their positions
+
+
+class Stored(NamedTuple):
+    """Keys or values as they lie in a cache, with the arguments that say how to read them."""
+
+    tensor: Tensor  # (batch or pages, slots, heads, head_dim)
+    arguments: dict[str, Any]
+    rotation: Tensor | None = None  # that the keys were multiplied by
 
 
 def attention(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | tuple[int, int] | None = None,
-    softcap: float | None = None,
     is_causal: bool | None = None,
-    s_aux: Tensor | None = None,
     **extra: Any,
 ) -> tuple[Tensor, None]:
     """From (batch, heads, seqlen, head_dim) to (batch, seqlen, heads, head_dim). There are no weights to return."""
-    for name in _REFUSED.intersection(extra):
-        if extra[name] is not None:
-            raise NotImplementedError(f'flash_attn_compat cannot honour {name}; use attn_implementation="eager"')
-    if extra.get("output_attentions"):
-        warnings.warn(
-            'flash_attn_compat has no attention weights to output; use attn_implementation="eager"', stacklevel=2
-        )
+    for name in "head_mask", "output_attentions":
+        if extra.get(name) is not None and extra[name] is not False:
+            raise _refusal(name)
+    if _VERSION_4 and attention_mask is not None and attention_mask.shape[2:] == (1, 1) and key.shape[2] > 1:
+        raise _refusal("head_mask")  # which ViT passes in the mask's place
+    if scaling is None and hasattr(module, "scale_attn_weights"):  # GPT-2 tells only its eager attention
+        scaling = query.shape[-1] ** -0.5 if module.scale_attn_weights else 1.0
+        scaling /= module.layer_idx + 1 if module.scale_attn_by_inverse_layer_idx else 1
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    if extra.get("position_bias") is not None or (attention_mask is not None and attention_mask.dim() != 2):
-        plain = softcap is None and s_aux is None
-        return _dense_mask(module, query, key, value, attention_mask, plain, dropout, scaling, is_causal, extra)
+        is_causal = type(module) not in UNTRIED_FLAGS and getattr(module, "is_causal", module is None)
+    if type(module) in BESIDE_MAMBA:
+        extra.pop("position_ids", None)
 
-    if query.dtype != value.dtype:  # a norm or a rotary table in fp32 promotes q and k
-        query, key = query.to(value.dtype), key.to(value.dtype)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    padding = None if attention_mask is None else Padding.of(attention_mask)
-    if padding is not None:
-        sliding_window = padding.window if sliding_window is None else sliding_window
-        if padding.slots < k.shape[1]:
-            k, v = k[:, : padding.slots], v[:, : padding.slots]
-    options: dict[str, Any]
-    options = {"softmax_scale": scaling, "causal": is_causal, "softcap": softcap, "dropout_p": dropout, "s_aux": s_aux}
-    if isinstance(sliding_window, tuple):
-        options["window_size"] = sliding_window
-    elif sliding_window is not None and (exporting() or sliding_window < k.shape[1]):
-        options["window_size"] = (sliding_window - 1, sliding_window - 1)
-    if extra.get("deterministic"):
-        options["deterministic"] = True
+    options = {
+        "softmax_scale": scaling,
+        "dropout_p": dropout if getattr(module, "training", True) else 0.0,
+        "softcap": extra.get("softcap"),
+        "s_aux": extra.get("s_aux"),
+        "deterministic": extra.get("deterministic"),
+    }
+    pattern, offsets = _pattern(attention_mask, query, key.shape[2], is_causal, extra), extra.get("cu_seq_lens_q")
+    by_offsets = offsets is not None and (attention_mask is None or pattern.queries != pattern.keys)
+    by_offsets = by_offsets and _is_plain(pattern, extra) and pattern.ranges is None and pattern.tokens is None
 
-    if padding is not None and not padding.full:
-        return _padded(q, k, v, padding, options), None
-    cu_seqlens_q, cu_seqlens_k = extra.get("cu_seq_lens_q"), extra.get("cu_seq_lens_k")
-    longest_q, longest_k = extra.get("max_length_q"), extra.get("max_length_k")
-    if (
-        cu_seqlens_q is None
-        and 1 < q.shape[1] == k.shape[1]
-        and (packed := packing(extra.get("position_ids"), *q.shape[:2]))
-    ):
-        cu_seqlens_q, longest_q = cu_seqlens_k, longest_k = packed
-    if cu_seqlens_q is None:
-        return ATTENTION.run(make_request(q, k, v, **options)).out, None
-    request = make_request(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k,
-        max_seqlen_q=longest_q, max_seqlen_k=longest_k, **options,
-    )  # fmt: skip
-    return ATTENTION.run(request).out.unflatten(0, q.shape[:2]), None
+    keys, values = source_of(key), source_of(value)
+    if keys is None or values is None or ("block_table" in keys.arguments) != by_offsets:
+        k, v = computed(key).transpose(1, 2), computed(value).transpose(1, 2)
+        k = k if k.dtype == v.dtype else k.to(v.dtype)  # a norm or a rotary table in fp32 promotes q and k
+    else:
+        k, v, options = keys.tensor, values.tensor, options | keys.arguments | values.arguments
+        query = query if keys.rotation is None else query.float() @ keys.rotation
+    q = (query if query.dtype == value.dtype else query.to(value.dtype)).transpose(1, 2)
+
+    if not by_offsets:
+        return _attend(q, k, v, _packed(pattern, extra), options, extra), None
+    of_q, of_k = (Sequences(extra.get(f"cu_seq_lens_{x}"), extra.get(f"max_length_{x}")) for x in "qk")  # type: ignore[arg-type]
+    return _varlen(q, k, v, of_q, of_q if of_k.cu_seqlens is None else of_k, pattern, options), None
 
 
-def _padded(q: Tensor, k: Tensor, v: Tensor, padding: Padding, options: dict[str, Any]) -> Tensor:
-    # Without a diagonal this may be cross-attention, where the mask says nothing about the queries.
-    aligned = bool(options["causal"]) or "window_size" in options
-    if padding.mask.shape != k.shape[:2] or (aligned and q.shape[1] > k.shape[1]):
+def _refusal(name: str) -> NotImplementedError:
+    return NotImplementedError(f'flash_attn_compat cannot honour {name}; use attn_implementation="eager"')
+
+
+def _pattern(mask: Tensor | None, query: Tensor, keys: int, is_causal: bool, extra: dict[str, Any]) -> Pattern:
+    """The model's mask is the truth. The layer's flags count only where it gives none, or only its padding."""
+    batch, _, queries, _ = query.shape
+    pattern, indices = source_of(mask), extra.get("indices")
+    if pattern is not None and (pattern.batch, pattern.queries) == (batch, queries) and mask.shape[-1] == keys:  # type: ignore[union-attr]
+        return pattern if indices is None or indices is pattern.indices else replace(pattern, indices=indices)
+    whole, pattern = pattern is not None and pattern.hides_nothing(), Pattern(batch, queries, keys, indices=indices)
+    if whole:  # the model may have given it any sizes, since eager attention would have had no mask
+        return pattern
+    if mask is not None and mask.dim() != 2:
+        return replace(pattern, dense=computed(mask) if mask.dim() == 4 else mask[:, None])
+    if extra.get("block_indices") is not None:
+        raise _refusal("block_indices without a mask")
+    window = extra.get("sliding_window")
+    left, right = FULL if window is None else window if isinstance(window, tuple) else (window - 1, window - 1)
+    pattern.window = left, 0 if is_causal and indices is None else right
+    if mask is None:
+        return pattern
+    if len(mask) != batch or mask.shape[1] < (keys if pattern.window == FULL else min(queries, keys)):
         raise ValueError(
-            f"attention_mask has shape {tuple(padding.mask.shape)}; it must have {len(k)} rows, "
+            f"attention_mask has shape {tuple(mask.shape)}; it must have {batch} rows, "
             "and a column for every key, cached ones included"
         )
-    if exporting():
-        return _compacted(q, k, v, padding.mask, aligned, options)
-    if q.is_cpu and padding.spans is not None:
-        starts, ends, ends_early = padding.spans
-        if starts is None or not _records(q, k, v, options["s_aux"]):  # cache_leftpad has no gradient
-            # The kernel skips the padding where it lies, so nothing is copied.
-            used_q = (ends - (k.shape[1] - q.shape[1])).clamp(min=0) if aligned and ends_early else None
-            request = make_request(q, k, v, cache_leftpad=starts, seqused_k=ends, seqused_q=used_q, **options)
-            return ATTENTION.run(request).out
-    queries, keys = padding.tokens(q.shape[1], aligned), padding.tokens(k.shape[1])
-    request = make_request(
-        q[queries.places], k[keys.places], v[keys.places],
-        cu_seqlens_q=queries.cu_seqlens, cu_seqlens_k=keys.cu_seqlens,
+    # It is narrower than a static cache, and wider than a sliding one.
+    return replace(pattern, keys=min(keys, mask.shape[1])).padded(mask[:, -keys:])
+
+
+def _is_plain(pattern: Pattern, extra: dict[str, Any]) -> bool:
+    """Whether nothing is indexed by a token's place in its row, which offsets would change."""
+    return pattern.dense is pattern.indices is extra.get("position_bias") is extra.get("sinks") is None
+
+
+def _packed(pattern: Pattern, extra: dict[str, Any]) -> Pattern:
+    offsets, offsets_k = extra.get("cu_seq_lens_q"), extra.get("cu_seq_lens_k")
+    if pattern.queries != pattern.keys or pattern.queries == 1:
+        if offsets is not None and pattern.keys > 1:
+            raise _refusal("cu_seq_lens_q beside a mask while there are cached keys")
+        return pattern
+    padded = pattern.tokens is not None or pattern.dense is not None or pattern.indices is not None
+    if not (found := describing(extra, pattern.batch, pattern.queries, padded)):
+        return pattern
+    if not tracing() and found[1] in pattern.derived:  # a tensor's hash is its identity
+        return pattern.derived[found[1]] or pattern
+    if offsets is not None and offsets_k is not None and not tracing() and not offsets.equal(offsets_k):
+        raise _refusal("a cu_seq_lens_k that differs from cu_seq_lens_q beside a mask")
+    starts = sample_starts(*found, pattern.batch, pattern.queries, pattern.tokens)
+    packed = None if starts is None else pattern.packed(starts)
+    if not tracing():
+        pattern.derived[found[1]] = packed
+    return packed or pattern
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, options: dict[str, Any], extra: dict[str, Any]
+) -> Tensor:
+    bias, sinks, quantized = extra.get("position_bias"), extra.get("sinks"), "k_scale" in options
+    if pattern.keys != k.shape[1]:
+        k, v = k[:, : pattern.keys], v[:, : pattern.keys]
+        options |= {name: options[name][:, : pattern.keys] for name in ("k_scale", "v_scale") if quantized}
+    if _is_plain(pattern, extra) and not tracing():
+        # Offsets cost the least, and every vendor's kernels take them.
+        if pattern.sequences is not None and pattern.tokens is None and not quantized:
+            return _varlen(q, k, v, pattern.sequences, pattern.sequences, pattern, options)
+        if pattern.tokens is not None and pattern.ranges is None:
+            if q.is_cpu and (lengths := _lengths(pattern)) and not _records(q, k, v, options["s_aux"]):
+                return _run(q, k, v, window_size=pattern.window, **lengths, **options).out
+            if not q.is_cpu and not quantized and (pattern.window in (FULL, CAUSAL) or pattern.spans()):
+                return _unpadded(q, k, v, pattern, options)
+    options |= pattern.arguments(q.device)
+    if bias is not None:
+        bias = bias[..., : pattern.keys]
+        options["attn_bias"] = bias + options["attn_bias"] if "attn_bias" in options else bias
+    if sinks is None:
+        return _run(q, k, v, **options).out
+    result = _run(q, k, v, needs_lse=True, **options)  # each query has a sink of its own, which takes its share
+    return (result.out * (result.lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(q.dtype)
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    return ATTENTION.run(make_request(q, k, v, **options))
+
+
+def _varlen(
+    q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, pattern: Pattern, options: dict[str, Any]
+) -> Tensor:
+    if "block_table" not in options:
+        k, v = k.flatten(0, -3), v.flatten(0, -3)
+    return _run(
+        q.flatten(0, -3), k, v, window_size=pattern.window,
+        cu_seqlens_q=queries.cu_seqlens.to(q.device), cu_seqlens_k=keys.cu_seqlens.to(q.device),
         max_seqlen_q=queries.longest, max_seqlen_k=keys.longest, **options,
-    )  # fmt: skip
-    out = ATTENTION.run(request).out
-    return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(queries.places, out)
+    ).out.unflatten(0, q.shape[:-2])  # fmt: skip
 
 
-def _compacted(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, aligned: bool, options: dict[str, Any]) -> Tensor:
-    """Moves each row's tokens to its front, which changes no shape and reads nothing on the host."""
-    places, used_k = _front_first(mask)
-    k, v = (torch.zeros_like(x).scatter(1, places.expand_as(x), x) for x in (k, v))
-    if not aligned:
-        return ATTENTION.run(make_request(q, k, v, seqused_k=used_k, **options)).out
-    places, used_q = _front_first(mask[:, mask.shape[1] - q.shape[1] :])
-    q = torch.zeros_like(q).scatter(1, places.expand_as(q), q)
-    out = ATTENTION.run(make_request(q, k, v, seqused_q=used_q, seqused_k=used_k, **options)).out
-    return out.gather(1, places.expand_as(out))
+def _lengths(pattern: Pattern) -> dict[str, Tensor] | None:
+    """The padding as a cache's lengths, unless that would move the diagonal."""
+    if "lengths" not in pattern.derived:
+        spans = pattern.spans()
+        fits = spans and (pattern.window == FULL or bool((spans[1] == pattern.keys).all()))
+        pattern.derived["lengths"] = {"cache_leftpad": spans[0], "seqused_k": spans[1]} if spans and fits else None
+    return pattern.derived["lengths"]
 
 
-def _front_first(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Each slot's new place, as (batch, slots, 1, 1), and each row's number of tokens."""
-    tokens = mask.long().cumsum(1)
-    places = torch.where(mask, tokens, tokens[:, -1:] + (~mask).long().cumsum(1)) - 1
-    return places[..., None, None], tokens[:, -1].int()
+def _unpadded(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, options: dict[str, Any]) -> Tensor:
+    """Lays the tokens end to end. To keep the diagonal, queries that are padding are left out too, and get zeros."""
+    if "unpadded" not in pattern.derived:
+        keys: Any = pattern.tokens
+        queries = keys.new_ones(q.shape[:2]) if pattern.window == FULL else keys[:, pattern.keys - pattern.queries :]
+        pattern.derived["unpadded"] = [(x.nonzero(as_tuple=True), Sequences.of(x.sum(1))) for x in (queries, keys)]
+    (at_q, queries), (at_k, keys) = pattern.derived["unpadded"]
+    at_q, at_k = (tuple(index.to(q.device) for index in at) for at in (at_q, at_k))
+    out = _varlen(q[at_q], k[at_k], v[at_k], queries, keys, pattern, options)
+    return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put_(at_q, out)
 
 
 def _records(*tensors: Tensor | None) -> bool:
+    """cache_leftpad has no gradient."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
-def _dense_mask(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    plain: bool,
-    dropout: float,
-    scaling: float | None,
-    is_causal: bool,
-    extra: dict[str, Any],
-) -> tuple[Tensor, None]:
-    """A value for every query-key pair is beyond flash attention, so transformers' SDPA takes the call."""
-    from transformers import AttentionInterface
-
-    if not plain or (mask is not None and mask.dim() != 4):
-        raise NotImplementedError(
-            "flash_attn_compat cannot join a dense attention_mask or position_bias with softcap, sinks or a 2-D mask; "
-            'use attn_implementation="eager"'
-        )
-    warnings.warn("a 4-D attention_mask or position_bias runs on PyTorch's SDPA, not flash_attn_compat", stacklevel=3)
-    is_causal = is_causal and mask is None  # a dense mask holds the diagonal
-    sdpa = AttentionInterface()["sdpa"]
-    return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, is_causal=is_causal, **extra)

@@ -4,11 +4,11 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from types import ModuleType
 
 from ..after_import import after_import
-from .versions import OLDEST_FOR_ALIAS, UnknownVersion, check_version, release
+from .names import OUR_NAME
+from .versions import OLDEST_FOR_ALIAS, OLDEST_FOR_OUR_NAME, UnknownVersion, check_version, release
 
 
 def serve_transformers(*generations: int) -> None:
@@ -47,9 +47,11 @@ def _accept_any_device(modeling_utils: ModuleType, generation: int) -> None:
         return
     if release() < (4, 54):
         from .older import serve_flash_attention
-    else:
-        from .private import serve_flash_attention
-    serve_flash_attention(modeling_utils, generation)
-    if (4, 53) <= release() < (4, 57):  # these make no mask for flash_attention_3, and so would attend to the padding
-        masks = import_module("transformers.masking_utils").AttentionMaskInterface
-        masks.register(f"flash_attention_{generation}", masks()["flash_attention_2"])
+
+        serve_flash_attention(modeling_utils, generation)
+        return
+    from .registration import serve
+
+    serve(f"flash_attention_{generation}")
+    if release() >= OLDEST_FOR_OUR_NAME:
+        serve(OUR_NAME)

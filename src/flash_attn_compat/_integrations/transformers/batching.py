@@ -1,32 +1,123 @@
-"""What continuous batching in transformers 4 lacks for flash attention on a CPU. Version 5 needs none of this."""
+"""Continuous batching, as in `generate_batch` and `transformers serve`, with the paged cache read where it lies."""
 
 from collections.abc import Callable
+from functools import partial, wraps
+from importlib import import_module
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
-from .attention import attention
+from ...flash_attn_interface import flash_attn_varlen_func
+from ..after_import import after_import
+from .attention import Stored
+from .deferred import Deferred
+from .names import is_served
+from .versions import private, release
+
+_TABLE = "_flash_attn_compat_block_table"
 
 
-def with_paged_cache(function: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """An attention function is expected to update the cache, but only those with "paged" in their names do."""
-    if kwargs.get("cache") is None:
+def serve_paged_cache() -> None:
+    if release() >= (4, 57):
+        after_import("transformers.generation.continuous_batching.cache", _patch)
+
+
+def _patch(module: Any) -> None:
+    if release() >= (5, 0):
+        module.PagedAttentionCache.update = _in_place(module.PagedAttentionCache.update)
+        return
+    measure = private(module, "get_device_and_memory_breakdown")
+    module.get_device_and_memory_breakdown = partial(_with_host_memory, measure)
+    vars(import_module("transformers.integrations.flash_paged"))["FLASH_ATTN_VARLEN_FUNC"] = flash_attn_varlen_func
+    # Once a window is full, it reads its ring from one slot too early, and writes a long prompt to the wrong slots.
+    ring = module.SlidingAttentionCacheAllocator
+    reads, writes = ring.get_read_indices, ring.get_write_indices
+    ring.get_read_indices = lambda x, request, past, new: reads(x, request, past + (past >= x.sliding_window), new)
+    ring.get_write_indices = lambda x, request, past, new: writes(
+        x, request, past + max(0, new - x.sliding_window), new
+    )
+
+
+def with_paged_cache(function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before transformers had its models update a paged cache, it left that to the attention function."""
+    if (cache := kwargs.get("cache")) is None or "read_index" not in kwargs:
         return function(module, *args, **kwargs)
     query, key, value = args[:3]
-    stored: list[Tensor] = kwargs["cache"].update(key, value, module.layer_idx, **kwargs)
-    key, value = (x.transpose(0, 1).unsqueeze(0) for x in stored)
-    kwargs |= {"attention_mask": None, "max_length_q": kwargs["max_seqlen_q"], "max_length_k": kwargs["max_seqlen_k"]}
-    if isinstance(kwargs["cu_seq_lens_k"], dict):
-        layer_type = "full_attention" if kwargs.get("sliding_window") is None else "sliding_attention"
-        kwargs |= {name: kwargs[name][layer_type] for name in ("cu_seq_lens_k", "max_length_k")}
-    return attention(module, query, key, value, **kwargs)
+    del kwargs["cache"]
+    if release() >= (5, 0):
+        key, value = cache.update(key_states=key, value_states=value, layer_idx=module.layer_idx, kwargs=kwargs)
+    else:
+        key, value = _update_in_version_4(cache, key, value, module.layer_idx, kwargs)
+    return function(module, query, key, value, **kwargs | {"attention_mask": None})
 
 
-def with_host_memory(measure: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-    """On a CPU it finds no memory to size its cache by. It fills what it is told of, so it is told of a quarter."""
+def _in_place(update: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    @wraps(update)
+    def run(self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
+        allocator = getattr(self, "layer_to_allocator", {}).get(layer_idx)
+        kind = type(allocator).__name__
+        # A window's pages are a ring, in which a second new token would take the place of a key that the first sees.
+        ring = kind == "SlidingAttentionCacheAllocator" and kwargs["max_length_q"] == 1 and "position_ids" in kwargs
+        if not (ring or kind == "FullAttentionCacheAllocator") or not key_states.is_cpu or not is_served(self.config):
+            return update(self, key_states, value_states, layer_idx, kwargs)
+        reads, writes = kwargs["read_index"][allocator.index], kwargs["write_index"][allocator.index]
+        if not len(reads):  # only prompts, whose keys are at hand
+            return update(self, key_states, value_states, layer_idx, kwargs)
+        for name in "cu_seq_lens_k", "max_length_k":
+            kwargs[name] = kwargs[name][allocator.layer_type]
+        if ring and not hasattr(reads, _TABLE):
+            reads[reads == allocator.sentinel_index] = writes
+        oldest = (
+            (kwargs["position_ids"][0] + 1 - kwargs["cu_seq_lens_k"].diff(), allocator.sliding_window) if ring else None
+        )
+        caches = allocator._kv_token_views[layer_idx]
+        return _paged(caches, (key_states, value_states), reads, writes, allocator.tokens_per_page, kwargs, oldest)
+
+    return run
+
+
+def _update_in_version_4(cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: dict[str, Any]) -> Any:
+    window, offsets, longest = cache.sliding_windows[layer], kwargs["cu_seq_lens_k"], kwargs["max_seqlen_k"]
+    if isinstance(offsets, dict):
+        offsets, longest = (x["full_attention" if window == 1 else "sliding_attention"] for x in (offsets, longest))
+    kwargs |= {"cu_seq_lens_k": offsets, "max_length_k": longest, "max_length_q": kwargs["max_seqlen_q"]}
+    if window != 1 or not key.is_cpu:
+        return [x.transpose(0, 1)[None] for x in cache.update(key, value, layer, **kwargs)]
+    group, place = cache.layer_index_to_group_indices[layer]
+    caches, indices = (cache.key_cache[place], cache.value_cache[place]), (kwargs["read_index"], kwargs["write_index"])
+    return _paged(caches, (key, value), indices[0][group], indices[1][group], cache.block_size, kwargs)
+
+
+def _paged(
+    caches: tuple[Tensor, Tensor],
+    new: tuple[Tensor, Tensor],
+    reads: Tensor,
+    writes: Tensor,
+    page_size: int,
+    kwargs: dict[str, Any],
+    ring: tuple[Tensor, int] | None = None,
+) -> tuple[Tensor, ...]:
+    """Writes the new tokens, and stands for the gathered keys and values. `reads` is made anew for each step."""
+    if not hasattr(reads, _TABLE):
+        offsets = kwargs["cu_seq_lens_k"]
+        places = torch.arange(0, int(offsets.diff().max()), page_size)  # of each page's first slot, in its sequence
+        if ring:  # the one query sees every key, so their order does not matter
+            places = (places - ring[0][:, None]) % ring[1]
+        setattr(reads, _TABLE, (reads[(offsets[:-1, None] + places).clamp(max=len(reads) - 1)] // page_size).int())
+    pages, results = min(map(len, caches)) // page_size, []
+    for cache, x in zip(caches, new, strict=True):
+        cache.index_copy_(0, writes.long(), x[0].transpose(0, 1))
+        stored = Stored(cache[: pages * page_size].unflatten(0, (pages, -1)), {"block_table": getattr(reads, _TABLE)})
+        gather = partial(lambda cache: cache[reads].transpose(0, 1)[None], cache)
+        results.append(Deferred.of(stored, gather, (1, x.shape[1], len(reads), x.shape[3]), x.dtype, x.device))
+    return tuple(results)
+
+
+def _with_host_memory(measure: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """On a CPU, transformers 4 finds no memory to size its cache by. It fills what it is told of: a quarter."""
+    import psutil
+
     device, total, *used = measure()
-    if total is None:
-        total = psutil.virtual_memory().total // 4
-    return device, total, *used
+    return device, psutil.virtual_memory().total // 4 if total is None else total, *used

@@ -1,146 +1,181 @@
-"""transformers' padding masks: making them, and reading from them where each sequence's tokens lie."""
+"""From the mask function that a model hands to transformers, to a Pattern. This runs once in each forward pass."""
 
-import threading
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import masking_utils
 
-_NOTE = "_flash_attn_compat_padding"
+from .deferred import Deferred, additive, tracing
+from .patterns import CAUSAL, Pattern, runs
+from .versions import release
 
-
-class _ForwardPass(threading.local):
-    # A model makes its masks before its first layer runs. One that makes none leaves this None, and shares nothing.
-    packings: dict[tuple[Tensor, int, int], "Packing | None"] | None = None
-
-
-_forward_pass = _ForwardPass()
-
-
-def exporting() -> bool:
-    """An exported graph must hold for other masks, so no value may be read on the host. Dynamo can break its graph."""
-    return torch.jit.is_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling())
-
-
-def key_mask(
-    batch_size: int,
-    kv_length: int,
-    kv_offset: int = 0,
-    attention_mask: Tensor | None = None,
-    cache_position: Tensor | None = None,
-    **call: Any,
-) -> Tensor | None:
-    """The mask in flash attention's form: (batch, slots written so far), or None if every key counts.
-
-    It is narrower than the keys where a static cache has slots to spare.
-    """
-    written = kv_length
-    if "allow_is_bidirectional_skip" not in call:  # causal, so the keys end with the last query
-        end = call["q_offset"] + call["q_length"] if cache_position is None else cache_position[-1] + 1
-        written = torch.sym_min(kv_length, torch.sym_int(end - kv_offset))
-    if attention_mask is None:
-        return None if written == kv_length else _all_keys(batch_size, written, cache_position, call)
-    # With a static cache, generate() sends our result through here a second time.
-    start = torch.sym_min(kv_offset, torch.sym_max(0, attention_mask.shape[1] - written))
-    mask = attention_mask[:, start : start + written]
-    return None if not exporting() and mask.shape[1] == kv_length and mask.all() else mask
+# Each of these shows a query one run of keys, with the query's own place in it. So does any intersection of them.
+_RUNS = {
+    "and_masks", "causal_mask_function", "bidirectional_mask_function", "sliding_window_overlay", "chunked_overlay",
+    "sliding_window_bidirectional_overlay", "packed_sequence_mask_function", "remap_positions_for_packed_sequence",
+}  # fmt: skip
+_FANOUT = 32  # of the search for a run's ends
+_PAIRS = 2**22  # that are evaluated at once
+_BY_POSITIONS = release() < (5, 0) or "cache_position" in masking_utils.sdpa_mask.__code__.co_varnames[:2]
+_unions = SimpleNamespace(never_made=False)  # while so, transformers' own functions are all intersections
 
 
-def noted_key_mask(
-    batch_size: int,
-    kv_length: int,
-    local_size: int | None = None,
-    cache_position: Tensor | None = None,
-    **call: Any,
-) -> Tensor | None:
-    """`key_mask`, carrying a Padding, so that the layers of one forward pass share the work of reading it."""
-    if not torch.compiler.is_compiling():
-        _forward_pass.packings = {}
-    mask = key_mask(batch_size, kv_length, cache_position=cache_position, **call)
-    # A few models tell only the mask of their window, and not the attention function.
-    windowed = local_size is not None and (exporting() or kv_length > local_size)
-    windowed = windowed and "allow_is_bidirectional_skip" not in call
-    if mask is None and not windowed:
-        return None
-    mask = _all_keys(batch_size, kv_length, cache_position, call) if mask is None else mask.contiguous()
-    noted = mask.view_as(mask)  # a new object, which neither the caller nor the Padding holds
-    setattr(noted, _NOTE, Padding(mask, local_size if windowed else None))
-    return noted
+@dataclass
+class MaskCall:
+    """What transformers asks of a mask interface, in any release."""
 
-
-def _all_keys(batch: int, keys: int, cache_position: Tensor | None, call: dict[str, Any]) -> Tensor:
-    device = call["device"] if cache_position is None else cache_position.device
-    return torch.ones(batch, keys, dtype=torch.bool, device=device)
-
-
-class Tokens(NamedTuple):
-    """Tokens picked from a padded batch, to be laid end to end."""
-
-    places: tuple[Tensor, ...]  # (rows, columns)
-    cu_seqlens: Tensor
-    longest: int
-
-
-class Padding:
-    """Which keys count. The queries are the last of the slots that the mask covers."""
-
-    def __init__(self, mask: Tensor, window: int | None = None) -> None:
-        self.mask = mask.bool()
-        self.slots = mask.shape[1]
-        self.window = window
-        self._tokens: dict[tuple[int, bool], Tokens] = {}
+    function: Callable[..., Tensor]
+    batch: int
+    queries: int
+    keys: int
+    q_offset: Any  # the first query's position: an int, or a tensor in a traced graph
+    kv_offset: int
+    tokens: Tensor | None  # (batch, keys), False at padding
+    custom: bool  # the model has added a function of its own
+    device: torch.device
 
     @staticmethod
-    def of(mask: Tensor) -> "Padding":
-        return getattr(mask, _NOTE, None) or Padding(mask)
+    def of(
+        batch_size: int,
+        kv_length: int,
+        kv_offset: int = 0,
+        mask_function: Callable[..., Tensor] = masking_utils.causal_mask_function,
+        attention_mask: Tensor | None = None,
+        cache_position: Tensor | None = None,
+        use_vmap: bool = False,
+        **call: Any,
+    ) -> "MaskCall":
+        if cache_position is None:
+            queries, q_offset, device = call["q_length"], call.get("q_offset", 0), call.get("device", "cpu")
+        else:
+            queries, q_offset, device = cache_position.shape[0], cache_position[0], cache_position.device
+        if isinstance(q_offset, Tensor):  # a static cache advances it in place
+            q_offset = q_offset.clone() if tracing() else int(q_offset)
+        if attention_mask is not None:
+            attention_mask = pad(attention_mask, (0, kv_offset + kv_length - attention_mask.shape[1]))[:, kv_offset:]
+        sizes = batch_size, queries, kv_length, q_offset, kv_offset
+        return MaskCall(mask_function, *sizes, attention_mask, use_vmap, torch.device(device))
 
-    @cached_property
-    def full(self) -> bool:
-        return not exporting() and bool(self.mask.all())
+    def rows(self, first: int, count: int) -> Tensor:
+        """(batch, 1, count, keys), as transformers evaluates the function."""
+        call: dict[str, Any] = {"q_length": count, "q_offset": self.q_offset + first, "device": self.device}
+        if _BY_POSITIONS:
+            call = {"cache_position": torch.arange(count, device=self.device) + self.q_offset + first}
+        return masking_utils.sdpa_mask(
+            batch_size=self.batch, kv_length=self.keys, kv_offset=self.kv_offset, mask_function=self.function,
+            allow_is_causal_skip=False, use_vmap=self.custom, **call,
+        )  # fmt: skip
 
-    @cached_property
-    def spans(self) -> tuple[Tensor | None, Tensor, bool] | None:
-        """Each row's first slot (None if all are 0), its end, and whether any ends early. None if a row has a gap."""
-        starts = self.mask.byte().argmax(1)
-        ends = starts + self.mask.sum(1)
-        slots = torch.arange(self.slots, device=self.mask.device)
-        if (self.mask & (slots >= ends[:, None])).any():
+    def dense(self) -> Tensor:
+        mask = self.rows(0, self.queries)
+        return mask.clone() if self.tokens is None else mask & self.tokens[:, None, None]
+
+    def pattern(self) -> Pattern:
+        whole = Pattern(self.batch, self.queries, self.keys)
+        if self.function is getattr(masking_utils, "bidirectional_mask_function", None):
+            return whole.padded(self.tokens)
+        if self.function is masking_utils.causal_mask_function and not isinstance(self.q_offset, Tensor):
+            keys = self.q_offset + self.queries - self.kv_offset
+            if tracing() or 0 < keys <= self.keys:
+                return replace(whole, keys=keys, window=CAUSAL).padded(self.tokens)
+        ranges = self._search() if not self.custom and _shows_runs(self.function) else self._scan()
+        return whole.within(*ranges).padded(self.tokens) if ranges else replace(whole, dense=self.dense())
+
+    def _search(self) -> tuple[Tensor, Tensor]:
+        """Finds how far each query's run reaches to either side, without looking at every key."""
+        rows, queries, sides, steps = (
+            torch.arange(*bounds, device=self.device).view(shape)
+            for bounds, shape in [
+                ((self.batch,), (-1, 1, 1, 1)), ((self.queries,), (-1, 1, 1)), ((-1, 2, 2), (-1, 1)), ((1, _FANOUT), -1)
+            ]
+        )  # fmt: skip
+        ends = queries = queries + self.q_offset
+        last = queries.clamp(min=self.kv_offset + self.keys - 1)
+        farthest = 2**30 if tracing() else max(self.q_offset + self.queries, self.kv_offset + self.keys)
+        for stride in [_FANOUT**power for power in range(5, -1, -1) if _FANOUT**power < farthest] or [1]:
+            keys = ends + sides * stride * steps
+            inside = keys.clamp(min=0).minimum(last)
+            seen = self.function(rows, 0, queries, inside) & (keys == inside)
+            ends = ends + sides * stride * seen.sum(-1, keepdim=True)
+        first, final = (ends - self.kv_offset).expand(self.batch, -1, 2, 1)[..., 0].unbind(-1)
+        return first, final + 1
+
+    def _scan(self) -> tuple[Tensor, Tensor] | None:
+        """Evaluates a function that we do not know, a few rows at a time. None if some row's keys are not one run."""
+        if tracing():
             return None
-        return starts.int() if starts.any() else None, ends.int(), bool((ends < self.slots).any())
-
-    def tokens(self, count: int, masked: bool = True) -> Tokens:
-        """The tokens in the last `count` slots, or without `masked`, `count` tokens of every row."""
-        if (count, masked) not in self._tokens:
-            kept = self.mask[:, self.slots - count :] if masked else self.mask.new_ones(len(self.mask), count)
-            lengths = pad(kept.sum(1), (1, 0))
-            offsets = lengths.cumsum(0, dtype=torch.int32)
-            self._tokens[count, masked] = Tokens(kept.nonzero(as_tuple=True), offsets, int(lengths.max()))
-        return self._tokens[count, masked]
+        ranges = torch.empty(2, self.batch, self.queries, dtype=torch.long, device=self.device)
+        step = max(1, _PAIRS // (self.batch * self.keys))
+        for row in range(0, self.queries, step):
+            first, end, unbroken = runs(self.rows(row, min(step, self.queries - row))[:, 0])
+            if not unbroken:
+                return None
+            ranges[:, :, row : row + step] = torch.stack([first, end])
+        return ranges[0], ranges[1]
 
 
-class Packing(NamedTuple):
-    cu_seqlens: Tensor
-    longest: int
-
-
-def packing(position_ids: Tensor | None, batch: int, seqlen: int) -> Packing | None:
-    """None unless some row holds several sequences. Each starts where the positions return to their lowest."""
-    if position_ids is None or exporting() or tuple(position_ids.shape) not in ((1, seqlen), (batch, seqlen)):
+def make_mask(boolean: bool, **arguments: Any) -> Tensor | None:
+    """It looks like the mask of SDPA if `boolean`, or else of eager attention, but takes none of its memory."""
+    call, dtype = MaskCall.of(**arguments), torch.bool if boolean else arguments.get("dtype", torch.float32)
+    if not call.batch * call.queries * call.keys:
         return None
-    known = None if torch.compiler.is_compiling() else _forward_pass.packings
-    if known is None:
-        return _read_packing(position_ids, batch, seqlen)
-    if (key := (position_ids, batch, seqlen)) not in known:  # a tensor's hash is its identity
-        known[key] = _read_packing(*key)
-    return known[key]
+    pattern = call.pattern()
+    if boolean and arguments.get("allow_is_bidirectional_skip") and pattern.hides_nothing():
+        return None  # as for SDPA, on which the model's flags are known to be right. It then skips work of its own
+    shape = call.batch, 1, call.queries, call.keys
+    return Deferred.of(
+        pattern, lambda: call.dense() if boolean else additive(call.dense(), dtype), shape, dtype, call.device
+    )
 
 
-def _read_packing(position_ids: Tensor, batch: int, seqlen: int) -> Packing | None:
-    restarts = (position_ids == position_ids.amin(1, keepdim=True))[:, 1:]
-    if not restarts.any():
-        return None
-    starts = pad(restarts.expand(batch, -1), (1, 0), value=True).flatten().nonzero().flatten()
-    cu_seqlens = pad(starts, (0, 1), value=batch * seqlen).int()
-    return Packing(cu_seqlens, int(cu_seqlens.diff().max()))
+def flash_mask(**arguments: Any) -> Tensor | None:
+    """Flash attention's form: the padding of the slots written so far, or None if every key counts."""
+    call, tokens = MaskCall.of(**arguments | {"attention_mask": None}), arguments.get("attention_mask")
+    if call.custom or not (tracing() or _shows_runs(call.function)):
+        raise NotImplementedError(
+            "this model's mask, such as that of an image's span, cannot be passed to code that expects flash-attn; "
+            'use attn_implementation="flash_attn_compat" or "sdpa"'
+        )
+    keys = call.pattern().keys
+    tokens = torch.ones(call.batch, keys, dtype=torch.bool, device=call.device) if tokens is None else tokens[:, -keys:]
+    return None if keys == call.keys and tokens.all() else tokens
+
+
+def topk_mask(config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Tensor:
+    """transformers' `build_attention_mask_from_topk`. The indices already allow for causality and padding."""
+
+    def dense() -> Tensor:
+        mask = masking_utils.build_selection_mask(topk_indices, kv_length)
+        return mask if mask.dim() == 4 else mask[:, None]
+
+    if topk_indices.dim() == 4:
+        return dense()
+    batch, queries, _ = topk_indices.shape
+    pattern = Pattern(batch, queries, kv_length, indices=topk_indices)
+    return Deferred.of(pattern, dense, (batch, 1, queries, kv_length), torch.bool, topk_indices.device)
+
+
+def watch_unions() -> None:
+    """transformers 4 does not say when a model adds a function of its own, so there nothing is assumed."""
+    union, _unions.never_made = masking_utils.or_masks, release() >= (5, 0)
+
+    def or_masks(*functions: Any) -> Any:
+        _unions.never_made = False
+        return union(*functions)
+
+    masking_utils.or_masks = or_masks
+
+
+def _shows_runs(function: Any) -> bool:
+    if getattr(function, "__module__", "") != masking_utils.__name__:
+        return False
+    if torch.compiler.is_dynamo_compiling():  # which cannot look into a closure
+        return _unions.never_made
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    parts = [part for x in held for part in (x if isinstance(x, tuple) else [x]) if callable(part)]
+    return function.__qualname__.partition(".")[0] in _RUNS and all(_shows_runs(part) for part in parts)

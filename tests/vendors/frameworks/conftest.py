@@ -1,0 +1,1 @@
+from tests.integrations.transformers.conftest import calls, implementation  # noqa: F401
