@@ -51,12 +51,20 @@ def shared(llm, count, length):
     return decode(llm, count, length, length - 128)
 
 
+def share_weights(first, second):
+    """Where its weights happen to lie in memory changes an engine's speed by several percent."""
+    modules = (llm.llm_engine.model_executor.driver_worker.get_model().modules() for llm in (first, second))
+    for one, other in zip(*modules, strict=True):
+        if hasattr(one, "cpu_linear"):
+            other.cpu_linear = one.cpu_linear
+
+
 def compare(engines, workload):
     kind, shape = workload.split(":")
     runs = [globals()[kind](llm, *map(int, shape.split("x"))) for llm in engines]
     times = [], []
     for _ in range(41 if kind in ("decode", "shared") else 6):
-        for run, taken in zip(runs, times, strict=True):
+        for run, taken in random.sample(list(zip(runs, times, strict=True)), 2):
             began = perf_counter()
             next(run)
             taken.append(1000 * (perf_counter() - began))
@@ -74,5 +82,6 @@ if __name__ == "__main__":
     given = parser.parse_args()
     options = {"dtype": "bfloat16", "enforce_eager": given.eager, "kv_cache_memory_bytes": 2**29}
     engines = [start(given.embed or SMOLLM, plugin, **options) for plugin in (True, False)]
+    share_weights(*engines)
     for workload in given.workloads or (["embed:8x512", "embed:32x64"] if given.embed else WORKLOADS):
         compare(engines, workload)

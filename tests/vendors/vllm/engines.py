@@ -32,7 +32,9 @@ def start(model, plugin, **options):
     with mock.patch.dict(vars(current_platform)) as patched:
         if not plugin:
             del patched["get_attn_backend_cls"]
-        return LLM(str(model), **options)
+        llm = LLM(str(model), **options)
+    assert is_ours(llm) == plugin
+    return llm
 
 
 def is_ours(llm):
@@ -50,7 +52,6 @@ def engine(model, plugin, **options):
     }  # fmt: skip
     llm = start(model, plugin, **small | options)
     try:
-        assert is_ours(llm) == plugin
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()

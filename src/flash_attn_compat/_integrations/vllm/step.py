@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from ..._core.append.op import APPEND
 from ..._core.attention.op import ATTENTION
 from ..._core.attention.parts import NO_TOKENS, Layout, Mask, NewTokens, Options, Scores, Storage
 from ..._core.attention.request import Request
-from ..._core.attention.sequences import key_slots, locate_tokens, sequences
+from ..._core.attention.sequences import locate_tokens, sequences
 from ..._core.dispatch.op import interceptors
 from ..._core.dispatch.planner import Plan
 from ..._core.dispatch.router import current_pin
@@ -83,7 +84,7 @@ class Step:
         assert k is not None and v is not None
         kind = layer.kind, key is None
         if kind not in self._launches:
-            self._launches[kind] = self._plan(layer, Request(q, k, v, None), key, value)
+            self._launches[kind] = self._plan(layer, q, k, v, key, value)
         plan, layout, mask, options, appends = self._launches[kind]
         new = NewTokens(key, value, self.query_start_loc) if appends else NO_TOKENS
         request = Request(q, k, v, None, layout, mask, layer.scores, layer.storage, options, new)
@@ -94,20 +95,27 @@ class Step:
         else:
             plan.kernel.forward_into(request, out)
 
-    def _plan(self, layer: Layer, request: Request, key: Tensor | None, value: Tensor | None) -> _Launch:
-        offsets = self.query_start_loc
-        layout = Layout(offsets, seqused_k=self.seq_lens, block_table=self.block_table, from_cache=True)
-        request = request._replace(
-            layout=layout if layer.pages else Layout(offsets, offsets), mask=self._mask(layer.window, len(request.q)),
-            scores=layer.scores, storage=layer.storage, options=Options(backend=current_pin(None)),
-        )  # fmt: skip
-        if layer.pages and key is not None:
-            both = request._replace(seqused_k=self.seq_lens - offsets.diff(), new=NewTokens(key, value, offsets))
-            plan = ATTENTION.plan(both)
-            if not interceptors and plan.backend.checks_appends and self._slots_follow_the_table(both):
-                return _Launch(plan, both.layout, both.mask, both.options, True)
-            sequences(request)  # a bad page must raise before the write
-        return _Launch(ATTENTION.plan(request), request.layout, request.mask, request.options, False)
+    def _plan(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, key: Tensor | None, value: Tensor | None) -> _Launch:
+        offsets, mask, options = (
+            self.query_start_loc,
+            self._mask(layer.window, len(q)),
+            Options(backend=current_pin(None)),
+        )
+
+        def planned(lengths: Tensor, new: NewTokens) -> _Launch:
+            paged = Layout(offsets, seqused_k=lengths, block_table=self.block_table, from_cache=True)
+            layout = paged if layer.pages else Layout(offsets, offsets)
+            request = Request(q, k, v, None, layout, mask, layer.scores, layer.storage, options, new)
+            if writes and new is NO_TOKENS:
+                sequences(request)  # a bad page must raise before the write
+            return _Launch(ATTENTION.plan(request), layout, mask, options, new is not NO_TOKENS)
+
+        writes = layer.pages is not None and key is not None
+        if writes and not interceptors and (before := self._lengths_before(k.shape[1])) is not None:
+            launch = planned(before, NewTokens(key, value, offsets))
+            if launch.plan.backend.checks_appends:
+                return launch
+        return planned(self.seq_lens, NO_TOKENS)
 
     def _mask(self, window: int, tokens: int) -> Mask[Tensor]:
         side = window - 1 if window > 0 else -1
@@ -119,11 +127,16 @@ class Step:
         ends = self.seq_lens[sequence] - hidden
         return Mask(key_ranges=torch.stack([torch.zeros_like(ends), ends], 1), window_left=side, window_right=side)
 
-    def _slots_follow_the_table(self, request: Request) -> bool:
-        """Whether the slots are those that an append would choose. With padding or cross-attention they are not."""
-        offsets, before = self.query_start_loc, self.seq_lens - self.query_start_loc.diff()
+    def _lengths_before(self, page_size: int) -> Tensor | None:
+        """None unless the slots are those that an append would choose. With padding or cross-attention they are not."""
+        page, bounds = self.block_table.numpy().item, pairwise(self.query_start_loc.tolist())
+        added = [
+            range(end - last + first, end) for end, (first, last) in zip(self.seq_lens.tolist(), bounds, strict=False)
+        ]
         with suppress(IndexError):  # a length that the table cannot hold
-            sequence, step = locate_tokens(offsets, int(offsets[-1]))
-            pages, places = key_slots(request, sequence, before[sequence] + step)
-            return torch.equal(pages.long() * request.page_size + places, self.slot_mapping)
-        return False
+            slots = [
+                page(row, n // page_size) * page_size + n % page_size for row, keys in enumerate(added) for n in keys
+            ]
+            if slots == self.slot_mapping.tolist():
+                return torch.tensor([keys.start for keys in added], dtype=torch.int32)
+        return None
