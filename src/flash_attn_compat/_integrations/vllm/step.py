@@ -12,10 +12,11 @@ from ..._core.append.op import APPEND
 from ..._core.attention.op import ATTENTION
 from ..._core.attention.parts import NO_TOKENS, Layout, Mask, NewTokens, Options, Scores, Storage
 from ..._core.attention.request import Request
-from ..._core.attention.sequences import locate_tokens, sequences
+from ..._core.attention.sequences import sequences
 from ..._core.dispatch.op import interceptors
 from ..._core.dispatch.planner import Plan
 from ..._core.dispatch.router import current_pin
+from ..._core.mirror.fa4_masks import causal_sequences
 
 PADDING_SLOT = -1
 Pages = tuple[Tensor, Tensor]  # of keys and of values, as (pages, page_size, Hk, D)
@@ -96,47 +97,30 @@ class Step:
             plan.kernel.forward_into(request, out)
 
     def _plan(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, key: Tensor | None, value: Tensor | None) -> _Launch:
-        offsets, mask, options = (
-            self.query_start_loc,
-            self._mask(layer.window, len(q)),
-            Options(backend=current_pin(None)),
-        )
-
-        def planned(lengths: Tensor, new: NewTokens) -> _Launch:
-            paged = Layout(offsets, seqused_k=lengths, block_table=self.block_table, from_cache=True)
-            layout = paged if layer.pages else Layout(offsets, offsets)
-            request = Request(q, k, v, None, layout, mask, layer.scores, layer.storage, options, new)
-            if writes and new is NO_TOKENS:
-                sequences(request)  # a bad page must raise before the write
-            return _Launch(ATTENTION.plan(request), layout, mask, options, new is not NO_TOKENS)
-
-        writes = layer.pages is not None and key is not None
-        if writes and not interceptors and (before := self._lengths_before(k.shape[1])) is not None:
-            launch = planned(before, NewTokens(key, value, offsets))
-            if launch.plan.backend.checks_appends:
-                return launch
-        return planned(self.seq_lens, NO_TOKENS)
-
-    def _mask(self, window: int, tokens: int) -> Mask[Tensor]:
-        side = window - 1 if window > 0 else -1
-        if not isinstance(self.causal, Tensor):
-            return Mask(window_left=side, window_right=0 if self.causal else side)
-        offsets = self.query_start_loc
-        sequence, step = locate_tokens(offsets, tokens)
-        hidden = (offsets.diff()[sequence] - 1 - step) * (self.causal[sequence] != 0)
-        ends = self.seq_lens[sequence] - hidden
-        return Mask(key_ranges=torch.stack([torch.zeros_like(ends), ends], 1), window_left=side, window_right=side)
+        offsets, side = self.query_start_loc, layer.window - 1 if layer.window > 0 else -1
+        paged = Layout(offsets, seqused_k=self.seq_lens, block_table=self.block_table, from_cache=True)
+        layout, options = paged if layer.pages else Layout(offsets, offsets), Options(backend=current_pin(None))
+        by_sequence = isinstance(self.causal, Tensor)
+        mask: Mask[Tensor] = Mask(window_left=side, window_right=side if by_sequence or not self.causal else 0)
+        request = Request(q, k, v, None, layout, mask, layer.scores, layer.storage, options)
+        if by_sequence:
+            request = request._replace(**causal_sequences(request, self.causal))
+        if layer.pages and key is not None:
+            if not interceptors and (before := self._lengths_before(request.page_size)) is not None:
+                both = request._replace(seqused_k=before, new=NewTokens(key, value, offsets))
+                if (plan := ATTENTION.plan(both)).backend.checks_appends:
+                    return _Launch(plan, both.layout, request.mask, options, True)
+            sequences(request)  # a bad page must raise before the write
+        return _Launch(ATTENTION.plan(request), layout, request.mask, options, False)
 
     def _lengths_before(self, page_size: int) -> Tensor | None:
         """None unless the slots are those that an append would choose. With padding or cross-attention they are not."""
-        page, bounds = self.block_table.numpy().item, pairwise(self.query_start_loc.tolist())
-        added = [
-            range(end - last + first, end) for end, (first, last) in zip(self.seq_lens.tolist(), bounds, strict=False)
-        ]
+        page, ends, before = self.block_table.numpy().item, self.seq_lens.tolist(), []
+        slots: list[int] = []
         with suppress(IndexError):  # a length that the table cannot hold
-            slots = [
-                page(row, n // page_size) * page_size + n % page_size for row, keys in enumerate(added) for n in keys
-            ]
+            for row, (first, last) in enumerate(pairwise(self.query_start_loc.tolist())):
+                before.append(ends[row] - (last - first))
+                slots += (page(row, n // page_size) * page_size + n % page_size for n in range(before[row], ends[row]))
             if slots == self.slot_mapping.tolist():
-                return torch.tensor([keys.start for keys in added], dtype=torch.int32)
+                return torch.tensor(before, dtype=torch.int32)
         return None
