@@ -63,7 +63,7 @@ def compare(engines, workload):
     kind, shape = workload.split(":")
     runs = [globals()[kind](llm, *map(int, shape.split("x"))) for llm in engines]
     times = [], []
-    for _ in range(41 if kind in ("decode", "shared") else 6):
+    for _ in range({"prefill": 8, "embed": 16}.get(kind, 41)):
         for run, taken in random.sample(list(zip(runs, times, strict=True)), 2):
             began = perf_counter()
             next(run)
