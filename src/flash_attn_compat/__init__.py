@@ -21,6 +21,7 @@ from .flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from .pytorch import flex_attention, scaled_dot_product_attention
 from .quantization import dequantize_kv, quantize_kv
 
 __all__ = [
@@ -34,9 +35,11 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "install",
     "quantize_kv",
     "register_transformers",
+    "scaled_dot_product_attention",
     "use_backend",
     "verify",
 ]

@@ -12,6 +12,7 @@ from typing import Any
 
 from .after_import import after_import
 from .options import OPTIONS, current
+from .siblings import PACKAGES
 
 # For an option that is off: a pattern to search for in the traceback and then in the names that the failing function
 # uses, and what it means.
@@ -31,6 +32,10 @@ _SYMPTOMS = {
         "this code assumes CUDA, and can be run on another device",
     ),
 }
+_NEEDS_PACKAGE = (  # it is missing, or fails as it is imported
+    r"No module named '{0}(?:_cuda)?['.]|\n\w*Error: [^\n]*(?i:install|require)[^\n]*(?i:{0})"
+    r"|\n\w*Error: (?i:{0}) is (?:required|not)|[/\\]{0}[/\\][^\n]*in <module>"
+)
 _BEFORE_2_7 = r"ValueError: not enough values to unpack \(expected 8, got 4.*(_flash_attn_\w*forward|fwd)"
 # With CUDA redirected already: the symptom, and the way round.
 _COMPILED = (
@@ -73,7 +78,11 @@ def hints(error: BaseException, options: Collection[str], question: str | None =
     """`options` are those that are on."""
     text = "".join(["\n", *traceback.format_exception(error), f"\n# {_names_in_last_frame(error)}"])
     causes = {name: cause for name, (symptom, cause) in _SYMPTOMS.items() if re.search(symptom, text, re.DOTALL)}
-    if question and not causes:
+    needed = [name for name in PACKAGES if re.search(_NEEDS_PACKAGE.format(name), text)]
+    needed += ["xformers"] * ("No operator found for `memory_efficient_attention" in text)
+    for name in sorted(set(needed) - set(current().get("packages", ()))):
+        yield f"this code needs {name}, whose attention is served by `python -m flash_attn_compat run --with {name}`."
+    if question and not (causes or needed):
         causes["redirect_cuda"] = f"{question} asked for CUDA and found none, which may be why this failed"
     for name, cause in causes.items():
         if name not in options and not (name == "redirect_cuda" and _has_cuda()):

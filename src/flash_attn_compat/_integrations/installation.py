@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +17,8 @@ def install(
     *,
     fa3: bool = False,
     legacy_unpad: bool = False,
+    packages: Sequence[str] = (),
+    sdpa: bool = False,
     redirect_cuda: bool | str = False,
     vllm: bool = False,
     summary: bool = False,
@@ -27,6 +30,8 @@ def install(
 
     fa3: serve FlashAttention-3's `flash_attn_interface` and `flash_attn_3` too.
     legacy_unpad: `flash_attn.bert_padding.unpad_input` returns four values, as it did before 2.7.
+    packages: also serve the attention of these, among "xformers", "sageattention" and "block_sparse_attn".
+    sdpa: run PyTorch's own attention functions and modules on our CPU kernels.
     redirect_cuda: on a machine without CUDA, send what the program puts on `cuda` to the best device there is, or to
         the one that this names, such as "cpu".
     vllm: vLLM's attention runs on our CPU kernels. Ask before making its engine.

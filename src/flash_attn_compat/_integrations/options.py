@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import alias, cuda_redirect, summary
+from . import alias, cuda_redirect, pytorch, siblings, summary
 from .after_import import after_import, before_import
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_INSTALL"  # holds the options that are on, which children then inherit
@@ -49,6 +49,8 @@ OPTIONS = {
     "legacy_unpad": Option(
         "--legacy-unpad", "unpad_input returns four values, as before 2.7", lambda _: alias.serve(legacy_unpad=True)
     ),
+    "packages": Option("--with", "serve this package's attention too", siblings.serve, tuple(siblings.PACKAGES)),
+    "sdpa": Option("--sdpa", "run PyTorch's own attention on our CPU kernels", lambda _: pytorch.serve()),
     "redirect_cuda": Option(
         "--redirect-cuda", "where there is no CUDA, use DEVICE, or else the best device that there is", _redirect_cuda
     ),

@@ -187,12 +187,13 @@ def test_pytorchs_operators_that_take_a_bias(kernel, lse_shape, causal, head_dim
         operator(*inputs, bias, True, 0.1)
 
 
-def test_the_gradients_that_the_memory_efficient_operator_refuses():
+def test_the_memory_efficient_operator_needs_its_lse_and_differentiates_its_bias():
     q, bias = torch.randn(2, 1, 1, 8, 8, device="cuda", requires_grad=True)
     with pytest.raises(ValueError, match="compute_log_sumexp=True"):
         torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, False)[0].sum().backward()
-    with pytest.raises(NotImplementedError, match="gradient of attn_bias"):
-        torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, bias, True)[0].sum().backward()
+    got = torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, bias, True)[0]
+    expected = (q @ q.mT / 8**0.5 + bias).softmax(-1) @ q
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), bias) for out in (got, expected)))
 
 
 def test_pytorchs_varlen_attention():

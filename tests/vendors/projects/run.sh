@@ -11,3 +11,5 @@ scripts/side-env projects --no-deps --no-compile -r $here/requirements.txt
 # Programs written for CUDA alone. They have an environment of their own, because others act on finding Triton.
 scripts/side-env cuda-only --no-deps --no-compile -r $here/cuda_only/requirements.txt
 .venvs/cuda-only/bin/python -m flash_attn_compat run --redirect-cuda -m pytest -q $here/cuda_only
+
+$here/pytorch_attention/run.sh

@@ -40,6 +40,7 @@ class Launcher(Kernel):
     def __init__(self, facts: AnyCall) -> None:
         self.dtype, self.has_fp8 = facts.q.dtype, _FP8 in (facts.k.dtype, facts.v.dtype)
         self.out_is_like_q = facts.head_dim == facts.head_dim_v
+        self.keeps_order = facts.options.dialect == "pytorch"  # whose outputs lie in memory as q does
         self.keeps_lse = facts.options.needs_lse or facts.options.needs_grad
 
     def appends(self, request: Request) -> bool:
@@ -47,7 +48,8 @@ class Launcher(Kernel):
 
     def forward(self, request: Request) -> Result:
         q = request.q
-        out = torch.empty_like(q) if self.out_is_like_q and q.is_contiguous() else q.new_empty(request.out_shape)
+        is_like_q = self.out_is_like_q and (q.is_contiguous() or (self.keeps_order and _has_plain_rows(q)))
+        out = torch.empty_like(q) if is_like_q else q.new_empty(request.out_shape)
         lse = q.new_empty(request.lse_shape, dtype=torch.float32) if self.keeps_lse else None
         self.launch(extension.kernels.forward, request, out, lse)
         return Result(out, lse)
@@ -88,6 +90,11 @@ def _bias_sums(request: Request, bias: Tensor) -> Tensor:
     heads = heads if heads > 1 else min(request.heads_k, copies)
     batch = batch if batch > 1 else min(request.batch, max(1, copies // heads))
     return bias.new_empty((batch, heads, queries, keys), dtype=torch.float32)
+
+
+def _has_plain_rows(x: Tensor) -> bool:
+    *outer, inner = x.stride()
+    return inner == 1 < min(outer)
 
 
 def _exportable(stored: Tensor) -> Tensor:

@@ -61,6 +61,10 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
             request, options=replaced(request.options, needs_grad=True, needs_bias_grad="attn_bias" in needed)
         )
 
+    def has_every_derivative(self, request: Request) -> bool:
+        """PyTorch's unfused attention has them. Off the CPU, the reference could not repeat a kernel's dropout."""
+        return super().has_every_derivative(request) or (request.options.dialect == "pytorch" and request.q.is_cpu)
+
     def backward_operator(self, request: Request) -> Operator:
         return self._backward_with_bias if request.options.needs_bias_grad else self.backward
 
@@ -84,7 +88,7 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
             lse = q.new_empty(request.lse_shape if keeps_lse else (0,), dtype=request.compute_dtype)
         if seed is None:
             seed = q.new_empty(0, dtype=torch.int64) if request.scores.seed is None else request.scores.seed.clone()
-        return out, lse.contiguous(), seed
+        return out.contiguous(), lse.contiguous(), seed
 
     def flops(self, request: Request) -> tuple[int, int]:
         """As for PyTorch's own attention, every query-key pair of a sequence counts, masked or not."""

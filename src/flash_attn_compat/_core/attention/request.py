@@ -120,6 +120,7 @@ _DIALECT_LABELS = {
     },
     "vllm": {"qv": "q_v"},
     "triton": {"attn_bias": "bias"},
+    "pytorch": {"q": "query", "k": "key", "v": "value", "attn_bias": "attn_mask"},
 }
 
 
@@ -151,7 +152,7 @@ def _channels(stored: Shaped) -> int:
 
 
 class Result(NamedTuple):
-    out: Tensor  # request.out_shape, contiguous, in q's dtype
+    out: Tensor  # request.out_shape, in q's dtype. Contiguous, though in PyTorch's dialect it may have q's order
     lse: Tensor | None  # request.lse_shape, -inf for an empty row. None if neither the caller nor a gradient needs it
     seed: Tensor | None = None  # (2,) int64, from a backend that draws its own dropout; its backward pass gets it back
 

@@ -53,6 +53,10 @@ class DifferentiableOp(Op[Request, Facts, Result]):
         """Such a call runs whether or not its inputs require gradients, and raises if a backward pass reaches it."""
         return False
 
+    def has_every_derivative(self, request: Request) -> bool:
+        """Whether the reference gives this call its forward-mode and second derivatives, at quadratic cost."""
+        return self.pin(request) == self.reference.name
+
     def backward_operator(self, request: Request) -> Operator:
         return self.backward
 
@@ -70,7 +74,7 @@ class DifferentiableOp(Op[Request, Facts, Result]):
             return self.reference.traceable(request)
         if torch_private.in_forward_mode():
             tensors = self.tensors(request)
-            if self.pin(request) == self.reference.name:
+            if self.has_every_derivative(request):
                 self.forward(replaced(request, **{name: x.detach() for name, x in tensors.items()}))  # for its checks
                 return self.reference.traceable(request)
             if has_tangent(tensors.values()):
@@ -108,7 +112,7 @@ class DifferentiableOp(Op[Request, Facts, Result]):
     def _gradients(self, ctx: Any, needed: Collection[str], *doutputs: Tensor | None) -> dict[str, Tensor]:
         saved = ctx.saved_tensors
         request = replaced(ctx.options, **dict(zip(ctx.fields, saved, strict=False)))
-        if torch.is_grad_enabled() and self.pin(request) == self.reference.name and not self.is_inference_only(request):
+        if torch.is_grad_enabled() and self.has_every_derivative(request) and not self.is_inference_only(request):
             return self._differentiable_gradients(request, doutputs)
         return self.gradients(request, needed, saved[len(ctx.fields) :], doutputs)
 

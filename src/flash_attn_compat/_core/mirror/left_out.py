@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 TENSOR_PARALLEL = "tensor parallelism is out of scope, so build the model without a process group"
 
 
-def left_out(name: str, reason: str) -> Any:
+def left_out(name: str, reason: str, package: str = "flash-attn") -> Any:
     """A class that can be imported, subclassed and passed to `isinstance`, and that raises when it is called."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"flash_attn_compat does not implement flash-attn's {name}: {reason}")
+        raise NotImplementedError(f"flash_attn_compat does not implement {package}'s {name}: {reason}")
 
     entries = dict.fromkeys(("apply", "from_pretrained"), staticmethod(refuse))
     # By `is_unsupported`, the alias knows to serve a real flash-attn's object instead.

@@ -9,7 +9,7 @@ from ..pip.placeholder import kept_options, placeholder_version
 from .names import FA2_VERSION, FA3_VERSION, PACKAGE
 
 
-class _Distribution(metadata.Distribution):
+class Distribution(metadata.Distribution):
     def __init__(self, name: str, version: str, *modules: str) -> None:
         self.texts = {
             "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
@@ -31,6 +31,6 @@ def announced(context: metadata.DistributionFinder.Context | None, fa3: bool) ->
         return
     wanted = context.name and context.name.lower().replace("-", "_").replace(".", "_")
     if wanted in (None, "flash_attn") and placeholder_version() is None and kept_options() is None:
-        yield _Distribution("flash_attn", FA2_VERSION, "flash_attn")
+        yield Distribution("flash_attn", FA2_VERSION, "flash_attn")
     if wanted in (None, "flash_attn_3") and fa3:
-        yield _Distribution("flash_attn_3", FA3_VERSION, "flash_attn_3", "flash_attn_interface")
+        yield Distribution("flash_attn_3", FA3_VERSION, "flash_attn_3", "flash_attn_interface")

@@ -1,4 +1,4 @@
-"""Training through `flex_attention`, which PyTorch refuses on a CPU.
+"""Training through `flex_attention` with a `score_mod`, which PyTorch refuses on a CPU.
 
 Its unfused implementation has a backward pass for any device. Inductor has none for the CPU, so a compiled graph that
 needs one runs as it was traced.
@@ -45,26 +45,22 @@ def _within_blocks(
     score_buffers: Any = (), mask_buffers: Any = (),
 ) -> Any:  # fmt: skip
     """A compiled kernel visits only the blocks that the mask lists. The unfused one asks `mask_mod` alone."""
+    from ...pytorch._block_masks import listed  # this file may load as part of the package's own import of torch
+
     _, _, counts, indices, full_counts, full_indices, *_, block_q, block_k, mask_mod = block_mask
     shape, blocks = (*q.shape[:2], -1, -1), max(k.shape[2] // block_k + 1, indices.shape[-1])
-    partial = _listed(counts, indices, blocks).expand(shape)
-    full = torch.zeros_like(partial) if full_counts is None else _listed(full_counts, full_indices, blocks)
+    partial, full = (
+        listed(*x, indices, blocks).expand(shape) for x in ((counts, indices), (full_counts, full_indices))
+    )
 
     def visible(b: Tensor, h: Tensor, row: Tensor, column: Tensor, partial: Tensor, full: Tensor, *buffers: Any) -> Any:
         block = b, h, row // block_q, column // block_k
         return full[block] | (partial[block] & mask_mod(b, h, row, column, *buffers))
 
-    mask, buffers = (*block_mask[:-1], visible), (partial, full.expand(shape), *mask_buffers)
+    mask, buffers = (*block_mask[:-1], visible), (partial, full, *mask_buffers)
     out, *stats = torch.ops.higher_order.flex_attention(
         q, k, v, score_mod, mask, scale, options, score_buffers, buffers
     )
     if options.get("BACKEND") == "FLASH":  # that kernel's log-sum-exp is in base e, and the others' in base 2
         stats = [x * math.log(2) for x in stats]
     return out, *stats
-
-
-def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
-    """Whether each block of keys is among a row's first `counts` indices, as (batch, heads, rows, blocks)."""
-    is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    listed = is_used.new_zeros(*counts.shape, blocks + 1)  # the unused indices go to a spare column
-    return listed.scatter_(-1, indices.long().where(is_used, blocks), True)[..., :-1]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..pytorch import serve_flex_attention
 from .callers import REPLACED, Function, attempt, for_all, for_program, nothing, on_import, show, wrap
 from .flex import unfused_in_training
 from .gpu import GPU, converting
@@ -20,7 +21,8 @@ def patch() -> None:
         if name.startswith("torch.optim."):
             wrap(module, "_get_capturable_supported_devices", lambda real: lambda *_, **__: [*real(), GPU.real.type])
     on_import("torch.utils._device", _place_by_default)
-    if GPU.real.type == "cpu":  # these refuse what flex.py provides
+    if GPU.real.type == "cpu":
+        serve_flex_attention()
         on_import("torch.nn.attention.flex_attention", _allow_flex_gradients)
         wrap(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__", unfused_in_training)
 

@@ -31,7 +31,7 @@ _WIDENED = {
     """: _HALVES,
     "histc": _INTEGERS,  # mixtures of experts count each expert's tokens with this
 }
-_MORE_KERNELS = "batch_norm", "attention", "biased_attention"  # the modules that have a table like the one below
+_MORE_KERNELS = ".batch_norm", "..pytorch.flash_operators", "..pytorch.biased_operators"  # each has a table like ours
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
 
 
@@ -76,7 +76,7 @@ def _kernel(name: str) -> Function:
         return partial(_through_the_plain_form, operator)
     if name.endswith("mm.dtype"):
         return partial(_with_out_dtype, operator.overloadpacket.default)
-    for table in KERNELS, *(import_module(f".{module}", __package__).KERNELS for module in _MORE_KERNELS):
+    for table in KERNELS, *(import_module(module, __package__).KERNELS for module in _MORE_KERNELS):
         if name in table:
             return table[name]
     if decomposition := import_module("torch._decomp").decomposition_table.get(operator):

@@ -1,12 +1,12 @@
 """The copy of flash-attn inside PyTorch, which `torch.nn.attention.varlen` and ring attention libraries call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import fa3
-from .callers import Function
 
 
 def _window(left: int | None, right: int | None) -> tuple[int, int]:
@@ -16,7 +16,7 @@ def _window(left: int | None, right: int | None) -> tuple[int, int]:
 def refuse(**is_given: Any) -> None:
     for name, given in is_given.items():
         if given:
-            raise NotImplementedError(f"{name} of PyTorch's attention operators cannot be redirected")
+            raise NotImplementedError(f"{name} of PyTorch's CUDA attention operators is not supported on the CPU")
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ def _backward_heads_first(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     return tuple(x.transpose(1, 2) for x in gradients)
 
 
-KERNELS: dict[str, Function] = {
+KERNELS: dict[str, Callable[..., Any]] = {
     "_flash_attention_forward": _forward,
     "_flash_attention_forward_no_dropout_inplace": _forward_into,
     "_flash_attention_backward": _backward,
