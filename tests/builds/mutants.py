@@ -29,7 +29,9 @@ def attention_call(seed, dtype):
         case = replace(case, alibi="", quantized="", sparse="", page_size=case.page_size * (case.layout == "cache"))
     call, kwargs = conformance.prepare(case, dtype, lse=False)
     if seed % 2 == 0:
-        return call.fn, kwargs | ({} if case.layout == "cache" else {"dropout_p": rng.choice([0.0, 0.0, 0.3])})
+        return call.fn, kwargs | (
+            {} if case.layout == "cache" or case.fa3 else {"dropout_p": rng.choice([0.0, 0.0, 0.3])}
+        )
 
     q, batch = kwargs["q"], len(case.lengths)
     kwargs["attention_chunk"] = rng.choice([0, 1, 20, 100])
