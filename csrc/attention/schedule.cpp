@@ -123,8 +123,10 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   if (direct && heads_are_adjacent(problem)) {
     const Index most_heads = std::max<Index>(1, kMostDirectTaskRows / (step * problem.group()));
     heads = std::clamp<double>(share / (part_cost * step / all.size()) + 0.5, 1, most_heads);
-  } else if (!direct && few_keys) {  // the queries and outputs are then most of the traffic
-    heads = std::clamp<double>(share / kTasksPerThread / (part_cost * step / all.size()), 1, heads_k);
+  } else if (!direct) {
+    // The next head lies beside this one, and can be prefetched. With few keys, that traffic is much of the work.
+    const Index tasks = few_keys ? kTasksPerThread : 4 * kTasksPerThread;
+    heads = std::clamp<double>(share / tasks / (part_cost * step / all.size()), 1, parts > 1 ? 1 : heads_k);
   }
   heads = ceil_div(heads_k, ceil_div(heads_k, heads));
 

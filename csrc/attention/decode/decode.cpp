@@ -107,6 +107,10 @@ class DecodePass {
           row.max = std::numeric_limits<float>::lowest();
           row.total = Floats{};
           const Slot slot{sequence.q_row, sequence.q_start + query};
+          // Another core may hold the output, and a short sequence would wait as long for it as for its keys.
+          const Tensor& out = problem_.out;
+          for (Index byte = 0; task.partial < 0 && byte < out.shape[3] * out.stride[3]; byte += 64)
+            __builtin_prefetch(out.at(slot.row, slot.token, head) + byte, 1);
           scores_.load_query(r, slot, head, head_k, row.rules->scale);
           if (value_scores_) value_scores_->load_query(r, slot, head, head_k, row.rules->scale);
         }

@@ -89,7 +89,7 @@ class PackedValues {
         floats_(reader.value_floats()),
         stride_(spread_stride(floats_)),
         values_(scratch.take<Word>(tile_keys / kPerWord<Word> * stride_)),
-        staged_(kPerWord<Word> == 2 ? scratch.take<float>(kLanes * floats_) : nullptr) {}
+        staged_(kPerWord<Word> == 2 ? scratch.take<Word>(kLanes * round_up(floats_ / 2, kLanes)) : nullptr) {}
 
   void pack() const {
     const Index count = reader_.count();
@@ -97,14 +97,15 @@ class PackedValues {
       reader_.read_values({0, count}, values_, stride_);
     } else {
       reader_.for_each_group([&, floats = floats_](Range part) {
-        reader_.read_values(part, staged_, floats);
-        if (part.size() % 2) std::fill_n(staged_ + part.size() * floats, floats, 0.0f);
+        const Index words = round_up(floats / 2, kLanes);
+        reader_.read_values(part, staged_, words);
+        if (part.size() % 2) std::fill_n(staged_ + part.size() * words, words, Word());
         for (Index n = 0; n < part.size(); n += 2) {
-          // A word pairs one channel of two keys. The floats came from bf16, so their low halves are zero.
-          const float *first = staged_ + n * floats, *second = first + floats;
+          // A word pairs one channel of two keys.
+          const Word *first = staged_ + n * words, *second = first + words;
           Word* pairs = values_ + (part.first + n) / 2 * stride_;
-          for (Index c = 0; c < floats; c += kLanes)
-            store(pairs + c, read<Words>(first + c) >> 16 | read<Words>(second + c));
+          for (std::size_t c = 0; c < std::size_t(floats); c += kLanes)
+            store(pairs + c, widen(read<Halves>(first + c / 2)) | widen(read<Halves>(second + c / 2)) << 16);
         }
       });
       const Index filled = ceil_div(count, 2);
@@ -146,7 +147,7 @@ class PackedValues {
   const Reader& reader_;
   const Index floats_, stride_;
   Word* const values_;  // [key][channel]
-  float* const staged_;
+  Word* const staged_;
 };
 
 }  // namespace fac::FAC_ISA
