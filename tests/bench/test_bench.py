@@ -62,6 +62,7 @@ def test_whole_models_agree_with_every_stock_setting(bench):
     assert status == 0 and len(records) == len(MODEL_ROWS) // 2
     for record in records:
         assert record["backend"] == "cpu" and all(peer["difference"] < 1e-4 for peer in record["peers"])
+        assert 0 < record["attention_share"] < 1
 
 
 def test_a_row_can_compare_memory(bench, monkeypatch):

@@ -1,5 +1,6 @@
 """Each kind of measurement, as a record that JSON can hold."""
 
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from ... import explain, use_backend
+from ..._core.dispatch.op import Plan, interceptors
 from .overhead import overhead_microseconds
 from .rows import MEMORY_ROW, Row
 from .shapes import DTYPE_NAMES, Shape
@@ -54,6 +56,8 @@ def compare(row: Row, shape: Shape, variation: str, seconds: float, limits: Reco
     }  # fmt: skip
     if row.weighs_memory:
         record["added_mb"] = {name: added_megabytes(call, shape.device) for name, call in calls.items()}
+    if row.table == "models":
+        record["attention_share"] = _attention_share(workload.ours)
     if rate and shape.device == "cpu" and limit in limits:
         record["limit"] = {"of": limit, "share": rate / limits[limit]}
     return record
@@ -116,6 +120,26 @@ def _backend(ours: Call) -> str | None:
         return explain(ours).backend
     except ValueError:  # it makes no attention call, as in the replay of a CUDA graph
         return None
+
+
+def _attention_share(model: Call) -> float:
+    """Of one more call's time, the part that our kernels take."""
+    spent = 0.0
+
+    def timed(op: Any, plan: Plan, request: Any) -> Any:
+        nonlocal spent
+        start = time.perf_counter()
+        result = plan.kernel.forward(request)
+        spent += time.perf_counter() - start
+        return result
+
+    interceptors.append(timed)
+    try:
+        start = time.perf_counter()
+        model()
+        return spent / (time.perf_counter() - start)
+    finally:
+        interceptors.remove(timed)
 
 
 def _difference(ours: Any, theirs: Any) -> float:

@@ -56,18 +56,15 @@ def _kernels(records: list[Record]) -> Lines:
 def _by_dtype(records: list[Record]) -> Lines:
     """One line for the rows that differ only in dtype."""
     dtypes = list(dict.fromkeys(record["dtype"] for record in records))
-    yield [
-        "Row",
-        "Workload",
-        *(cell for name in dtypes for cell in (f"Ours in {name}, ms", "Fastest peer", "Speed-up")),
-    ]
+    columns = "Fastest peer", "Speed-up", "Attention's share"
+    yield ["Row", "Workload", *(cell for name in dtypes for cell in (f"Ours in {name}, ms", *columns))]
 
     def line_of(record: Record) -> tuple[str, str]:
         return record["row"].removesuffix(f"-{record['dtype']}"), record["about"]
 
     for line, group in groupby(records, line_of):
-        contests = {record["dtype"]: _contest(record) for record in group}
-        yield [*line, *(cell for name in dtypes for cell in contests.get(name, [""] * 3))]
+        contests = {x["dtype"]: [*_contest(x), _percent(x.get("attention_share"))] for x in group}
+        yield [*line, *(cell for name in dtypes for cell in contests.get(name, [""] * 4))]
 
 
 def _contest(record: Record) -> list[str]:
@@ -134,6 +131,10 @@ def _memory(records: list[Record]) -> Lines:
 
 def _ms(ms: float) -> str:
     return f"{ms:.0f}" if ms >= 100 else f"{ms:.3g}"
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
 def _mb(megabytes: float | None) -> str:
