@@ -27,7 +27,7 @@ def bias(shape: Shape, training: bool = False) -> Workload:
 
     dout = shape.random(*q.shape)
     ours = step(lambda q, k, v, x: flash_attn_func(q, k, v, attn_bias=x))
-    theirs = step(lambda q, k, v, x: _sdpa(*(t.transpose(1, 2) for t in (q, k, v)), x).transpose(1, 2))
+    theirs = step(lambda q, k, v, x: _sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), x).transpose(1, 2))
     return Workload(ours, {"SDPA": lambda: Peer(theirs)}, TRAINING * flops)
 
 
