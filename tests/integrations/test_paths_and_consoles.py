@@ -52,7 +52,8 @@ def test_replay_as_verify_mode_words_it(folder):
     assert "caller: mes données \\u6570\\u636e.py:1" in shown and "the saved result: FAILS" in shown, done.stderr
 
 
-def test_provide(folder):
+def test_provide(folder, monkeypatch):
+    monkeypatch.chdir(folder)  # away from our own pyproject.toml, whose requirement would choose the version
     env = Environment(folder)
     assert command("provide", python=env.python).returncode == 0
     assert env.run("-c", "from importlib.metadata import version; print(version('flash_attn'))") == "2.8.3\n"

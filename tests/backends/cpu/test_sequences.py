@@ -46,10 +46,10 @@ def test_it_accepts_what_the_core_accepts():
         except ValueError as error:
             refused += 1
             with pytest.raises(ValueError) as raised:
-                attention.BACKEND.forward(request)
+                attention.Launcher(request).forward(request)
             assert str(raised.value) == str(error), seed
         else:
-            torch.testing.assert_close(attention.BACKEND.forward(request)[:2], want[:2], msg=f"seed {seed}")
+            torch.testing.assert_close(attention.Launcher(request).forward(request)[:2], want[:2], msg=f"seed {seed}")
     assert 50 < refused < 350
 
 

@@ -42,8 +42,8 @@ def machine(request, monkeypatch):
     name = request.param
     monkeypatch.setattr(pytorch, "hardware", lambda device, width: MACHINES[name])
     monkeypatch.setattr(sdpa, "has_flash_kernel", _fits_sdpa)
-    if name == "h100":
-        monkeypatch.setattr(sdpa, "preferred_kernel", lambda x: SDPBackend.CUDNN_ATTENTION if _fits_sdpa(x) else None)
+    preferred = SDPBackend.CUDNN_ATTENTION if name == "h100" else None
+    monkeypatch.setattr(sdpa, "preferred_kernel", lambda facts: preferred if _fits_sdpa(facts) else None)
     if name.startswith("rocm"):
         monkeypatch.setattr(torch.version, "hip", "6.4" if name == "rocm6" else "7.0")
         monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0" if name == "rocm6" else "2.9.0"))

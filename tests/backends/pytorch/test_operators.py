@@ -246,7 +246,8 @@ def test_devices_are_told_apart(monkeypatch):
 def test_sdpa_is_asked_about_tensors_like_the_calls(monkeypatch):
     q, k = torch.zeros(2, 40, 4, 64), torch.zeros(2, 40, 2, 64)
     facts = ATTENTION.facts(make_request(q, k, k, causal=True)._replace(needs_grad=True))
-    assert sdpa.preferred_kernel(facts) is None and not sdpa.has_flash_kernel(facts)
+    if not torch.version.cuda:  # a CUDA build asks the driver
+        assert sdpa.preferred_kernel(facts) is None and not sdpa.has_flash_kernel(facts)
     asked = []
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: not asked.append(params))
     assert isinstance(sdpa.preferred_kernel(facts), SDPBackend)

@@ -146,6 +146,7 @@ def test_meta_tensors_give_shapes():
     assert (out.shape, lse.shape, out.device.type) == ((3, 19, 6, 16), (3, 6, 19), "meta")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this release has no TorchScript")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["kvpacked", "qkvpacked", "sparse", "fa3", "varlen", "vllm", "varlen-qkvpacked"])
 def test_a_jit_trace_passes_its_own_check_and_takes_longer_input(name):

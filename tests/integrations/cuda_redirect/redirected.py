@@ -226,8 +226,9 @@ def test_the_gpu_and_its_memory(monkeypatch):
     assert torch.cuda.device_memory_used() > before + block.nbytes // 2
     del block
     torch.cuda.reset_peak_memory_stats()
-    torch.ones(2**27, dtype=torch.uint8, device="cuda")
-    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated() + 2**26 * (sys.platform == "linux") - 1
+    before = torch.cuda.memory_allocated()
+    torch.ones(2**28, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.max_memory_allocated() > before + 2**26 * (sys.platform == "linux") - 1
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     assert (torch.cuda.device_count(), torch.cuda.mem_get_info(1)[1]) == (2, total // 2)

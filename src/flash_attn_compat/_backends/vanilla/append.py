@@ -75,8 +75,9 @@ def prepare(request: Request) -> tuple[Tensor | None, Tensor, Tensor, Index, Ten
 
 
 def is_unchecked(request: Request) -> bool:
-    """On CUDA the lengths and pages stay on the device."""
-    return request.q.is_cuda
+    """On CUDA the lengths and pages stay on the device. Elsewhere the pages do, if the caller listed the lengths."""
+    table = request.layout.block_table
+    return request.q.is_cuda or (table is not None and not host_copy(table).is_cpu)
 
 
 def _clamped_slots(request: Request, rows: Tensor, slots: Tensor) -> tuple[Index, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..checks import FLOATS, MAX_SEQLEN, check_offsets_shape, check_tensor, flag, integer, number
+from ..dispatch import torch_private
 from ..dispatch.fields import replaced
 from ..dispatch.planner import MOST_KEPT
 from ..dispatch.router import current_pin
@@ -199,7 +200,7 @@ def _window(window_size: Any) -> tuple[int, int]:
 
 
 def _max_seqlen(name: str, value: Any) -> int:
-    if value is None or torch.jit.is_tracing():  # a trace would keep the example's bound for all later input
+    if value is None or torch_private.is_jit_tracing():  # a trace would keep the example's bound for all later input
         return -1
     if type(value) is int and 0 <= value <= MAX_SEQLEN:
         return value

@@ -77,7 +77,7 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
         if (sharding := sharding_of(request)) is not None:
             return sharding.result(self.run(sharding.localize()))
         # vmap and jit traces hide the need for gradients. A backward pass makes up for that, except with dropout.
-        if request.scores.dropout_p and (torch.jit.is_tracing() or torch_private.in_func_transform()):
+        if request.scores.dropout_p and (torch_private.is_jit_tracing() or torch_private.in_func_transform()):
             request = replaced(request, needs_grad=not without_gradient(request))
         return super().run_traced(request)
 

@@ -81,7 +81,7 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
                 elif x.requires_grad:  # a constant, as upstream: ALiBi's slopes are often a parameter
                     request = replaced(request, **{name: x.detach()})
         # A trace is replayed with and without gradients, and must be the same for both.
-        if needed and not torch.jit.is_tracing():
+        if needed and not torch_private.is_jit_tracing():
             request = self.with_gradients(request, needed)
         if thread_state.explaining:
             raise Explained(self.route(request))

@@ -28,7 +28,7 @@ def is_traced() -> bool:
         or torch_private.has_dispatch_mode() > 0
         or torch_private.in_func_transform()
         or torch_private.in_forward_mode()
-        or torch.jit.is_tracing()
+        or torch_private.is_jit_tracing()
     )
 
 

@@ -50,6 +50,8 @@ library_path: str | None = _find("_C.__file__", None)
 assert_in_graph: Callable[[torch.Tensor, str], None] = _find("_assert_async", lambda condition, message: None)
 # The public attribute takes five times as long.
 fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter", _public_fp32_precision)
+# TorchScript is being removed, and nothing can be traced by a release without it.
+is_jit_tracing: Callable[[], bool] = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", suppress)
