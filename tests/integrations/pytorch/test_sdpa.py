@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.support.programs import python
@@ -12,9 +13,20 @@ def test_pytorchs_entry_points():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_run():
-    program = "import torch; q = torch.ones(1, 2, 128, 64); torch.nn.functional.scaled_dot_product_attention(q, q, q)"
-    result = python("-m", "flash_attn_compat", "run", "--sdpa", "--summary", "-c", program)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is redirected where CUDA is real")
+def test_run_beside_the_redirection():
+    program = """if True:
+        import torch
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+        q = torch.ones(1, 2, 128, 64, device="cuda")
+        sdpa(q, q, q)
+        on_host = torch.ones(1, 1, 2, 8, requires_grad=True)
+        sdpa(on_host, on_host, on_host).sum().backward()
+        assert on_host.grad.allclose(torch.ones(8))
+    """
+    result = python("-m", "flash_attn_compat", "run", "--sdpa", "--redirect-cuda=cpu", "--summary", "-c", program)
+    assert result.returncode == 0, result.stderr
     assert "1 call of attention on cpu" in result.stderr
 
 

@@ -48,7 +48,8 @@ def patch() -> None:
         everywhere.m.fallback(getattr(_C.DispatchKey, layout + _BACKEND), _run, False)
     # A fallback yields to a kernel for all backends, and fails inside a dispatch mode, so aten's operators are named.
     composites = operators_with_kernel("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    for name in operators_with_kernel("CPU") | set(filterfalse(_is_view, composites)):
+    kernels = operators_with_kernel("CPU") - {"scaled_dot_product_attention"}  # --sdpa's; autograd needs the composite
+    for name in kernels | set(filterfalse(_is_view, composites)):
         aten.m.impl(name, _BACKEND, partial(_run_named, name), False)
     for operator in aten_operators(_BUILT_ON_NEW_TENSORS):
         for key in _BACKEND, f"Autograd{_BACKEND}":
