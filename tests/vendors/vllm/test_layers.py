@@ -62,15 +62,13 @@ def outputs(backend, model, dtype=torch.float32, cache_dtype="auto", causal=True
     torch.manual_seed(0)
     with set_current_vllm_config(config), set_default_torch_dtype(dtype), torch.inference_mode():
         options |= {"cache_config": config.cache_config, "attn_backend": backend}
-        layers = [
-            Attention(HEADS, HEAD_DIM, scale, HEADS_K, prefix=name, kv_sharing_target_layer_name=source, **options)
-            for name, scale, source in zip(names, (0.125, 0.1), (None, names[0] if shared else None), strict=True)
-        ]
+        scales = dict(zip(names, (0.125, 0.1), strict=True))
+        layers = [Attention(HEADS, HEAD_DIM, scales[name], HEADS_K, prefix=name, **options) for name in names]
         for index, layer in enumerate(layers):
             layer.kv_cache = torch.zeros(10, HEADS_K, PAGE, 2 * HEAD_DIM, dtype=layer.kv_cache_torch_dtype)
             layer._k_scale_float, layer._v_scale_float = 0.5 / (1 + index), 0.125
         if shared:
-            layers[1].kv_cache = layers[0].kv_cache
+            layers[1].kv_cache, layers[1].kv_sharing_target_layer_name = layers[0].kv_cache, names[0]
         builder = backend.get_builder_cls()(layers[0].get_kv_cache_spec(config), names, config, torch.device("cpu"))
         for batch in batches(causal, padding):
             metadata, slots = builder.build(0, batch), batch.slot_mapping

@@ -51,7 +51,7 @@ class Impl(CPUAttentionBackendImpl):
         if output_scale is not None or output_block_scale is not None:
             raise NotImplementedError("output_scale and output_block_scale are not supported on a CPU")
         if attn_metadata is not None:  # it is None while vLLM warms up
-            if self.kv_sharing_target_layer_name is not None:
+            if layer.kv_sharing_target_layer_name is not None:  # a draft model sets the layer's, and not ours
                 key = value = None
             attn_metadata.attend(self._bound(layer, kv_cache), query, key, value, output)
         return output
