@@ -104,11 +104,13 @@ def bind(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], options
     return lambda tensors: launch(*fill(tensors))
 
 
-def substituted(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def substituted(values: tuple[Any, ...], kind: type, function: Callable[[Any], Any]) -> Any:
     """With `function(x)` for each x of this kind, in nested tuples."""
-    if not isinstance(value, tuple):
-        return function(value) if isinstance(value, kind) else value
-    return getattr(value, "_make", tuple)([substituted(x, kind, function) for x in value])
+    found, wanted = list(values), (tuple, kind)
+    for place, x in enumerate(values):
+        if isinstance(x, wanted):
+            found[place] = substituted(x, kind, function) if isinstance(x, tuple) else function(x)
+    return getattr(values, "_make", tuple)(found)
 
 
 def _described(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -124,11 +126,13 @@ def _described(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...
     return tuple(found)
 
 
-def _filler(template: Any) -> Any:
-    """A function that puts a replay's tensors in the places of the Pointers, or None if there are none."""
-    if not isinstance(template, tuple):
-        return itemgetter(template.index) if isinstance(template, Pointer) else None
-    holes = [(place, filler) for place, x in enumerate(template) if (filler := _filler(x))]
+def _filler(template: tuple[Any, ...]) -> Callable[[Sequence[Tensor]], tuple[Any, ...]]:
+    """A function that puts a replay's tensors in the places of the Pointers."""
+    holes = [
+        (place, _filler(x) if isinstance(x, tuple) else itemgetter(x.index))
+        for place, x in enumerate(template)
+        if isinstance(x, (tuple, Pointer))
+    ]
 
     def fill(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         values = list(template)
@@ -136,4 +140,4 @@ def _filler(template: Any) -> Any:
             values[place] = filler(tensors)
         return tuple(values)
 
-    return fill if holes else None
+    return fill
