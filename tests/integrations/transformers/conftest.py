@@ -3,6 +3,7 @@ import sys
 import pytest
 
 import flash_attn_compat
+from flash_attn_compat._core.append.op import APPEND
 from flash_attn_compat._core.dispatch import op
 from flash_attn_compat._integrations.alias.finder import Finder
 
@@ -19,5 +20,11 @@ def implementation(request):
 def calls(monkeypatch):
     """The requests that reach a backend."""
     seen = []
-    monkeypatch.setattr(op, "interceptors", [lambda _, plan, call: seen.append(call) or plan.kernel.forward(call)])
+
+    def record(operator, plan, request):
+        if operator is not APPEND:
+            seen.append(request)
+        return plan.kernel.forward(request)
+
+    monkeypatch.setattr(op, "interceptors", [record])
     return seen

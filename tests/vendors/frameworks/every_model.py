@@ -15,6 +15,7 @@ import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import flash_attn_compat
+from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from flash_attn_compat._core.dispatch import op
 from tests.vendors.frameworks.tiny_models import HEADS, KEEP, LENGTH, build, media, with_images
 
@@ -44,6 +45,7 @@ def outputs(model, inputs, real=None):
 
 def generated(model, inputs, **options):
     options |= {"output_logits": True, "return_dict_in_generate": True, "do_sample": False, "num_beams": 1}
+    options["disable_compile"] = True
     return torch.stack(model.generate(**inputs, min_new_tokens=3, max_new_tokens=3, **options).logits)
 
 
@@ -158,8 +160,11 @@ def check(kind, calls):
                 # They differ on a row that sees no key, and where a model misreads the mask of eager attention.
                 sdpa = attempt(lambda run=run: run(build(kind, keep, "sdpa", eager.state_dict())))
                 faults += [f"{case}: differs"] * (isinstance(sdpa, Exception) or not agree(got, sdpa))
+        if any("GatedDeltaNet" in type(layer).__name__ for layer in model.modules()) and DELTA_RULE not in calls:
+            faults.append("its delta rule is not ours")
         refused = all(re.search("ValueError|NotImplementedError", fault) for fault in faults)
         verdict = ("refuses a case" if refused else "wrong") if faults else "agrees" if calls else "has no call for us"
+        verdict = "too slow" if any("TimeoutError" in fault for fault in faults) else verdict
         yield name, verdict, "; ".join(faults) or ", ".join(expected)
 
 
@@ -173,7 +178,7 @@ def main():
     flash_attn_compat.install()
     flash_attn_compat.register_transformers()
     calls, counts = [], Counter()
-    op.interceptors.append(lambda _, plan, call: calls.append(None) or plan.kernel.forward(call))
+    op.interceptors.append(lambda op, plan, call: calls.append(op) or plan.kernel.forward(call))
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30,) * 2)  # a model that did not shrink fails, and no more
     signal.signal(signal.SIGVTALRM, give_up)
     for kind in sys.argv[1:] or filter(may_use_our_attention, sorted({kind for head in HEADS for kind in head})):

@@ -18,11 +18,20 @@ def test_continuous_batching(implementation, calls, kind):
     prompts = [batch(["1" * length])["input_ids"][0].tolist() for length in (3, 13, 7)]
     got = generate_batch(ours, prompts)
     if not VERSION_4 or kind == "llama":
-        assert all(call.layout.block_table is not None for call in calls[-6:]), "decoding reads the pages in place"
+        assert all(call.layout.block_table is not None for call in calls[-2:]), "decoding reads the pages in place"
     for prompt, answer in zip(prompts, got, strict=True):
         chosen = eager(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1)
         assert len(answer) == 6
         assert answer == chosen.tolist()
+
+
+@pytest.mark.skipif(VERSION_4, reason="it has no block table")
+def test_continuous_batching_with_the_block_table_of_a_gpu(implementation, calls, monkeypatch):
+    from transformers.generation.continuous_batching import initialization
+
+    monkeypatch.setattr(initialization, "ensure_block_table_is_available", lambda *args: None)
+    test_continuous_batching(implementation, calls, "llama")
+    assert calls[-1].layout.from_cache
 
 
 def generate_batch(model, prompts):

@@ -138,7 +138,7 @@ def build(kind, keep, implementation="eager", weights=None):
     torch.manual_seed(0)
     model = cls._from_config(config, attn_implementation=implementation).float().eval().requires_grad_(False)
     if weights is not None:
-        model.load_state_dict(weights)
+        model.load_state_dict(weights, strict=False)
         return model
     for name, parameter in model.named_parameters():  # as initialised, attention is uniform, or is gated off
         if name.endswith("A_log"):

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.attention.arguments import make_request
+from ..._core.attention.arguments import make_request, packed_layout
 from ..._core.attention.op import ATTENTION
+from ..._core.attention.parts import Layout
 from .deferred import computed, source_of, tracing
 from .packing import describing, sample_starts
 from .patterns import CAUSAL, FULL, Pattern, Sequences
 from .versions import release
 
 _VERSION_4 = release() < (5, 0)
+_WRONG_OFFSETS = (4, 54) <= release() < (4, 56)  # generate() makes them from the positions, which say it better
 UNTRIED_FLAGS: set[type] = set()  # layers that transformers runs only on eager attention, which never reads is_causal
 BESIDE_MAMBA: set[type] = set()  # layers of models whose state runs on through packed samples, whatever their positions
 
@@ -50,6 +52,8 @@ def attention(
         is_causal = type(module) not in UNTRIED_FLAGS and getattr(module, "is_causal", module is None)
     if type(module) in BESIDE_MAMBA:
         extra.pop("position_ids", None)
+    if _WRONG_OFFSETS and attention_mask is not None and extra.get("position_ids") is not None:
+        extra.pop("cu_seq_lens_q", None)
 
     options = {
         "softmax_scale": scaling,
@@ -146,7 +150,7 @@ def _attend(
             return _varlen(q, k, v, pattern.sequences, pattern.sequences, pattern, options)
         if pattern.tokens is not None and pattern.ranges is None:
             if q.is_cpu and (lengths := _lengths(pattern)) and not _records(q, k, v, options["s_aux"]):
-                return _run(q, k, v, window_size=pattern.window, **lengths, **options).out
+                return _run(q, k, v, window_size=pattern.window, layout=lengths, **options).out
             if not q.is_cpu and not quantized and (pattern.window in (FULL, CAUSAL) or pattern.spans()):
                 return _unpadded(q, k, v, pattern, options)
     options |= pattern.arguments(q.device)
@@ -166,21 +170,20 @@ def _run(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 def _varlen(
     q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, pattern: Pattern, options: dict[str, Any]
 ) -> Tensor:
-    if "block_table" not in options:
+    if (table := options.pop("block_table", None)) is None:
         k, v = k.flatten(0, -3), v.flatten(0, -3)
-    return _run(
-        q.flatten(0, -3), k, v, window_size=pattern.window,
-        cu_seqlens_q=queries.cu_seqlens.to(q.device), cu_seqlens_k=keys.cu_seqlens.to(q.device),
-        max_seqlen_q=queries.longest, max_seqlen_k=keys.longest, **options,
-    ).out.unflatten(0, q.shape[:-2])  # fmt: skip
+    offsets = queries.cu_seqlens.to(q.device), keys.cu_seqlens.to(q.device)
+    layout = packed_layout(*offsets, queries.longest, keys.longest, block_table=table)
+    out = _run(q.flatten(0, -3), k, v, window_size=pattern.window, layout=layout, **options).out
+    return out.unflatten(0, q.shape[:-2])
 
 
-def _lengths(pattern: Pattern) -> dict[str, Tensor] | None:
+def _lengths(pattern: Pattern) -> Layout[Tensor] | None:
     """The padding as a cache's lengths, unless that would move the diagonal."""
     if "lengths" not in pattern.derived:
         spans = pattern.spans()
         fits = spans and (pattern.window == FULL or bool((spans[1] == pattern.keys).all()))
-        pattern.derived["lengths"] = {"cache_leftpad": spans[0], "seqused_k": spans[1]} if spans and fits else None
+        pattern.derived["lengths"] = Layout(cache_leftpad=spans[0], seqused_k=spans[1]) if spans and fits else None
     return pattern.derived["lengths"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...flash_attn_interface import flash_attn_varlen_func
+from ...flash_attn_interface import flash_attn_varlen_func, flash_attn_with_kvcache
 from ..after_import import after_import
 from .attention import Stored
 from .deferred import Deferred
@@ -40,15 +40,26 @@ def _patch(module: Any) -> None:
 
 
 def with_paged_cache(function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Before transformers had its models update a paged cache, it left that to the attention function."""
-    if (cache := kwargs.get("cache")) is None or "read_index" not in kwargs:
+    """Adds to an attention function what continuous batching expects of it."""
+    if "read_index" not in kwargs:
         return function(module, *args, **kwargs)
     query, key, value = args[:3]
-    del kwargs["cache"]
-    if release() >= (5, 0):
-        key, value = cache.update(key_states=key, value_states=value, layer_idx=module.layer_idx, kwargs=kwargs)
-    else:
-        key, value = _update_in_version_4(cache, key, value, module.layer_idx, kwargs)
+    if (cache := kwargs.pop("cache", None)) is not None:  # in later releases the model has updated it
+        update = cache.update if release() >= (5, 0) else partial(_update_in_version_4, cache)
+        key, value = update(key, value, module.layer_idx, kwargs)
+    if (table := kwargs.get("block_table")) is not None:  # decoding on a GPU, where attention is to do the writing
+        if "k_cache" not in kwargs:
+            raise NotImplementedError("flash_attn_compat cannot honour block_table; set max_blocks_per_request=0")
+        caches, lengths = (kwargs["k_cache"], kwargs["v_cache"]), kwargs["cu_seq_lens_k"][: query.shape[2] + 1].diff()
+        last, page_size = (lengths.long() - 1).clamp(min=0), caches[0].shape[1]
+        # Rows that only pad the batch write to page 0, which no request owns.
+        pages = table.gather(1, last[:, None] // page_size)[:, 0].clamp(min=0) * (lengths > 0)
+        for paged, x in zip(caches, (key, value), strict=True):  # two views of one tensor, which an append refuses
+            paged[pages, last % page_size] = x[0].transpose(0, 1)
+        return flash_attn_with_kvcache(
+            query.permute(2, 0, 1, 3), *caches, cache_seqlens=lengths, block_table=table,
+            softmax_scale=kwargs.get("scaling"), softcap=kwargs.get("softcap"), s_aux=kwargs.get("s_aux"),
+        ).transpose(0, 1), None  # fmt: skip
     return function(module, query, key, value, **kwargs | {"attention_mask": None})
 
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
+from ..._core.append.op import APPEND
+from ..._core.attention.arguments import cache_layout, make_request
+from ..._core.attention.parts import NewTokens
 from ..._core.attention.quantization import indexable
 from ...quantization import dequantize_kv, quantize_kv
 from .attention import Stored
@@ -60,11 +63,13 @@ class _Layer(DynamicLayer):
         self.dtype, self.device = key_states.dtype, key_states.device
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        new, count = self._encode(key_states, value_states), key_states.shape[2]
-        earlier = self._visible()
+        earlier, count = self._visible(), key_states.shape[2]
         if not self.is_initialized:
             self.lazy_initialization(key_states)
-            self.buffers, self.is_initialized = [x[:, :, :0] for x in new], True
+            self.buffers, self.is_initialized = [x[:, :, :0] for x in (key_states, value_states)], True
+            if self.quantize:
+                stored, scales = zip(*(quantize_kv(x, self.quantize) for x in self.buffers), strict=True)
+                self.buffers = [*stored, *scales]
             self.dtypes = key_states.dtype, value_states.dtype
         if len(key_states) != len(self.buffers[0]):
             raise ValueError(
@@ -74,8 +79,7 @@ class _Layer(DynamicLayer):
         frozen = first.requires_grad or (first.is_inference() and not torch.is_inference_mode_enabled())
         if self.held + count > first.shape[2] or frozen:
             self._make_room(count)
-        for buffer, x in zip(self.buffers, new, strict=True):
-            buffer.narrow(2, self.held, count).copy_(x)
+        self._write(key_states, value_states)
         self.held += count
         self.cumulative_length += count
         if not earlier:  # a prompt attends to its own keys before they are rounded
@@ -140,13 +144,20 @@ class _Layer(DynamicLayer):
             self.buffers[place][:, :, :kept] = old[:, :, self.held - kept : self.held]
         self.held = kept
 
-    def _encode(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+    def _write(self, keys: Tensor, values: Tensor) -> None:
         if self.quantize is None:
-            return [keys, values]
+            for buffer, x in zip(self.buffers, (keys, values), strict=True):
+                buffer.narrow(2, self.held, x.shape[2]).copy_(x)
+            return
         if (rotation := self._rotation(keys.shape[-1], keys.device)) is not None:
             keys = keys.float() @ rotation
-        (keys, key_scales), (values, value_scales) = (quantize_kv(x, self.quantize) for x in (keys, values))
-        return [keys, values, key_scales, value_scales]
+        k, v = (x.detach().to(values.dtype).transpose(1, 2) for x in (keys, values))
+        k_cache, v_cache, k_scale, v_scale = (x.transpose(1, 2) for x in self.buffers)
+        layout = cache_layout(k, self.held, None, None, None)
+        # An append is checked as a whole call of attention, in which the keys stand in for the queries.
+        APPEND.run(
+            make_request(k, k_cache, v_cache, k_scale=k_scale, v_scale=v_scale, layout=layout, new=NewTokens(k, v))
+        )
 
     def _read(self, part: int, count: int) -> Tensor:
         """The last keys (part 0) or values (part 1)."""

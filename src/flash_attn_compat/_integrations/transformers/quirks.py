@@ -91,7 +91,7 @@ def _gpt_neo(self: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any = N
     """It keeps its window in a buffer that only its eager attention reads."""
     queries, keys = query.shape[2], key.shape[2]
     bias = None
-    if self.attention_type == "local" and keys > self.config.window_size:
+    if keys > self.config.window_size:
         bias = additive(self.bias[:, :, keys - queries : keys, :keys], query.dtype)
     out, _ = attention(self, query, key, value, mask, self.attn_dropout.p, 1.0, position_bias=bias, head_mask=head_mask)
     return out.transpose(1, 2), None

@@ -125,7 +125,7 @@ def _is_a_part(model: Any) -> bool:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name in ("__init__", "set_attn_implementation"):
-            config = vars(frame.f_locals.get("self", _is_a_part)).get("config")
+            config = getattr(frame.f_locals.get("self"), "__dict__", {}).get("config")
             if config is not model.config and getattr(config, "_attn_implementation", None) in SERVED:
                 return True
     return False
