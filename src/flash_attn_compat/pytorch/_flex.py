@@ -8,6 +8,7 @@ from torch.nn.attention import flex_attention as flex
 
 from .._core.attention.op import ATTENTION
 from .._core.checks import FLOATS
+from .._core.dispatch import torch_private
 from ._block_masks import as_dense_mask, as_masks
 from ._heads_first import laid_out_like, request_of
 
@@ -81,8 +82,4 @@ def needs_one_graph() -> bool:
 
 @torch.compiler.assume_constant_result
 def _may_break_graph() -> bool:
-    try:
-        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()  # there is no public way to ask
-        return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
-    except AttributeError:
-        return False
+    return torch_private.may_break_graph()

@@ -17,7 +17,7 @@ SERVED = {
     if not (c.softcap or c.dropout or c.quantized or c.descales or c.sparse or c.qv)
 }
 QUICK = {name: case for name, case in SERVED.items() if name != "causal-long"}
-MASKED = {name: c for name, c in MASK_CASES.items() if not (c.dropout or c.quantized or c.sparse)}
+MASKED = {name: c for name, c in MASK_CASES.items() if not (c.dropout or c.quantized or c.sparse or c.qv)}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 

@@ -220,14 +220,14 @@ def test_the_gpu_and_its_memory(monkeypatch):
     assert torch.cuda.get_device_capability("cuda") == (properties.major, properties.minor) == (8, 0)
     assert 0 < free <= total == properties.total_memory == psutil.virtual_memory().total
     torch.cuda.reset_peak_memory_stats()
-    before, block = torch.cuda.memory_allocated(), torch.ones(2**26, dtype=torch.uint8, device="cuda")
+    before, block = torch.cuda.memory_allocated(), torch.ones(2**28, dtype=torch.uint8, device="cuda")
     assert torch.cuda.memory_stats()["allocated_bytes.all.current"] > before + block.nbytes // 2
     assert torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] > before + block.nbytes // 2
     assert torch.cuda.device_memory_used() > before + block.nbytes // 2
     del block
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    torch.ones(2**28, dtype=torch.uint8, device="cuda")
+    torch.ones(2**29, dtype=torch.uint8, device="cuda")
     assert torch.cuda.max_memory_allocated() > before + 2**26 * (sys.platform == "linux") - 1
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")

@@ -52,6 +52,8 @@ assert_in_graph: Callable[[torch.Tensor, str], None] = _find("_assert_async", la
 fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter", _public_fp32_precision)
 # TorchScript is being removed, and nothing can be traced by a release without it.
 is_jit_tracing: Callable[[], bool] = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
+# Lets a tensor subclass see operators only. Without it, the subclass also wraps their results.
+no_torch_function: Any = _find("_C._disabled_torch_function_impl", torch.Tensor.__torch_function__)
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", suppress)
@@ -119,6 +121,15 @@ def keep_symbolic_offsets() -> None:
         def offset(view: Any) -> Any:
             traced = V.graph.current_node.meta["val"]
             return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+
+
+def may_break_graph() -> bool:
+    """While Dynamo traces: whether it was called without `fullgraph=True`. If that is unknown, no."""
+    try:
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+    except AttributeError:
+        return False
 
 
 def guard_offsets(written: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ def serve_flex_attention() -> None:
 
 def _register(torch: Any) -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    aten, keys = torch.ops.aten, torch._C.DispatchKey
+    aten, keys = torch.ops.aten, torch.DispatchKey
     composite = partial(aten.scaled_dot_product_attention.default._op_dk, keys.CompositeImplicitAutograd)
     for key in "AutogradCPU", "CPU":  # inference mode skips the first
         library.impl("scaled_dot_product_attention", _Hook(_sdpa, composite), key)

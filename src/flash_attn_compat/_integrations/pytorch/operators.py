@@ -68,7 +68,7 @@ def _sdpa(
         or attn_mask.dtype not in (torch.bool, torch.float32, query.dtype)
     ):
         return None
-    choice = torch._fused_sdp_choice(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=enable_gqa)
+    choice = torch.ops.aten._fused_sdp_choice(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=enable_gqa)
     with suppress(TypeError, ValueError):  # from our checks. PyTorch serves the call, or raises an error of its own
         out = attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         if choice == SDPBackend.FLASH_ATTENTION.value:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..._core.dispatch import torch_private
+
 _SOURCE = "_flash_attn_compat_source"
 
 
@@ -16,7 +18,7 @@ class Deferred(Tensor):
 
     source: Any
     compute: Any  # a cached function
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
     def of(
@@ -62,4 +64,4 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def tracing() -> bool:
     """A graph must hold for other inputs, so no value may be read on the host."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch_private.is_jit_tracing()
