@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..._core.dispatch import torch_private
 
@@ -37,13 +36,15 @@ class Deferred(Tensor):
         if func is torch.ops.aten.detach.default:  # as checkpointing does
             return Deferred.of(args[0].source, args[0].compute, args[0].shape, args[0].dtype, args[0].device)
 
-        def value(x: Deferred) -> Tensor:
+        def value(x: Any) -> Any:
+            if not isinstance(x, Deferred):
+                return list(map(value, x)) if isinstance(x, (list, tuple)) else x
             if func is torch.ops.aten.add.Tensor and x.dtype == torch.bool:  # a model that expects eager's mask
                 return additive(x.compute(), torch.result_type(*args))
             return x.compute()
 
         with torch.overrides.enable_reentrant_dispatch():  # a mask function may need vmap
-            args, kwargs = tree_map_only(Deferred, value, (args, kwargs or {}))
+            args, kwargs = value(args), {name: value(x) for name, x in (kwargs or {}).items()}
         return func(*args, **kwargs)
 
 
