@@ -21,6 +21,8 @@ from tests.vendors.frameworks.tiny_models import HEADS, KEEP, LENGTH, build, med
 
 NAMES = "flash_attn_compat", "flash_attention_2"
 SECONDS = 10  # of processor time for each type
+# In transformers 4, the first ignores its padding mask, and the second sees the future unless it is given one.
+EAGER_IS_WRONG = {("qwen2_audio_encoder", "right"), ("moshi", "packed")} if transformers.__version__ < "5" else set()
 LENGTHS = [7, 5]  # of the packed samples
 IDS = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0))
 IDS[:, 5:7] = torch.tensor([2, 100])  # some models pool at the end-of-text token, or at the largest
@@ -28,8 +30,6 @@ IDS[:, 5:7] = torch.tensor([2, 100])  # some models pool at the end-of-text toke
 
 def may_use_our_attention(kind):
     """From its source, to spare importing and building the rest."""
-    if kind == "qwen2_audio_encoder":  # whose eager attention ignores a padding mask
-        return False
     folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(kind)
     source = "".join(file.read_text() for file in folder.glob("modeling_*.py"))
     return "ALL_ATTENTION_FUNCTIONS" in source or "_supports_flash_attn = True" in source
@@ -124,7 +124,7 @@ def on_eager(kind, keep):
     eager, expected, errors = build(kind, keep), {}, [TypeError("we have no input for it")]
     torch.manual_seed(1)
     for case, runs in cases(eager):
-        for run in runs:
+        for run in () if (kind, case) in EAGER_IS_WRONG else runs:
             if isinstance(right := attempt(run, eager), Exception):
                 errors.append(right)
             elif not right.isnan().any():

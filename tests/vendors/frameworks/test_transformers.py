@@ -130,3 +130,12 @@ def test_install_after_transformers_has_looked_for_flash_attn(monkeypatch):
         assert flash_attn_compat.explain(model, *inputs).backend
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+@pytest.mark.skipif(VERSION_4, reason="its server has no list of names")
+def test_serve_takes_our_name():
+    from transformers.cli.serving.model_manager import ModelLoader
+
+    assert ModelLoader(attn_implementation="flash_attn_compat").attn_implementation == "flash_attn_compat"
+    with pytest.raises(ValueError, match="Unsupported attention implementation"):
+        ModelLoader(attn_implementation="other")

@@ -18,6 +18,7 @@ _AS_EAGER = {
     "SiglipTextTransformer": "forward",
     "Siglip2TextTransformer": "forward",
     "MiniMaxM3VLIndexer": "forward",
+    "SEWEncoder": "forward",
     "PaliGemmaModel": "_update_causal_mask",
     "MoshiModel": "_update_causal_mask",
     "MoshiDepthDecoder": "_update_causal_mask",

@@ -133,7 +133,9 @@ def _is_a_part(model: Any) -> bool:
 
 def _let_serve_take_our_name(module: Any) -> None:
     """`transformers serve` has a closed list of names."""
-    validate = private(module.ModelManager, "_validate_args")
+    owner: Any = getattr(module, "ModelLoader", None) or getattr(module, "ModelManager", None)
+    if not (validate := getattr(owner, "_validate_args", None)):
+        return
 
     @wraps(validate)
     def validate_the_rest(self: Any) -> None:
@@ -142,5 +144,4 @@ def _let_serve_take_our_name(module: Any) -> None:
         validate(self)
         self.attn_implementation = name
 
-    if release() >= (5, 0):
-        module.ModelManager._validate_args = validate_the_rest
+    owner._validate_args = validate_the_rest
