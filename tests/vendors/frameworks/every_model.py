@@ -17,12 +17,13 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 import flash_attn_compat
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from flash_attn_compat._core.dispatch import op
+from tests.support.tiny_transformers import VERSION_4
 from tests.vendors.frameworks.tiny_models import HEADS, KEEP, LENGTH, build, media, with_images
 
 NAMES = "flash_attn_compat", "flash_attention_2"
 SECONDS = 10  # of processor time for each type
-# In transformers 4, the first ignores its padding mask, and the second sees the future unless it is given one.
-EAGER_IS_WRONG = {("qwen2_audio_encoder", "right"), ("moshi", "packed")} if transformers.__version__ < "5" else set()
+# In transformers 4, these encoders ignore their padding mask, and Moshi sees the future unless it is given one.
+EAGER_IS_WRONG = {("qwen2_audio_encoder", "right"), ("voxtral_encoder", "right"), ("moshi", "packed")}
 LENGTHS = [7, 5]  # of the packed samples
 IDS = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0))
 IDS[:, 5:7] = torch.tensor([2, 100])  # some models pool at the end-of-text token, or at the largest
@@ -124,7 +125,7 @@ def on_eager(kind, keep):
     eager, expected, errors = build(kind, keep), {}, [TypeError("we have no input for it")]
     torch.manual_seed(1)
     for case, runs in cases(eager):
-        for run in () if (kind, case) in EAGER_IS_WRONG else runs:
+        for run in () if VERSION_4 and (kind, case) in EAGER_IS_WRONG else runs:
             if isinstance(right := attempt(run, eager), Exception):
                 errors.append(right)
             elif not right.isnan().any():

@@ -58,7 +58,7 @@ def with_paged_cache(function: Callable[..., Any], module: Any, *args: Any, **kw
             paged[pages, last % page_size] = x[0].transpose(0, 1)
         return flash_attn_with_kvcache(
             query.permute(2, 0, 1, 3), *caches, cache_seqlens=lengths, block_table=table,
-            softmax_scale=kwargs.get("scaling"), softcap=kwargs.get("softcap"), s_aux=kwargs.get("s_aux"),
+            softmax_scale=kwargs.get("scaling"), softcap=kwargs.get("softcap") or 0.0, s_aux=kwargs.get("s_aux"),
         ).transpose(0, 1), None  # fmt: skip
     return function(module, query, key, value, **kwargs | {"attention_mask": None})
 
@@ -67,7 +67,7 @@ def _in_place(update: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     @wraps(update)
     def run(self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
-        allocator = getattr(self, "layer_to_allocator", {}).get(layer_idx)
+        allocator: Any = getattr(self, "layer_to_allocator", {}).get(layer_idx)
         kind = type(allocator).__name__
         # A window's pages are a ring, in which a second new token would take the place of a key that the first sees.
         ring = kind == "SlidingAttentionCacheAllocator" and kwargs["max_length_q"] == 1 and "position_ids" in kwargs

@@ -106,7 +106,7 @@ class _Layer(DynamicLayer):
 
     get_max_cache_shape = get_max_length
 
-    def crop(self, tokens: int) -> None:  # type: ignore[override]
+    def crop(self, tokens: int) -> None:
         """Removes the last `-tokens`. In transformers 4, a number that is not negative is how many to keep."""
         keeps = tokens > 0 or (tokens == 0 and not hasattr(DynamicLayer, "is_croppable"))
         count = min(max(self.cumulative_length - tokens, 0) if keeps else -tokens, self.cumulative_length)

@@ -36,7 +36,7 @@ def is_patched() -> bool:
     """As for sequence parallelism."""
     from transformers.integrations import flash_attention
 
-    return not _ours or flash_attention._flash_attention_forward is not _ours[0]  # type: ignore[attr-defined]
+    return not _ours or flash_attention._flash_attention_forward is not _ours[0]
 
 
 def attention_unless_patched(*args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,7 +45,7 @@ class MaskCall:
         batch_size: int,
         kv_length: int,
         kv_offset: int = 0,
-        mask_function: Callable[..., Tensor] = masking_utils.causal_mask_function,
+        mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
         attention_mask: Tensor | None = None,
         cache_position: Tensor | None = None,
         use_vmap: bool = False,
@@ -66,10 +67,11 @@ class MaskCall:
         call: dict[str, Any] = {"q_length": count, "q_offset": self.q_offset + first, "device": self.device}
         if _BY_POSITIONS:
             call = {"cache_position": torch.arange(count, device=self.device) + self.q_offset + first}
-        return masking_utils.sdpa_mask(
+        mask: Any = masking_utils.sdpa_mask(
             batch_size=self.batch, kv_length=self.keys, kv_offset=self.kv_offset, mask_function=self.function,
             allow_is_causal_skip=False, use_vmap=self.custom, **call,
         )  # fmt: skip
+        return mask
 
     def dense(self) -> Tensor:
         mask = self.rows(0, self.queries)
@@ -88,13 +90,9 @@ class MaskCall:
 
     def _search(self) -> tuple[Tensor, Tensor]:
         """Finds how far each query's run reaches to either side, without looking at every key."""
-        rows, queries, sides, steps = (
-            torch.arange(*bounds, device=self.device).view(shape)
-            for bounds, shape in [
-                ((self.batch,), (-1, 1, 1, 1)), ((self.queries,), (-1, 1, 1)), ((-1, 2, 2), (-1, 1)), ((1, _FANOUT), -1)
-            ]
-        )  # fmt: skip
-        ends = queries = queries + self.q_offset
+        count = partial(torch.arange, device=self.device)  # the axes are (batch, query, side, step)
+        rows, sides, steps = count(self.batch).view(-1, 1, 1, 1), count(-1, 2, 2)[:, None], count(1, _FANOUT)
+        ends = queries = count(self.queries).view(-1, 1, 1) + self.q_offset
         last = queries.clamp(min=self.kv_offset + self.keys - 1)
         farthest = 2**30 if tracing() else max(self.q_offset + self.queries, self.kv_offset + self.keys)
         for stride in [_FANOUT**power for power in range(5, -1, -1) if _FANOUT**power < farthest] or [1]:
@@ -135,7 +133,8 @@ def make_mask(boolean: bool, **arguments: Any) -> Tensor | None:
 
 def flash_mask(**arguments: Any) -> Tensor | None:
     """Flash attention's form: the padding of the slots written so far, or None if every key counts."""
-    call, tokens = MaskCall.of(**arguments | {"attention_mask": None}), arguments.get("attention_mask")
+    tokens = arguments.pop("attention_mask", None)
+    call = MaskCall.of(**arguments)
     if call.custom or not (tracing() or _shows_runs(call.function)):
         raise NotImplementedError(
             "this model's mask, such as that of an image's span, cannot be passed to code that expects flash-attn; "
