@@ -85,8 +85,10 @@ def cases(model):
             runs = [lambda model, x=x, cache=cache: generated(model, x, cache_implementation=cache) for x in inputs]
             yield f"{cache or 'dynamic'} cache", runs
     if {"input_ids", "position_ids"} <= takes.keys() and not decoder:
-        positions = torch.cat([torch.arange(length) for length in LENGTHS]).expand(2, -1)
-        yield "packed", [forward({"input_ids": ids, "position_ids": positions, "use_cache": False})]
+        positions = torch.cat([torch.arange(length) for length in LENGTHS])
+        for name, rows in ("packed", 1), ("packed rows", 2):
+            inputs = {"input_ids": ids[:rows], "position_ids": positions.expand(rows, -1), "use_cache": False}
+            yield name, [forward(inputs)]
     if "input_ids" in takes:
         name, later = "decoder_input_ids" if decoder else "input_ids", torch.cat([ids[:, :-1], ids[:, -1:] + 1], 1)
         inputs = text(masks["left"]) | decoder
@@ -125,7 +127,7 @@ def on_eager(kind, keep):
     eager, expected, errors = build(kind, keep), {}, [TypeError("we have no input for it")]
     torch.manual_seed(1)
     for case, runs in cases(eager):
-        for run in () if VERSION_4 and (kind, case) in EAGER_IS_WRONG else runs:
+        for run in () if VERSION_4 and (kind, case.split()[0]) in EAGER_IS_WRONG else runs:
             if isinstance(right := attempt(run, eager), Exception):
                 errors.append(right)
             elif not right.isnan().any():
@@ -157,7 +159,7 @@ def check(kind, calls):
             got = attempt(run, model)
             if isinstance(got, Exception):
                 faults.append(f"{case}: {describe(got)}")
-            elif not (agree(got, right) or (case == "packed" and agree(got, apart(eager)))):
+            elif not (agree(got, right) or ("packed" in case and agree(got, apart(eager)[: len(got)]))):
                 # They differ on a row that sees no key, and where a model misreads the mask of eager attention.
                 sdpa = attempt(lambda run=run: run(build(kind, keep, "sdpa", eager.state_dict())))
                 faults += [f"{case}: differs"] * (isinstance(sdpa, Exception) or not agree(got, sdpa))

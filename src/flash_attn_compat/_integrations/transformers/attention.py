@@ -17,6 +17,7 @@ from .versions import release
 _VERSION_4 = release() < (5, 0)
 _WRONG_OFFSETS = (4, 54) <= release() < (4, 56)  # generate() makes them from the positions, which say it better
 UNTRIED_FLAGS: set[type] = set()  # layers that transformers runs only on eager attention, which never reads is_causal
+MASKED_WINDOWS: set[type] = set()  # layers whose window counts only through their mask
 BESIDE_MAMBA: set[type] = set()  # layers of models whose state runs on through packed samples, whatever their positions
 
 
@@ -50,6 +51,8 @@ def attention(
         scaling /= module.layer_idx + 1 if module.scale_attn_by_inverse_layer_idx else 1
     if is_causal is None:
         is_causal = type(module) not in UNTRIED_FLAGS and getattr(module, "is_causal", module is None)
+    if type(module) in MASKED_WINDOWS and extra.get("cu_seq_lens_q") is None:
+        extra.pop("sliding_window", None)
     if type(module) in BESIDE_MAMBA:
         extra.pop("position_ids", None)
     if _WRONG_OFFSETS and attention_mask is not None and extra.get("position_ids") is not None:

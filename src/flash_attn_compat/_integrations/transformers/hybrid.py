@@ -16,6 +16,7 @@ from ...linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from .deferred import tracing
 from .names import is_served
 from .packing import describing, sample_starts
+from .patterns import Sequences
 
 _ASKED = "flash_attn_compat_layers"  # a keyword argument, by which a model tells its layers to use our functions
 _FORGET = -100.0  # a log decay that leaves nothing of the state
@@ -101,7 +102,7 @@ def serve_linear_layers(module: ModuleType, classes: list[Any]) -> None:
         if any(base.__name__ == "GradientCheckpointingLayer" for base in kind.__mro__):
             kind.forward = _listening(kind.forward)
         elif "layers" in uses and any(name.startswith("create_") and name.endswith("_mask") for name in uses):
-            kind.forward = _announcing(kind.forward)
+            kind.forward = _announcing(kind.forward, indexed="create_compression_mask" in uses)
         for name in _OURS.keys() & uses if not in_module else ():
             setattr(kind, name, _switched_attribute(name))
 
@@ -121,7 +122,7 @@ def _switched_attribute(name: str) -> property:
     )
 
 
-def _announcing(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _announcing(forward: Callable[..., Any], indexed: bool) -> Callable[..., Any]:
     positional = list(inspect.signature(forward).parameters)[1:]
 
     @wraps(forward)
@@ -129,9 +130,19 @@ def _announcing(forward: Callable[..., Any]) -> Callable[..., Any]:
         if is_served(self.config):
             seq_idx = _seq_idx(dict(zip(positional, args, strict=False)) | kwargs)
             kwargs |= {_ASKED: True} if seq_idx is None else {_ASKED: True, "seq_idx": seq_idx}
+            if seq_idx is not None and indexed and not tracing():
+                kwargs = _offsets(seq_idx) | {name: x for name, x in kwargs.items() if x is not None}
         return forward(self, *args, **kwargs)
 
     return run_model
+
+
+def _offsets(seq_idx: Tensor) -> dict[str, Any]:
+    """The indexer that picks the top-k keys knows of packing only by offsets into a single row."""
+    if len(seq_idx) > 1:
+        raise NotImplementedError("this model's indexer cannot keep samples apart in several rows; pack them into one")
+    offsets, longest = Sequences.of(seq_idx[0].bincount())
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
 
 
 def _seq_idx(arguments: dict[str, Any]) -> Tensor | None:

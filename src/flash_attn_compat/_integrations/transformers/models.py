@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..after_import import after_import
 from . import quirks
-from .attention import BESIDE_MAMBA, UNTRIED_FLAGS
+from .attention import BESIDE_MAMBA, MASKED_WINDOWS, UNTRIED_FLAGS
 from .hybrid import serve_linear_layers
 from .masks import make_mask, topk_mask
 from .names import SERVED, is_served
@@ -92,8 +92,11 @@ def _adapt(module: ModuleType) -> None:
         update = vars(kind).get("_update_causal_mask")
         if update and list(inspect.signature(update).parameters)[3:5] == ["cache_position", "past_key_values"]:
             kind._update_causal_mask = _by_our_mask(update)
-    if not any(getattr(kind, "_supports_sdpa", 0) or getattr(kind, "_supports_flash_attn", 0) for kind in classes):
+    sdpa, flash = (any(getattr(kind, f"_supports_{name}", 0) for kind in classes) for name in ("sdpa", "flash_attn"))
+    if not sdpa and not flash:
         UNTRIED_FLAGS.update(classes)
+    if not flash or "MoonshineStreamingEncoder" in names:
+        MASKED_WINDOWS.update(classes)
     if any("mamba" in name.lower() for name in names):
         BESIDE_MAMBA.update(classes)
     serve_linear_layers(module, classes)
