@@ -70,3 +70,17 @@ def test_caches_that_overlap_are_refused(views, message, backend):
     with pytest.raises(ValueError, match=message):
         fa.flash_attn_with_kvcache(k, *views(buffer), k, v, cache_seqlens=0, backend=backend)
     assert not buffer.any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_values_may_lie_a_few_pages_after_their_keys_unless_those_pages_are_in_use(backend):
+    pool, (q, k, v) = torch.zeros(8, 4, 1, 8), torch.randn(3, 1, 6, 1, 8)
+
+    def append(*pages):
+        options = {"cache_seqlens": 0, "block_table": torch.tensor([pages]), "backend": backend}
+        return fa.flash_attn_with_kvcache(q, pool[:-1], pool[1:], k, v, **options)
+
+    with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
+        append(2, 3, -1)
+    assert not pool.any()
+    assert_close(append(4, 0, 1), fa.flash_attn_func(q, k, v))

@@ -6,6 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from ..attention.new_tokens import lengths_after
 from ..attention.quantization import QUANTIZED, own_scales
 from ..attention.request import Request
 from ..attention.sequences import padding_of
@@ -26,8 +27,8 @@ def check_caches(request: Request) -> dict[str, Tensor]:
     written, storage = written_tensors(request), request.storage
     for name, x in written.items():
         check_writable(name, x)
-    if overlap(request.k, request.v):
-        _check_latent(request)
+    if overlap(request.k, request.v) and not (_is_latent(request) or _is_one_pool(request)):
+        raise ValueError("v_cache overlaps k_cache, so v would overwrite keys; each needs memory of its own")
     if storage.k_scale is not None or storage.v_scale is not None:
         scales = {name: x for name in ("k_scale", "v_scale") if (x := getattr(storage, name)) is not None}
         for first, second in list(combinations((scales | written).items(), 2))[:-1]:  # the last pair is the caches
@@ -70,14 +71,27 @@ def _largest(request: Request, tokens: Tensor) -> Tensor:
     return tokens.detach().abs().amax((-3, -2, -1), keepdim=True).float()
 
 
-def _check_latent(request: Request) -> None:
-    """Latent attention keeps v in the first channels of k's cache. Otherwise, v would overwrite the new keys."""
+def _is_latent(request: Request) -> bool:
+    """Latent attention keeps v in the first channels of k's cache, so the new tokens must agree there."""
     k, v, new = request.k, request.v, request.new
-    is_latent = (k.data_ptr(), k.stride(), k.dtype) == (v.data_ptr(), v.stride(), v.dtype) and new.rotary_cos is None
-    if is_latent and k.is_cpu:
-        shared, offsets = min(request.head_dim, request.head_dim_v), new.cu_seqlens_k_new
-        used = slice(None) if offsets is None else slice(int(offsets[0]), int(offsets[-1]))
-        keys, values = new.k_new[used, ..., :shared], new.v_new[used, ..., :shared]
-        is_latent = torch.allclose(keys, values, rtol=0, atol=0, equal_nan=True)
-    if not is_latent:
-        raise ValueError("v_cache overlaps k_cache, so v would overwrite the new keys; each needs memory of its own")
+    if (k.data_ptr(), k.stride(), k.dtype) != (v.data_ptr(), v.stride(), v.dtype) or new.rotary_cos is not None:
+        return False
+    if not k.is_cpu:
+        return True
+    shared, offsets = min(request.head_dim, request.head_dim_v), new.cu_seqlens_k_new
+    used = slice(None) if offsets is None else slice(int(offsets[0]), int(offsets[-1]))
+    return torch.allclose(new.k_new[used, ..., :shared], new.v_new[used, ..., :shared], 0, 0, equal_nan=True)
+
+
+def _is_one_pool(request: Request) -> bool:
+    """A server may keep each page of values a fixed number of pages after its keys, and never give that one out."""
+    k, v, table, rows = request.k, request.v, request.layout.block_table, request.layout.cache_batch_idx
+    if table is None or (k.stride(), k.dtype) != (v.stride(), v.dtype):
+        return False
+    shift, rest = divmod(v.data_ptr() - k.data_ptr(), max(k.stride(0) * k.itemsize, 1))
+    if rest or not shift or not k.is_cpu:
+        return bool(shift and not rest)
+    table = table[: request.batch] if rows is None else table[rows.clamp(0, len(table) - 1)]
+    first_slots = torch.arange(table.shape[1], device=k.device) * request.page_size
+    pages = table[(first_slots < lengths_after(request)[:, None]) & (table >= 0)]
+    return not torch.isin(pages + shift, pages).any()

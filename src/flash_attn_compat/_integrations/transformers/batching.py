@@ -54,7 +54,7 @@ def with_paged_cache(function: Callable[..., Any], module: Any, *args: Any, **kw
         last, page_size = (lengths.long() - 1).clamp(min=0), caches[0].shape[1]
         # Rows that only pad the batch write to page 0, which no request owns.
         pages = table.gather(1, last[:, None] // page_size)[:, 0].clamp(min=0) * (lengths > 0)
-        for paged, x in zip(caches, (key, value), strict=True):  # two views of one tensor, which an append refuses
+        for paged, x in zip(caches, (key, value), strict=True):
             paged[pages, last % page_size] = x[0].transpose(0, 1)
         return flash_attn_with_kvcache(
             query.permute(2, 0, 1, 3), *caches, cache_seqlens=lengths, block_table=table,
