@@ -9,7 +9,7 @@ from flash_attn_compat._core.checks import FLOATS
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "backends.md", ROOT / "docs" / "tested.md"]
+PAGE = ROOT / "docs" / "backends.md"
 OPS = {"attention": ATTENTION, "delta rule": DELTA_RULE}
 MAKE_TARGETS = {
     "flash_attn": "test-flash",
@@ -86,5 +86,4 @@ def updated(page):
 
 
 if __name__ == "__main__":
-    for page in PAGES:
-        page.write_text(updated(page.read_text(encoding="utf-8")), encoding="utf-8")
+    PAGE.write_text(updated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -12,8 +12,7 @@ from flash_attn_compat._core.delta_rule.op import DELTA_RULE
 from tests.support.attention import CASES, prepare
 from tests.support.machines import COMMON_CALLS, machine
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "backends.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "backends.md").read_text(encoding="utf-8")
 # A case that asks for nothing else that a backend might lack.
 EXAMPLES = {
     "window_size": "window-left", "attention_chunk": "chunk", "softcap": "softcap", "alibi_slopes": "alibi",
@@ -46,6 +45,5 @@ def test_each_call_gets_the_kernel_in_the_table(title, promised):
 
 
 def test_each_backend_says_how_it_was_verified():
-    page = (DOCS / "tested.md").read_text(encoding="utf-8")
     for backend in (*ATTENTION.backends, *DELTA_RULE.backends):
-        assert backend.verified and re.search(rf"`{backend.name}` .* {re.escape(backend.verified)} \|", page)
+        assert backend.verified and re.search(rf"`{backend.name}` .* {re.escape(backend.verified)} \|", PAGE)

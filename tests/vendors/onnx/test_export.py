@@ -96,7 +96,7 @@ def test_calls(name, dynamo, tmp_path):
 
 def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(*snippets(ROOT / "docs" / "export.md"), {})
+    exec(*snippets(ROOT / "docs" / "training.md"), {})
     onnx.checker.check_model("attention.onnx")
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Real projects from PyPI, unedited, with tiny configurations. docs/projects.md lists them.
+# Real projects from PyPI, unedited, with tiny configurations. docs/migrating.md lists them.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 here=tests/vendors/projects

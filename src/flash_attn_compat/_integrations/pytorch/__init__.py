@@ -1,4 +1,4 @@
-"""`install(sdpa=True)`: PyTorch's own attention runs on our CPU kernels. docs/pytorch.md describes what is served.
+"""`install(sdpa=True)`: PyTorch's own attention runs on our CPU kernels. docs/models.md describes what is served.
 
 The hooks are kernels in PyTorch's dispatcher, so they are reached however a function was imported, and from C++.
 This may run as part of the package's own import of torch, so each kernel is imported when it is first called.

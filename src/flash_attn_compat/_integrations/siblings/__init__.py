@@ -1,4 +1,4 @@
-"""`install(packages=[...])`: the attention of other packages that exist only for CUDA. See docs/pytorch.md."""
+"""`install(packages=[...])`: the attention of other packages that exist only for CUDA. See docs/models.md."""
 
 import sys
 from collections.abc import Iterator, Sequence
