@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from flash_attn_compat import fa3
-from flash_attn_compat._integrations.alias.modules import fa3_names
 from flash_attn_compat._integrations.alias.modules.extensions import (
     dropout_layer_norm,
     fused_dense_lib,
@@ -127,8 +126,8 @@ def test_fa3_takes_the_arguments_of_its_extension_and_of_later_releases():
     softmax_d = fa3._flash_attn_backward(dout, *qkv, out, lse, *[None] * 6, *grad, is_causal=False, **window)
     assert_close((buffer, grad, softmax_d[..., :9]), (want, want_grad, (want * dout).sum(-1).mT))
 
-    out, lse, *_ = fa3_names.flash_attn_3_cuda.fwd(*qkv, *[None] * 21, False, 2, 1, 0, 0.0, True, None, 1, None, 0)
-    grads = fa3_names.flash_attn_3_gpu.bwd(dout, *qkv, out, lse, *[None] * 10, False, 2, 1, 0.0, False, 0)
+    out, lse, *_ = fa3.flash_attn_3_cuda.fwd(*qkv, *[None] * 21, False, 2, 1, 0, 0.0, True, None, 1, None, 0)
+    grads = fa3.flash_attn_3_gpu.bwd(dout, *qkv, out, lse, *[None] * 10, False, 2, 1, 0.0, False, 0)
     assert_close((out, torch.stack(grads[:3])), (want, want_grad))
     with pytest.raises(TypeError, match="window_size_left"):
         fa3._flash_attn_forward(*qkv, window_size=(2, 1), window_size_left=3)

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from flash_attn_compat import fa3
 from flash_attn_compat import flash_attn_interface as fa2
-from flash_attn_compat._integrations.alias.modules import fa3_names
 from tests.support.formulas import assert_same, leaves
 
 CU, SLOPES = torch.tensor([0, 5, 10], dtype=torch.int32), torch.tensor([0.5, 0.1])
@@ -55,9 +54,9 @@ def test_apply_in_each_release(release, given, taken):
 def test_apply_in_fa3():
     qkv = torch.randn(2, 5, 3, 2, 8)
     expected = fa3.flash_attn_qkvpacked_func(qkv, 0.3, True)
-    assert_close(fa3_names.FlashAttnQKVPackedFunc.apply(qkv, 0.3, True), expected)
-    assert_close(fa3_names.FlashAttnFunc.apply(*qkv.unbind(2), 0.3, True), expected)
-    actual = fa3_names.FlashAttnVarlenFunc.apply(*qkv.flatten(0, 1).unbind(1), CU, CU, None, None, 5, 5, 0.3, True)
+    assert_close(fa3.FlashAttnQKVPackedFunc.apply(qkv, 0.3, True), expected)
+    assert_close(fa3.FlashAttnFunc.apply(*qkv.unbind(2), 0.3, True), expected)
+    actual = fa3.FlashAttnVarlenFunc.apply(*qkv.flatten(0, 1).unbind(1), CU, CU, None, None, 5, 5, 0.3, True)
     assert_close(actual, expected.flatten(0, 1))
 
 

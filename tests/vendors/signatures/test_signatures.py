@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import flash_attn_compat
-from flash_attn_compat._integrations.alias.modules import fa3_names
 
 SOURCE, FLASH_4 = Path(os.environ["FLASH_ATTN_SOURCE"]), Path(os.environ["FLASH_ATTN_4_SOURCE"])
 SAME_PATH = """
@@ -65,8 +64,6 @@ def value(default):
     ("module", "name", "upstream"), [pytest.param(*row, id=".".join(row[:2])) for row in upstream_functions()]
 )
 def test_names_order_and_defaults(module, name, upstream):
-    if module == "fa3" and name.split(".")[0] in fa3_names.__all__:  # the alias adds these
-        module = "_integrations.alias.modules.fa3_names"
     module = import_module(f"flash_attn_compat.{module}")
     if getattr(owner := getattr(module, name.split(".")[0]), "is_unsupported", False):
         with pytest.raises(NotImplementedError, match=owner.__name__):

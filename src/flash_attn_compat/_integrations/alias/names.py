@@ -31,8 +31,8 @@ FA2: Table = {
 FA2_EXTENSION: Table = {"flash_attn_2_cuda": ("flash_attn_interface._extension",)}
 FA3: Table = {
     "flash_attn_3": (),
-    "flash_attn_3.flash_attn_interface": ("fa3", f"{_OWN}.fa3_names"),
-    "flash_attn_interface": ("fa3", f"{_OWN}.fa3_names"),
+    "flash_attn_3.flash_attn_interface": ("fa3",),
+    "flash_attn_interface": ("fa3",),
 }
 
 # These give way to any other module of their name.
@@ -42,7 +42,7 @@ FALLBACKS: Table = {
     "vllm_flash_attn": (f"{_OWN}.vllm_package",),
     "vllm_flash_attn.flash_attn_interface": (f"{_OWN}.vllm_package",),
 }
-FA3_FALLBACKS: Table = {"flash_attn_3._C": (f"{_OWN}.fa3_ops",), "flash_attn_3_cuda": (f"{_OWN}.fa3_extension",)}
+FA3_FALLBACKS: Table = {"flash_attn_3._C": (f"{_OWN}.fa3_ops",), "flash_attn_3_cuda": ("fa3._extension",)}
 
 
 def is_package(name: str, table: Table) -> bool:

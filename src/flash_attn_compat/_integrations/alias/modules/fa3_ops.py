@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import fa3_extension
+from ....fa3 import _extension
 
 _Defaults = list[tuple[str, Any]]  # each optional argument's type and name, and its default
 
@@ -51,5 +51,5 @@ def _define(function: Callable[..., Any], name: str, required: str, optional: _D
 
 _library = torch.library.Library("flash_attn_3", "FRAGMENT")
 if not hasattr(torch.ops.flash_attn_3, "fwd"):  # another library may have loaded its own build
-    _define(fa3_extension.fwd, "fwd", "q k v", _FORWARD)
-    _define(fa3_extension.bwd, "bwd", "dout q k v out softmax_lse", _BACKWARD)
+    _define(_extension.fwd, "fwd", "q k v", _FORWARD)
+    _define(_extension.bwd, "bwd", "dout q k v out softmax_lse", _BACKWARD)

@@ -1,8 +1,4 @@
-"""FlashAttention-3's functions, which upstream ships as the top-level module `flash_attn_interface`.
-
-A row that sees no key has an LSE of -inf. `pack_gqa`, `sm_margin` and `scheduler_metadata` only schedule work on a
-GPU, and are ignored.
-"""
+"""FlashAttention-3's functions. Signatures are spelled out, because callers inspect them."""
 
 from operator import itemgetter
 from typing import Any
@@ -10,25 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._core.attention import dialects
-from ._core.attention.arguments import BlockSize, Window, cache_layout, make_request, packed_layout, unpack
-from ._core.attention.combine import combine
-from ._core.attention.dialects import attend_dialect, splits
-from ._core.attention.parts import Layout, NewTokens
-from ._core.attention.passes import backward_pass
-from ._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
-from ._core.dispatch.buffers import check_buffer
-from ._core.dispatch.tensors import check_readable
-from ._core.mirror.later_fa3 import later_arguments
-
-__all__ = [
-    "flash_attn_combine",
-    "flash_attn_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_with_kvcache",
-    "get_scheduler_metadata",
-]
+from .._core.attention import dialects
+from .._core.attention.arguments import BlockSize, Window, cache_layout, make_request, packed_layout, unpack
+from .._core.attention.combine import combine
+from .._core.attention.dialects import attend_dialect, splits
+from .._core.attention.parts import Layout, NewTokens
+from .._core.attention.passes import backward_pass
+from .._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
+from .._core.dispatch.buffers import check_buffer
+from .._core.dispatch.tensors import check_readable
+from .._core.mirror.later_fa3 import later_arguments
 
 
 def flash_attn_func(

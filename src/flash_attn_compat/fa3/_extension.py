@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from .... import fa3
+from ._functions import _flash_attn_backward, _flash_attn_forward
 
-fwd = fa3._flash_attn_forward  # it takes the two sides of the window in the extension's order too
+fwd = _flash_attn_forward  # it takes the two sides of the window in the extension's order too
 
 
 def bwd(
@@ -14,7 +14,7 @@ def bwd(
     softmax_scale: float | None, is_causal: bool, window_size_left: int, window_size_right: int, softcap: float,
     deterministic: bool, sm_margin: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    return fa3._flash_attn_backward(
+    return _flash_attn_backward(
         dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k,
         dq, dk, dv, softmax_scale, is_causal, (window_size_left, window_size_right), softcap, deterministic,
     )  # fmt: skip
