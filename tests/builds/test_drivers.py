@@ -111,4 +111,4 @@ def test_spoilt_calls(driver, seeds, make_call):
 def test_one_value_too_few_is_reported(driver):
     x = torch.ones(1, 5, 1, 8)
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        driver.forward("avx2", 1, Request.of(x, x, x[:, :4]), 24, x.clone(), None, None)
+        driver.forward("avx2", 1, Request.of(x, x, x[:, :4]), 24, x.clone(), None)

@@ -156,6 +156,7 @@ class RoundedValues {
   // The length of the weights is at most kMostElement steps, and that of a channel within the tile at most 2^16.
   static constexpr float kMostValue = 4096;
   static_assert(kMostValue * kMostValue * kMostTileKeys <= 0x1p32f);
+  static constexpr float kCancelling = 1.5f;  // room for a channel whose values cancel better than its errors do
   static constexpr Index kWeightStride = spread_stride(kMostTileKeys / 2);
 
   void round_group(Range part) {
@@ -177,14 +178,16 @@ class RoundedValues {
       // A word pairs one channel of two keys. Whatever a token without a step turns into, its weight is zero.
       Pair* pairs = values_ + (part.first + n) / 2 * stride_;
       const float step[] = {steps[n], steps[n + 1]}, inverse[] = {inverses[n], inverses[n + 1]};
+      // Without the dither, a token that recurs would be rounded the same way each time, and its errors would add up.
+      const float shift[] = {dither_[part.first + n], dither_[part.first + n + 1]};
       Floats lowest[2] = {};
       for (Index c = 0, columns = columns_; c < columns; c += kLanes) {
         Floats margins = load(margins_ + c), rounded[2];
         FAC_UNROLL
         for (int i = 0; i < 2; ++i) {
           const Floats x = load(group.row(n + i) + c);
-          rounded[i] = x * inverse[i] + kRounder;
-          margins += margin_of(x, x - (rounded[i] - kRounder) * step[i]);
+          rounded[i] = x * inverse[i] + shift[i] + kRounder;
+          margins += margin_of(x, kCancelling * (x - (rounded[i] - kRounder) * step[i]));
           lowest[i] = minimum(margins, lowest[i]);
         }
         store(margins_ + c, margins);

@@ -59,6 +59,7 @@ def test_mistral_inference_generates(window):
         return mistral.generate(prompts, model, max_tokens=4, temperature=0, chunk_size=4)
 
     assert explain(generate).backend == "cpu"
-    with mock.patch("mistral_inference.transformer_layers.memory_efficient_attention", materialized):
+    reference = mock.patch("mistral_inference.transformer_layers.memory_efficient_attention", materialized)
+    with reference, mock.patch("torch.empty", torch.zeros):  # the reference multiplies the cache's unused slots by zero
         expected = generate()
     assert_close(generate(), expected, atol=1e-5, rtol=1e-5)
