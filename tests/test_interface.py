@@ -5,8 +5,10 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import flash_attn_compat as fa
+from flash_attn_compat._core.dispatch import op
 
 OFFSETS = torch.tensor([0, 9, 24], dtype=torch.int32)
 
@@ -109,6 +111,27 @@ def test_the_nearest_pin_wins(qkv, monkeypatch):
     monkeypatch.setenv("FLASH_ATTN_COMPAT_BACKEND", "cuda")
     with pytest.raises(ValueError, match="FLASH_ATTN_COMPAT_BACKEND is 'cuda'; it must be one of flash_attn, "):
         routed()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_dropout_on_the_backend_that_drew_it(qkv, reentrant, monkeypatch):
+    def record(_, plan, request):
+        served.append(plan.backend.name)
+        return plan.kernel.forward(request)
+
+    def forward(pin):
+        with fa.use_backend(pin):
+            return checkpoint(fa.flash_attn_qkvpacked_func, qkv, 0.5, use_reentrant=reentrant).sum()
+
+    served = []
+    monkeypatch.setattr(op, "interceptors", [record])
+    monkeypatch.setattr(torch.cpu, "get_rng_state", lambda _: torch.get_rng_state(), raising=False)  # as a GPU has
+    for pins in ["vanilla", None], [None, "vanilla"]:
+        torch.manual_seed(0)
+        served.clear()
+        for loss in list(map(forward, pins)):
+            loss.backward()
+        assert served == [pin or "cpu" for pin in pins] * 2
 
 
 def test_a_pinned_backend_that_declines_raises(qkv):

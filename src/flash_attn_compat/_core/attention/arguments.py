@@ -12,7 +12,7 @@ from ..dispatch.fields import replaced
 from ..dispatch.planner import MOST_KEPT
 from ..dispatch.router import current_pin
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
-from .dropout import draw_seed
+from .dropout import draw_seed, repeatable_pin
 from .parts import DENSE, NO_TOKENS, UNQUANTIZED, Layout, Mask, NewTokens, Options, Scores, Storage
 from .request import Request, batch_size
 from .transfers import remember, upload
@@ -57,6 +57,8 @@ def make_request(
     if alibi_slopes is not None or attn_bias is not None or s_aux is not None:
         scores = replaced(scores, alibi_slopes=alibi_slopes, attn_bias=attn_bias, s_aux=s_aux)
     if scores.dropout_p and "seed" not in fields:
+        if backend is None:
+            options = replaced(options, backend=repeatable_pin(q, options.backend))
         scores = replaced(scores, seed=draw_seed(q.device))
     storage = UNQUANTIZED if k_scale is None and v_scale is None else Storage(k_scale, v_scale)
     request = Request(q, k, v, qv, layout, mask, scores, storage, options, new)

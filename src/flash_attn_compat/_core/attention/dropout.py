@@ -2,8 +2,36 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..dispatch import torch_private
+from ..dispatch.planner import MOST_KEPT
+from ..dispatch.router import thread_state
+from ..dispatch.tensors import PLAIN, is_capturing
 
 _WORD = 2**32 - 1
+_pins: dict[int, str] = {}  # of the latest calls with dropout, by the state of their device's generator
+
+
+def repeatable_pin(q: Tensor, pin: str) -> str:
+    """Each vendor draws a mask of its own, so a checkpoint must recompute a call on the backend that first served it.
+
+    It does so outside the `use_backend` block, or in another thread, but with the generator's state restored.
+    """
+    if is_compiling() or not (thread_state.pin or _pins) or type(q) not in PLAIN or is_capturing(q.device):
+        return pin
+    read_state = getattr(getattr(torch, q.device.type, None), "get_rng_state", None)
+    if read_state is None:  # as on the CPU, whose backends all draw one mask
+        return pin
+    state = read_state(q.device)
+    key = hash((q.device, *state.tolist()))
+    if torch_private.in_backward():
+        return _pins.get(key, pin)
+    _pins.pop(key, None)
+    _pins[key] = pin
+    if len(_pins) > MOST_KEPT:
+        _pins.pop(next(iter(_pins)), None)
+    return pin
 
 
 def draw_seed(device: torch.device) -> Tensor:

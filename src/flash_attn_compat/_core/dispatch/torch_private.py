@@ -57,6 +57,7 @@ no_torch_function: Any = _find("_C._disabled_torch_function_impl", torch.Tensor.
 
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", suppress)
+_graph_task = _find("_C._current_graph_task_id", lambda: -1)
 _leaves = _find("utils._pytree.tree_leaves", lambda tree: [])
 _has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 _exclude_dispatch_key = _find("_C._SetExcludeDispatchKeyGuard", None)
@@ -66,6 +67,11 @@ _autograd_key = _find("_C.DispatchKey.AutogradFunctionality", None)
 def in_forward_mode() -> bool:
     """Whether a tensor may carry a tangent. The public way is to ask each tensor."""
     return not _has_dual_level or forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    """Whether autograd runs this code, as it does a checkpoint's recomputation. If that is unknown, no."""
+    return bool(_graph_task() != -1)
 
 
 def flop_formulas() -> list[dict[Any, Any]]:
