@@ -256,6 +256,25 @@ def test_compiled_code_sees_the_sides(backend):
     assert answers == (True, False, True, True, torch.float16)
 
 
+def test_inductors_results_keep_their_sides():
+    data, state = torch.ones(2, requires_grad=True), torch.ones(2, device="cuda")
+    doubled, shifted = torch.compile(lambda data, state: (data * 2, data.cuda() + state), fullgraph=True)(data, state)
+    assert (doubled.is_cuda, shifted.is_cuda) == (False, True)
+    doubled.cuda().mul_(3).sum().backward()
+    assert (doubled.tolist(), data.grad.tolist(), data.grad.is_cuda) == ([2, 2], [6, 6], False)
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.nested.as_nested_tensor])
+def test_a_move_copies_a_tensor_of_another_layout(convert):
+    data = convert(torch.ones(2, 2))
+    moved = data.cuda().mul_(2)
+    back = moved.cpu().mul_(2)
+    back.cuda().mul_(2)
+    assert moved.cuda() is moved
+    assert [(x if x.is_nested else x.to_dense())[0].tolist() for x in (data, moved, back)] == [[1, 1], [2, 2], [4, 4]]
+
+
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d(2), nn.InstanceNorm1d(2, track_running_stats=True)], ids=type)
 def test_a_capture_changes_nothing_on_the_device(norm):
     x, graph, eager = torch.randn(4, 2, 3).cuda() + 5, torch.cuda.CUDAGraph(), copy.deepcopy(norm.cuda())

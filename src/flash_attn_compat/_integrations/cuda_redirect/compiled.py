@@ -9,7 +9,7 @@ import torch
 
 from .callers import PRETENDED, REPLACED, Function, is_program, on_import, wrap
 from .gpu import GPU, Device, names_cuda
-from .host import AUTOCAST, on_host
+from .host import AUTOCAST, on_host, seen_from
 from .placement import FACTORIES, HOST
 from .private import default_device
 
@@ -82,6 +82,20 @@ def _answer(dynamo: Any) -> None:
     wrap(variables.TensorVariable, "call_method", copying)
     for kind in variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable, variables.UserFunctionVariable:
         wrap(kind, "call_function", pretending)
+
+
+def returning_to_the_host(real: Function) -> Function:
+    """Wraps the call that hands a traced graph to Inductor, whose code makes every tensor on the device."""
+
+    def compile_graph(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        (output,) = graph.graph.find_nodes(op="output")
+        sides = [isinstance(x, torch.fx.Node) and _on_host(x) for x in output.args[0]]
+        run = real(self, graph, *args, **kwargs)
+        if not any(sides):
+            return run
+        return lambda *inputs: [seen_from(True, y) if host else y for y, host in zip(run(*inputs), sides, strict=True)]
+
+    return compile_graph
 
 
 def _on_host(node: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from ..pytorch import serve_flex_attention
 from .callers import REPLACED, Function, attempt, for_all, for_program, nothing, on_import, show, wrap
+from .compiled import returning_to_the_host
 from .flex import unfused_in_training
 from .gpu import GPU, converting
 from .placement import HOST, placed
@@ -24,7 +25,8 @@ def patch() -> None:
     if GPU.real.type == "cpu":
         serve_flex_attention()
         on_import("torch.nn.attention.flex_attention", _allow_flex_gradients)
-        wrap(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__", unfused_in_training)
+        for wrapper in unfused_in_training, returning_to_the_host:
+            wrap(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__", wrapper)
 
 
 def _move_modules() -> None:

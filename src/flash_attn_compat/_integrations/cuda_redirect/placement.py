@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import host
 from .callers import Function, for_all, for_program, has_a_host, nothing, on_import, program_asks, show, stand_in, wrap
@@ -36,6 +37,7 @@ HOST = Device("cpu")
 _TensorBase: Any = Tensor.__base__
 _real_device = _TensorBase.device.__get__
 _pinned: WeakSet[torch.UntypedStorage] = WeakSet()
+_arrived = WeakIdKeyDictionary()  # the tensors without a side that a move to the device has made
 
 
 def patch() -> None:
@@ -188,7 +190,8 @@ def _to(real: Function) -> Function:
             return real(self, *args, **kwargs)
 
         device = _true_device(device) if isinstance(device, Tensor) else device
-        crosses = device is (GPU.real if on_host(self) else HOST)
+        may_be_the_hosts = _has_no_side(self) and self not in _arrived
+        crosses = device is (GPU.real if on_host(self) else HOST) or (may_be_the_hosts and device is GPU.real)
         if not crosses or torch.overrides.has_torch_function_unary(self):  # which calls this again
             return real(self, *args, **kwargs)
         if device is HOST and not (kwargs.get("non_blocking") or True in args[1:3]):
@@ -196,9 +199,16 @@ def _to(real: Function) -> Function:
         # The device makes the copy in both directions, so that a graph captures it.
         source = seen_from(False, self)
         result = real(source, *args, **kwargs)
-        return seen_from(device is HOST, result.clone() if result is source else result)
+        result = result.clone() if result is source else result
+        if device is GPU.real and _has_no_side(result):
+            _arrived[result] = True
+        return seen_from(device is HOST, result)
 
     return to
+
+
+def _has_no_side(x: Tensor) -> bool:
+    return x.layout is not torch.strided or x.is_quantized or x.is_nested
 
 
 def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **memory_format: Any) -> Tensor:
