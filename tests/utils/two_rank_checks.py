@@ -1,5 +1,7 @@
 """Run by test_distributed.py, on two processes."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -55,5 +57,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     for check in check_the_split_vocabulary, check_the_collectives, check_the_marked_parameters:
         check(dist.group.WORLD, dist.get_rank())
-    dist.destroy_process_group()
-    print("all checks passed")
+    dist.barrier()
+    print("all checks passed", flush=True)
+    os._exit(0)  # torch 2.6 may deadlock in destroying a gloo group, whose threads need the GIL that it holds
