@@ -265,14 +265,16 @@ def test_inductors_results_keep_their_sides():
 
 
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
-@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.nested.as_nested_tensor])
-def test_a_move_copies_a_tensor_of_another_layout(convert):
-    data = convert(torch.ones(2, 2))
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.strided, torch.jagged], ids=str)
+def test_a_move_copies_a_sparse_or_nested_tensor(layout):
+    data, is_nested = torch.ones(2, 2), layout in (torch.strided, torch.jagged)
+    data = torch.nested.as_nested_tensor(data, layout=layout) if is_nested else data.to_sparse(layout=layout)
     moved = data.cuda().mul_(2)
     back = moved.cpu().mul_(2)
     back.cuda().mul_(2)
     assert moved.cuda() is moved
-    assert [(x if x.is_nested else x.to_dense())[0].tolist() for x in (data, moved, back)] == [[1, 1], [2, 2], [4, 4]]
+    rows = [(x.unbind() if is_nested else x.to_dense())[0].tolist() for x in (data, moved, back)]
+    assert rows == [[1, 1], [2, 2], [4, 4]]
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d(2), nn.InstanceNorm1d(2, track_running_stats=True)], ids=type)

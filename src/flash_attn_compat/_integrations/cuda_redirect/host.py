@@ -150,10 +150,10 @@ def _run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _kernel(operator: Any) -> Function:
     arguments = [argument.name for argument in operator._schema.arguments]
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
-    if operator.is_view or torch.Tag.inplace_view in operator.tags or (is_random and "generator" not in arguments):
-        return partial(operator.redispatch, _keys.cpu)  # it keeps its operand's keys, or calls operators that come here
-
     name, is_mutable = operator.overloadpacket.__name__, operator._schema.is_mutable
+    is_view = operator.is_view and name != "_nested_view_from_buffer"  # a nested tensor cannot have the host's keys
+    if is_view or torch.Tag.inplace_view in operator.tags or (is_random and "generator" not in arguments):
+        return partial(operator.redispatch, _keys.cpu)  # it keeps its operand's keys, or calls operators that come here
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         to_host = _lands_on_host(name, tensors_in((args, kwargs)))

@@ -45,7 +45,7 @@ def patch() -> None:
     for names, wider in _WIDENED.items():
         for operator in (form for first in aten_operators(names) for form in _overloads(first)):
             before_backend(library, operator, partial(_widening, wider, operator))
-    for name in operators_without_kernel("CPU"):
+    for name in operators_without_kernel("CPU") - {"_nested_get_jagged_dummy"}:  # PyTorch registers it on first use
         library.impl(name, partial(_run, name), "CPU")
 
 

@@ -24,12 +24,12 @@ def operators_with_kernel(*dispatch_keys: str) -> set[str]:
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
-def operators_without_kernel(dispatch_key: str) -> list[str]:
+def operators_without_kernel(dispatch_key: str) -> set[str]:
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     lacking = (
         name for name in names if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, dispatch_key)
     )
-    return [name.removeprefix("aten::") for name in lacking]
+    return {name.removeprefix("aten::") for name in lacking}
 
 
 def out_arguments(operator: Any) -> list[str]:
