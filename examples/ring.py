@@ -64,6 +64,7 @@ def main():
                 print(f"{split}: {name} is {tuple(got.to_local().shape)} on each rank, relative error {error:.4f}")
             if not error <= 2**-6:
                 raise SystemExit(f"{name} differs from one process's")
+    dist.barrier()  # gloo aborts if Python exits while its threads still hold tensors
     dist.destroy_process_group()
 
 

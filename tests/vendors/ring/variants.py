@@ -73,4 +73,5 @@ check("stripe", dense(ring.stripe_flash_attn_func, causal=True), striped(tokens)
 check("varlen ring", varlen(ring.ring_flash_attn_varlen_func), torch.cat([*map(consecutive, sequences)]), packed)
 check("varlen zigzag", varlen(ring.zigzag_ring_flash_attn_varlen_func), torch.cat([*map(zigzag, sequences)]), packed)
 check("llama3", llama3, consecutive(tokens), packed)
+dist.barrier()  # gloo aborts if Python exits while its threads still hold tensors
 dist.destroy_process_group()

@@ -82,4 +82,5 @@ got, expected = synced(local), whole(batch)
 torch.testing.assert_close((got, local.grad), (expected[rows], batch.grad[rows]))
 torch.testing.assert_close(2 * synced.module.weight.grad, whole.weight.grad)
 torch.testing.assert_close(synced.module.state_dict(), whole.state_dict())
+dist.barrier()  # gloo aborts if Python exits while its threads still hold tensors
 dist.destroy_process_group()
