@@ -9,6 +9,7 @@ of the sequence, and the unedited ring-flash-attn package passes keys round the 
 
 import argparse
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -64,8 +65,9 @@ def main():
                 print(f"{split}: {name} is {tuple(got.to_local().shape)} on each rank, relative error {error:.4f}")
             if not error <= 2**-6:
                 raise SystemExit(f"{name} differs from one process's")
-    dist.barrier()  # gloo aborts if Python exits while its threads still hold tensors
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # gloo's threads may still be freeing tensors, and would abort a Python that shuts down
 
 
 if __name__ == "__main__":

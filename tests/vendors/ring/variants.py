@@ -1,5 +1,7 @@
 """Each rank runs ring-flash-attn's variants on its own tokens, and compares with PyTorch's attention on all of them."""
 
+import os
+import sys
 from functools import partial
 
 import ring_flash_attn as ring
@@ -73,5 +75,6 @@ check("stripe", dense(ring.stripe_flash_attn_func, causal=True), striped(tokens)
 check("varlen ring", varlen(ring.ring_flash_attn_varlen_func), torch.cat([*map(consecutive, sequences)]), packed)
 check("varlen zigzag", varlen(ring.zigzag_ring_flash_attn_varlen_func), torch.cat([*map(zigzag, sequences)]), packed)
 check("llama3", llama3, consecutive(tokens), packed)
-dist.barrier()  # gloo aborts if Python exits while its threads still hold tensors
 dist.destroy_process_group()
+sys.stdout.flush()
+os._exit(0)  # gloo's threads may still be freeing tensors, and would abort a Python that shuts down

@@ -1,5 +1,8 @@
 """What programs ask of NCCL and gloo alone would refuse, FSDP, and SyncBatchNorm."""
 
+import os
+import sys
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -82,5 +85,6 @@ got, expected = synced(local), whole(batch)
 torch.testing.assert_close((got, local.grad), (expected[rows], batch.grad[rows]))
 torch.testing.assert_close(2 * synced.module.weight.grad, whole.weight.grad)
 torch.testing.assert_close(synced.module.state_dict(), whole.state_dict())
-dist.barrier()  # gloo aborts if Python exits while its threads still hold tensors
 dist.destroy_process_group()
+sys.stdout.flush()
+os._exit(0)  # gloo's threads may still be freeing tensors, and would abort a Python that shuts down

@@ -62,6 +62,8 @@ def main():
     if rank == 0:
         print(*losses)
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # gloo's threads may still be freeing tensors, and would abort a Python that shuts down
 
 
 if __name__ == "__main__":
