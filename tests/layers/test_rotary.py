@@ -103,6 +103,24 @@ def test_a_rotation_in_place_is_recorded():
     assert_same(kv, torch.stack([batch_turned(x[:, :, 0]), x[:, :, 1]], 2), [x])
 
 
+@pytest.mark.parametrize("run", [lambda function, x: function(x), selectively_checkpointed])
+def test_discarding_a_rotation_that_cannot_be_recorded_raises(run):
+    def discard(x):
+        q, k = (x * 1).unbind(2)
+        rotary.apply_rotary_emb(q, COS, SIN, inplace=True)
+        return q * k
+
+    with pytest.raises(RuntimeError, match="go on with the tensor that the call returns"):
+        run(discard, leaf(2, 5, 2, 2, 6)).sum().backward()
+
+
+def test_a_rotated_view_may_go_unused():
+    x = leaf(2, 5, 2, 2, 6)
+    q, k = (x * 1).unbind(2)
+    rotary.apply_rotary_emb(q, COS, SIN, inplace=True)
+    assert_same(k, x[:, :, 1], [x])
+
+
 def test_overwriting_what_autograd_has_saved_raises():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         rotary.apply_rotary_emb(leaf(2, 5, 2, 6).exp(), COS, SIN, inplace=True).sum().backward()

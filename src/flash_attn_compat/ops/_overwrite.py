@@ -25,7 +25,10 @@ def overwrite(x: Tensor, values: Tensor) -> Tensor:
     # A new version would make PyTorch refuse the owner's other views, so these writes are hidden.
     elif not values.requires_grad:
         x.data.copy_(values)
-    elif not _may_be_recomputed():
+    else:
+        _refuse_if_discarded(x, values)
+        if _may_be_recomputed():
+            return values
         memory = x.data
         original = memory.clone()
         memory.copy_(values.detach())
@@ -35,6 +38,21 @@ def overwrite(x: Tensor, values: Tensor) -> Tensor:
 
         values.register_hook(take_back)  # before the backward pass reaches whatever saved x
     return values if values.requires_grad else x
+
+
+def _refuse_if_discarded(x: Tensor, values: Tensor) -> None:
+    """A gradient that reaches x, and none that reaches `values`, has skipped the operation that made them."""
+    reached: list[bool] = []
+
+    def check(gradient: Tensor | None) -> None:
+        if gradient is not None and not reached:
+            raise RuntimeError(
+                "autograd cannot record an in-place write to a view of a leaf, or to an output of split or unbind; "
+                "go on with the tensor that the call returns, or pass a clone"
+            )
+
+    values.register_hook(lambda _: reached.append(True))
+    x.register_hook(check)
 
 
 def _may_be_recomputed() -> bool:
