@@ -6,7 +6,7 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from ..._core.attention.features import features_of
+from ..._core.attention.features import features_of, has_tensor_masks
 from ..._core.attention.request import AnyCall
 
 _PLAIN = frozenset({"causal", "gqa", "head_dim_v", "sinks", "lse", "backward", "deterministic"})
@@ -21,11 +21,6 @@ def settings() -> tuple[bool, ...]:
 def has_operators(*names: str) -> bool:
     """PyTorch's fused operators are private, so any release may drop or rename one."""
     return all(hasattr(torch.ops.aten, name) for name in names)
-
-
-def has_tensor_masks(call: AnyCall) -> bool:
-    mask = call.mask
-    return any(x is not None for x in (mask.attn_mask, mask.key_ranges, mask.tree_mask, call.scores.attn_bias))
 
 
 def needs_bias(call: AnyCall) -> bool:

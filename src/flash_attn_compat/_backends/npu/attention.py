@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._core.attention.backend import Backend, Kernel
+from ..._core.attention.features import has_tensor_masks
 from ..._core.attention.miniature import query_count
 from ..._core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ..._core.attention.transfers import downloaded
 from ..common.results import descaled_queries, finished, finished_gradients
 from . import block_sparse, fusion, infer, operators, packed, prompt, tiles
-from .tile_masks import has_tensors
 from .tokens import Batch, Rows, Saved, flat, read_batch, trimmed
 from .vendor import has_operator, stack
 
@@ -148,7 +148,7 @@ def _max_channels(facts: Facts) -> int:
 
 
 def _has_own_mask(call: AnyCall) -> bool:
-    return bool(call.mask.block_k or call.mask.attention_chunk) or has_tensors(call)
+    return bool(call.mask.block_k or call.mask.attention_chunk) or has_tensor_masks(call)
 
 
 def _needs_tiles(batch: Batch) -> bool:

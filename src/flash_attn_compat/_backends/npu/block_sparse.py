@@ -10,11 +10,11 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
+from ..._core.attention.features import has_tensor_masks
 from ..._core.attention.request import AnyCall, Gradients, Request
 from ..._core.attention.transfers import upload
 from ..common.tensors import widened
 from . import tiles
-from .tile_masks import has_tensors
 from .tokens import (
     Batch,
     Index,
@@ -49,7 +49,7 @@ def fits(facts: AnyCall) -> bool:
         and facts.q.dtype != torch.float32
         and facts.scores.alibi_slopes is None
         and facts.qv is None
-        and not has_tensors(facts)
+        and not has_tensor_masks(facts)
         and max(facts.head_dim, facts.head_dim_v) <= 128
         and facts.mask.block_k % 128 == 0
         and not (

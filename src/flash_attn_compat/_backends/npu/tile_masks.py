@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._core.attention.indexing import take
 from ..._core.attention.masking import entry_index
 from ..._core.attention.quantization import without_repeats
-from ..._core.attention.request import AnyCall, Request
+from ..._core.attention.request import Request
 
 
 class Places(NamedTuple):
@@ -16,11 +16,6 @@ class Places(NamedTuple):
     queries: Tensor  # (n, 1, q, 1) consecutive, but for padding
     keys: Tensor  # (n, key head or 1, 1, k)
     diagonal: Tensor  # the key that each query lines up with
-
-
-def has_tensors(call: AnyCall) -> bool:
-    mask = call.mask
-    return any(x is not None for x in (mask.attn_mask, mask.key_ranges, mask.tree_mask, call.scores.attn_bias))
 
 
 def row_bytes(request: Request) -> int:

@@ -13,6 +13,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ..._core.attention.features import has_tensor_masks
 from ..._core.attention.masking import visible_keys
 from ..._core.attention.request import AnyCall, Gradients, Request
 from ..._core.attention.sequences import key_slots
@@ -104,7 +105,7 @@ def _calls(batch: Batch, edges_only: bool) -> Iterator[_Call]:
     request = batch.request
     # The bytes for one key of a tile: those that are gathered, and those for each query.
     gathered = 4 * request.heads_k * (request.head_dim + request.head_dim_v) * (1 if request.qv is None else 2)
-    is_plain = request.scores.alibi_slopes is None and not tile_masks.has_tensors(request)
+    is_plain = request.scores.alibi_slopes is None and not has_tensor_masks(request)
     per_query, mask_rows = request.heads * (2 if is_plain else 12), tile_masks.row_bytes(request)
     if edges_only:
         height = request.mask.block_q

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.attention.features import has_tensor_masks
 from ..._core.attention.masking import entries, visible_keys
 from ..._core.attention.quantization import without_repeats
 from ..._core.attention.request import Request
 from ..._core.attention.sequences import Sequence
-from ..common.sdpa import has_tensor_masks
 from .operands import Operands
 
 

@@ -56,6 +56,11 @@ def features_of(call: AnyCall) -> list[str]:
     return [name for name, feature in FEATURES.items() if feature.used_by(call)]
 
 
+def has_tensor_masks(call: AnyCall) -> bool:
+    mask = call.mask
+    return any(x is not None for x in (mask.attn_mask, mask.key_ranges, mask.tree_mask, call.scores.attn_bias))
+
+
 def without_gradient(call: AnyCall) -> list[str]:
     """The parts of a call that are for inference only."""
     found = [feature.title for feature in _INFERENCE_ONLY if feature.used_by(call)]

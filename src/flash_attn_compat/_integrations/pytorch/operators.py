@@ -14,11 +14,10 @@ from torch.nn.functional import linear
 
 from ..._backends.cpu.attention import BACKEND as CPU
 from ..._core.dispatch.router import current_pin
-from ..._core.dispatch.tensors import runs_eagerly
+from ..._core.dispatch.tensors import PLAIN, runs_eagerly
 from ...flash_attn_interface import flash_attn_func, flash_attn_varlen_func
 from ...pytorch._heads_first import attend, backward_pass, forward_pass, laid_out_like
 
-_PLAIN = Tensor, torch.nn.Parameter
 _PASSING_THROUGH = ("torch._ops", "torch._dynamo.eval_frame", __package__, __name__)
 _WANT_PYTORCH = ("flash_attn_compat._backends.", "flash_attn_compat._tools.")
 
@@ -45,7 +44,7 @@ def _caller() -> str:
 
 def _pays(query: Tensor, key: Tensor) -> bool:
     """Whether we are the faster, as measured. PyTorch has a shorter way to its kernel, and good products in fp32."""
-    if type(query) not in _PLAIN or type(key) not in _PLAIN or key.dim() < 2:  # symbolic sizes must not be compared
+    if type(query) not in PLAIN or type(key) not in PLAIN or key.dim() < 2:  # symbolic sizes must not be compared
         return False
     keys = key.size(-2)
     products = query.numel() * keys
