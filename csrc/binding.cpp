@@ -1,12 +1,12 @@
-#include "binding.h"
-
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/string_view.h>
+// From Python's objects to the kernels' arguments.
+#include <cstdlib>
 
 #include "attention/append/append.h"
 #include "attention/backward/schedule.h"
 #include "attention/masks.h"
 #include "attention/sequences.h"
+#include "python_tensors.h"
+#include "runtime/kernels.h"
 #include "runtime/self_check.h"
 #include "runtime/threads.h"
 
@@ -14,23 +14,14 @@
 #include <sys/mman.h>
 #endif
 
-namespace nb = nanobind;
-
 namespace fac {
 namespace {
 
-nb::handle to_dlpack;
-
-Dtype dtype_from(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  const Code code = Code(dtype.code);
-  if (code == Code::Bfloat) return Dtype::bfloat16;
-  if (code == Code::Float)
-    return dtype.bits == 16 ? Dtype::float16 : dtype.bits == 32 ? Dtype::float32 : Dtype::float64;
-  if (code == Code::Int && dtype.bits != 16)
-    return dtype.bits == 8 ? Dtype::int8 : dtype.bits == 32 ? Dtype::int32 : Dtype::int64;
-  if (dtype.bits == 8) return Dtype::uint8;
-  throw nb::type_error("the CPU kernel cannot read this dtype");
+const Kernels& kernels_named(std::string_view instruction_set) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (instruction_set == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor does not have that instruction set");
 }
 
 // For a contiguous result. A large one is freshly mapped, and faulting it in by 4 KiB can add a fifth to the call.
@@ -153,38 +144,12 @@ void delta_rule_backward(std::string_view instruction_set, int threads, nb::hand
 }
 
 }  // namespace
-
-Tensor tensor_from(nb::handle object) {
-  Tensor tensor;
-  if (object.is_none()) return tensor;
-  const nb::object capsule = to_dlpack(object);
-  const auto* array = static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (!array) throw nb::python_error();
-  if (array->device.device_type != nb::device::cpu::value || array->ndim > 4)
-    throw nb::value_error("the CPU kernel reads tensors on the CPU, of at most four axes");
-  tensor.data = static_cast<char*>(array->data) + array->byte_offset;
-  tensor.given = true;
-  tensor.dtype = dtype_from(array->dtype);
-  for (int from = 0, to = 4 - array->ndim; to < 4; ++from, ++to) {
-    tensor.shape[to] = array->shape[from];
-    tensor.stride[to] = array->shape[from] == 1 ? 0 : array->strides[from] * (array->dtype.bits / 8);
-  }
-  return tensor;
-}
-
-const Kernels& kernels_named(std::string_view instruction_set) {
-  for (const Kernels* kernels : supported_kernels()) {
-    if (instruction_set == kernels->name) return *kernels;
-  }
-  throw std::invalid_argument("this processor does not have that instruction set");
-}
-
 }  // namespace fac
 
 NB_MODULE(_kernels, module) {
   using namespace fac;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  to_dlpack = nb::getattr(nb::module_::import_("torch.utils.dlpack"), "to_dlpack").release();
+  torch = new Torch;
 
   module.def("instruction_sets", [] {
     nb::list names;
@@ -198,6 +163,8 @@ NB_MODULE(_kernels, module) {
     share_pool(reinterpret_cast<TorchParallelFor>(torch_parallel_for), reinterpret_cast<GompParallel>(gomp_parallel));
   });
   module.def("shares_pool", shares_pool);
+  module.def("describe", describe);
+  module.def("is_set", [](const char* variable) { return std::getenv(variable) != nullptr; });
   const nb::arg given;
   const auto optional = nb::arg().none();
   module.def("forward", forward, given, given, given, given, given, optional);

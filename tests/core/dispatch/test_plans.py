@@ -1,6 +1,9 @@
 """A plan serves every length of its form, and accepts only what a fresh plan would."""
 
+import os
 import random
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +13,11 @@ from flash_attn_compat import fa3, vllm
 from flash_attn_compat._core.append.op import APPEND
 from flash_attn_compat._core.attention import arguments
 from flash_attn_compat._core.attention.op import ATTENTION
+from flash_attn_compat._core.attention.request import Request
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
+from flash_attn_compat._core.dispatch import shortcuts
+from flash_attn_compat._core.dispatch.planner import Plan
+from flash_attn_compat._core.precision import matmul_precision
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
 OPS = ATTENTION, APPEND, DELTA_RULE
@@ -48,12 +55,18 @@ def appending(n, m):
     return fa.flash_attn_with_kvcache, call | {"cache_seqlens": ints(m, 0), "causal": True}
 
 
+def with_options(n, m):
+    call = {"q": torch.randn(2, n, 4, 8), "k": torch.randn(2, m, 2, 8), "v": torch.randn(2, m, 2, 16)}
+    call |= {"softmax_scale": 0.3, "causal": False, "softcap": 0.0, "dropout_p": 0.0, "return_attn_probs": False}
+    return fa.flash_attn_func, call | {"alibi_slopes": torch.rand(4), "s_aux": torch.rand(4)}
+
+
 def delta_rule(n, m):
     call = dict(zip("qkv", torch.randn(3, 2, n, 2, 8), strict=True))
     return chunk_gated_delta_rule, call | {"g": -torch.rand(2, n, 2), "beta": torch.rand(2, n, 2)}
 
 
-CALLS = dense, packed, paged, appending, delta_rule
+CALLS = dense, packed, paged, appending, with_options, delta_rule
 
 
 @pytest.mark.parametrize("build", CALLS)
@@ -68,48 +81,101 @@ def test_a_new_length_is_not_parsed_checked_or_routed_again(build, monkeypatch):
         function(**call)
 
 
-def spoiled(rng, x):
+class Subclass(torch.Tensor):
+    pass
+
+
+def changed(rng, x):
     if not torch.is_tensor(x):
-        return rng.choice([-2, 0, 1, 2**31, 0.5, None])
+        return rng.choice([-2, 0, 1, 2**31, 2**70, 0.5, None])
     axis = rng.randrange(x.dim())
     return rng.choice([
         lambda: x.narrow(axis, 0, rng.choice([0, 1, x.shape[axis] - 1])),
         lambda: torch.cat([x, x.narrow(axis, 0, 1)], axis),
         lambda: x.unsqueeze(axis),
         lambda: x.select(axis, 0),
-        lambda: x.to(rng.choice([torch.float16, torch.int16, torch.int64])),
+        lambda: x.narrow(axis, 0, 1).expand(x.shape),
+        lambda: torch.stack([x, x], -1)[..., 1],
+        lambda: x.to(rng.choice([torch.float16, torch.bfloat16, torch.float64, torch.int16, torch.int64])),
+        lambda: x.view(torch.int4) if x.dtype == torch.int8 else x.to(torch.int8),
         lambda: x.to("meta"),
-        lambda: freed(x.clone()),
+        lambda: cut(x.clone(), rng.choice([x.nbytes, 1])),
+        lambda: cut(torch.stack([x, x], axis).select(axis, 1), 1),
+        lambda: torch._neg_view(-x) if x.is_floating_point() else x.to_sparse(),
+        lambda: torch._efficientzerotensor((2, *x.shape), dtype=x.dtype)[1],
+        lambda: x.as_subclass(Subclass),
+        lambda: x.requires_grad_(x.is_floating_point()),
+        lambda: rng.choice([None, 1, (1, 2)]),
     ])()  # fmt: skip
 
 
-def freed(x):
-    x.untyped_storage().resize_(0)
+def cut(x, count):
+    x.untyped_storage().resize_(x.untyped_storage().nbytes() - count)
     return x
 
 
-def outcome(function, call):
-    try:
-        function(**call)
-    except (TypeError, ValueError) as error:
-        return str(error)
+SETTINGS = [
+    lambda: torch.autocast("cpu"),
+    lambda: matmul_precision("medium"),
+    lambda: fa.use_backend("vanilla"),
+    lambda: mock.patch.dict(os.environ, FLASH_ATTN_COMPAT_BACKEND="vanilla"),
+    torch.inference_mode,
+]
 
 
+def outcome(build, seed, forget):
+    """Of the second of two calls that differ in one respect: its results, caches and backends, or its error."""
+    rng, setting = random.Random(seed), nullcontext
+    torch.manual_seed(seed)
+    function, call = build(rng.randint(1, 6), rng.randint(2, 9))
+    function(**call)
+    if (name := rng.choice([*call, None])) is None:
+        setting = rng.choice(SETTINGS)
+    else:
+        call[name] = changed(rng, call[name])
+    for _ in range(2):  # a refusal must not be forgotten
+        forget()
+        backends, forward = [], Plan.forward
+        with setting(), mock.patch.object(Plan, "forward", lambda plan, x: forward(backends.append(plan[0]) or plan, x)):  # noqa: B023
+            try:
+                results = function(**call)
+            except (TypeError, ValueError, NotImplementedError) as error:
+                results = type(error)
+    if isinstance(results, type):
+        return results
+    tensors = *(results if isinstance(results, tuple) else [results]), call.get("k_cache"), call.get("v_cache")
+    return backends, [(x.dtype, x.requires_grad, x.is_meta or repr(x.tolist())) for x in tensors if x is not None]
+
+
+def forget_all():
+    for op in OPS:
+        op.forget_plans()
+    arguments._PARSED.clear()
+
+
+@pytest.mark.parametrize("shortcut", [True, False])
 @pytest.mark.parametrize("build", CALLS)
-def test_a_cached_plan_refuses_what_a_fresh_one_refuses(build):
-    rng, refused = random.Random(0), 0
-    for _ in range(250):
-        function, call = build(rng.randint(1, 6), rng.randint(2, 9))
-        function(**call)
-        name = rng.choice(list(call))
-        call[name] = spoiled(rng, call[name])
-        cached = outcome(function, call)
-        for op in OPS:
-            op.forget_plans()
-        arguments._PARSED.clear()
-        assert (cached is None) == (outcome(function, call) is None), (name, cached)
-        refused += cached is not None
-    assert refused > 100
+def test_a_cached_plan_does_what_a_fresh_one_does(build, shortcut):
+    in_python = mock.patch.multiple(shortcuts, describe=lambda *_: None, may_be_set=lambda _: True)
+    refused, seeds = 0, range(150) if shortcut else range(150, 200)
+    for seed in seeds:
+        with nullcontext() if shortcut else in_python:
+            cached = outcome(build, seed, lambda: None)
+        with in_python:
+            assert cached == outcome(build, seed, forget_all), seed
+        refused += isinstance(cached, type)
+    assert 0.2 < refused / len(seeds) < 0.9
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="the extension needs it to describe")
+def test_both_descriptions_hold_every_field():
+    x = torch.zeros(1, 2, 1, 8)
+    plain, calls = Request(x, x, x), []
+    for name, field in ATTENTION.fields.items():
+        other = x[0] if name in ATTENTION.tensor_names else type(field.default)(not field.default)
+        calls.append(plain._replace(**{name: other}))
+    for describe in ATTENTION._describe, lambda call, recording: shortcuts.describe(call, ATTENTION._axes, recording):
+        assert len({describe(call, True) for call in (plain, *calls)} - {None}) == 1 + len(calls)
 
 
 def test_an_option_in_a_tensor_is_read_on_every_call():

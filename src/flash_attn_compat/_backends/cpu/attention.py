@@ -23,7 +23,7 @@ class Cpu(Backend):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     features = frozenset(FEATURES)
     has_regimes = False
-    reads_on_host = checks_appends = built_in = True
+    reads_on_host = checks_appends = ignores_autocast = built_in = True
     verified = (
         "Ran natively against a float64 oracle, except for the AMX and Arm builds, "
         "which ran under emulation and are untimed."

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..._core.dispatch import shortcuts
 from . import thread_pool
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_ISA"
@@ -25,6 +26,7 @@ except ImportError as error:
     load_error = f"its C++ extension is missing ({error}); {_first}reinstall flash_attn_compat with `pip install -v`"
 else:
     thread_pool.choose(kernels)
+    shortcuts.describe, shortcuts.may_be_set = kernels.describe, kernels.is_set
 
 _chosen = ""
 

@@ -16,7 +16,7 @@ from ..dispatch.backend import Unloadable
 from ..dispatch.fields import replaced
 from ..dispatch.op import Op, interceptors
 from ..dispatch.planner import Plan
-from ..dispatch.tensors import has_tangent, is_lazy, without_autocast
+from ..dispatch.tensors import has_tangent, is_lazy
 from .backend import Appended
 from .checks import check_caches, flagged_queries
 
@@ -69,7 +69,7 @@ def attend_with_cache(request: Request) -> Result:
     if new.k_new is None or new.v_new is None or request.layout.seqused_k is None:
         _check_nothing_is_new(request)
         return ATTENTION.run(request)
-    plan = ATTENTION.cached_plan(request)
+    plan = ATTENTION.plain_plan(request)
     if plan is None:
         request, eager, recorded = ATTENTION.admit(request)
         if eager:
@@ -116,7 +116,7 @@ def _in_one_step(plan: Plan, request: Request) -> Result:
     if not plan.backend.checks_appends:
         request = _with_checked_lengths(request, plan.backend.reads_on_host)
     try:
-        return without_autocast(request.q, plan.kernel.forward, request)
+        return plan.forward(request)
     except Unloadable:
         ATTENTION.forget_plans()
     return attend_with_cache(request)

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from ..checks import FLOATS, MAX_SEQLEN, check_offsets_shape, check_tensor, flag, integer, number
 from ..dispatch import torch_private
 from ..dispatch.fields import replaced
-from ..dispatch.planner import MOST_KEPT
+from ..dispatch.cache import Cache
 from ..dispatch.router import current_pin
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .dropout import draw_seed, repeatable_pin
@@ -23,7 +23,7 @@ Bound = int | Tensor | None
 _Parts = tuple[Mask[Tensor], Scores[Tensor], Options]
 
 _CONSTANTS = (bool, int, float, str)
-_PARSED: dict[tuple[Any, ...], _Parts] = {}
+_PARSED: Cache[_Parts] = Cache()
 
 
 def make_request(
@@ -34,7 +34,6 @@ def make_request(
     key_ranges: Tensor | None = None, tree_mask: Tensor | None = None,
     block_indices: Tensor | None = None, block_mask: Tensor | None = None, block_size: BlockSize = None,
     k_scale: Tensor | None = None, v_scale: Tensor | None = None, backend: str | None = None,
-    *,
     layout: Layout[Tensor] = DENSE, new: NewTokens = NO_TOKENS, qv: Tensor | None = None, attention_chunk: int = 0,
     num_splits: int = 0, needs_lse: bool = False, dialect: str = "", autocast: bool = True, **fields: Any,
 ) -> Request:  # fmt: skip
@@ -120,11 +119,7 @@ def _parsed(given: tuple[Any, ...]) -> _Parts:
     except (KeyError, TypeError):
         pass
     parts = _parse(*given)
-    if _is_constant(given):
-        if len(_PARSED) >= MOST_KEPT:
-            _PARSED.clear()
-        _PARSED[given] = parts
-    return parts
+    return _PARSED.keep(given, parts) if _is_constant(given) else parts
 
 
 def _is_constant(value: Any) -> bool:

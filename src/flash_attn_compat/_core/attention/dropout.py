@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..dispatch import torch_private
-from ..dispatch.planner import MOST_KEPT
+from ..dispatch.cache import MOST_KEPT
 from ..dispatch.router import thread_state
 from ..dispatch.tensors import PLAIN, is_capturing
 

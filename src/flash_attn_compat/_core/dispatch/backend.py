@@ -41,6 +41,7 @@ class Backend(Generic[Facts]):
     verified: str  # how far this backend has been run, for `info` and the manual
     built_in: bool = False  # whether every install should have it, so that its absence deserves a warning
     differentiable: bool = False  # whether autograd can record `forward` itself, which eager calls then let it do
+    ignores_autocast: bool = False  # whether `forward` has none of the operators that autocast would change
     has_regimes: bool = True  # False if no length and no setting bears on its answers, or on its choice of kernel
 
     def serves(self, device_type: str) -> bool:

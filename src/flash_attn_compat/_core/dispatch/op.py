@@ -56,7 +56,7 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
         return request
 
     def run(self, request: Request) -> Result:
-        plan, recorded = self.cached_plan(request), False
+        plan, recorded = self.plain_plan(request), False
         if plan is None:
             request, eager, recorded = self.admit(request)
             if not eager:
@@ -97,7 +97,7 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
         try:
             if interceptors:
                 return without_autocast(request.q, interceptors[-1], self, plan, request)
-            return without_autocast(request.q, plan.kernel.forward, request)
+            return plan.forward(request)
         except Unloadable:
             self.forget_plans()
         return self.execute(self.plan(request), request)

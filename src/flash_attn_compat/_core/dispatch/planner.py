@@ -1,7 +1,7 @@
 """From a request to its plan. A plan is looked up first, and only a miss is checked and routed.
 
 The key is the call's *form*: its options, and its tensors' dtypes, devices and shapes, all without their lengths.
-What the form leaves open is checked on every call.
+The lengths are checked whenever they differ from those of the form's last call, and the memory on every call.
 """
 
 from abc import ABC, abstractmethod
@@ -14,16 +14,17 @@ import torch
 from torch.compiler import is_compiling
 
 from ..checks import check_device
-from . import first_use
+from . import first_use, shortcuts
 from .backend import Backend
-from .fields import Spec, fields_of, flat, replaced
+from .cache import Cache
+from .fields import Spec, assembled, fields_of, flat, replaced
 from .router import BACKEND_NAMES, Choice, Route, check_route, choose, thread_state, warn_if_incomplete, warn_if_unfused
-from .tensors import PLAIN, check_memory, has_memory, is_lazy, is_traced
+from .shortcuts import Description
+from .tensors import check_memory, has_memory, is_plain, is_traced, without_autocast
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
 Facts = TypeVar("Facts", bound=Any)
-MOST_KEPT = 4096
 
 
 class Plan(NamedTuple):
@@ -31,6 +32,11 @@ class Plan(NamedTuple):
 
     backend: Any
     kernel: Any
+
+    def forward(self, request: Any) -> Any:
+        if self.backend.ignores_autocast:
+            return self.kernel.forward(request)
+        return without_autocast(request.q, self.kernel.forward, request)
 
 
 class Lengths(NamedTuple):
@@ -42,15 +48,7 @@ class Lengths(NamedTuple):
 
 class _Form(NamedTuple):
     checks: tuple[Callable[[Any], None], ...]
-    plans: dict[tuple[Any, ...], dict[Hashable, Plan]]  # by the backends that were asked, and then by their regimes
-
-    def plan(self, request: Any) -> Plan | None:
-        for check in self.checks:
-            check(request)
-        for asked in tuple(self.plans):  # another thread may add one
-            if plan := self.plans[asked].get(asked and _regimes(asked, request)):
-                return plan
-        return None
+    plans: dict[tuple[Any, ...], Cache[Plan]]  # by the backends that were asked, and then by their regimes
 
 
 class Planner(ABC, Generic[Request, Facts]):
@@ -64,17 +62,23 @@ class Planner(ABC, Generic[Request, Facts]):
         self.backends: Sequence[Any] = ()
         self.fields = fields_of(self.facts_type)
         self.tensor_names = tuple(name for name, x in self.fields.items() if x.spelled.startswith("Tensor"))
-        places_by_part: dict[str, list[tuple[str, int, slice | None]]] = {}  # of the tensors
+        places_by_part: dict[str, list[tuple[str, int, slice]]] = {}  # of the tensors
+        axes: dict[str, Any] = {name: name in self.length_options for name in self.fields}
         for name in self.tensor_names:
-            field, axes = self.fields[name], self.lengths[name].axes if name in self.lengths else None
-            places_by_part.setdefault(field.part, []).append((name, field.place, axes))
+            field, axes[name] = self.fields[name], self.lengths[name].axes if name in self.lengths else slice(0)
+            places_by_part.setdefault(field.part, []).append((name, field.place, axes[name]))
+        self._axes = assembled(self.facts_type, axes)
         self._parts = [
             (part, self.facts_type._field_defaults.get(part), places) for part, places in places_by_part.items()
         ]
-        options = (x for x in self.fields.items() if x[0] not in (*self.tensor_names, *self.length_options))
-        paths = (f"{x.part}.{name}".lstrip(".") if x.part in places_by_part else x.part for name, x in options)
-        self._options_of = attrgetter(*dict.fromkeys(paths))
-        self._forms: dict[Hashable, _Form] = {}
+        paths = {
+            name: f"{x.part}.{name}".lstrip(".") if x.part in places_by_part else x.part
+            for name, x in self.fields.items()
+        }
+        self._options_of = attrgetter(*dict.fromkeys(paths[name] for name in axes if axes[name] is False))
+        self._length_options_of = [attrgetter(paths[name]) for name in self.length_options]
+        self._forms: Cache[_Form] = Cache()  # by form and traits
+        self._latest: Cache[tuple[Hashable, _Form]] = Cache()  # by form: the lengths that last passed its checks
 
     @abstractmethod
     def check(self, facts: Facts) -> None:
@@ -104,6 +108,7 @@ class Planner(ABC, Generic[Request, Facts]):
     def forget_plans(self) -> None:
         """For when a backend's availability changes."""
         self._forms.clear()
+        self._latest.clear()
 
     def tensors(self, request: Any) -> dict[str, Any]:
         """The tensor arguments that were given, by field."""
@@ -122,43 +127,55 @@ class Planner(ABC, Generic[Request, Facts]):
         specs = {name: Spec(x.shape, x.dtype, x.device) for name, x in self.tensors(request).items()}
         return self.facts_type._make(replaced(request, **specs))
 
-    def cached_plan(self, request: Request) -> Plan | None:
-        """The plan of an eager call without gradients, if there has been one like it."""
-        form = None if is_traced() or thread_state.explaining else self._forms.get(self._key(request, admitted=False))
-        return None if form is None else form.plan(request)
+    def plain_plan(self, request: Request) -> Plan | None:
+        """The plan of a call that is eager and needs no gradients, or None for any other."""
+        if is_traced() or thread_state.explaining:
+            return None
+        recording = torch.is_grad_enabled()
+        found = shortcuts.describe(request, self._axes, recording) or self._describe(request, recording)
+        return found and self._plan(request, found)
 
     def plan(self, request: Request) -> Plan:
-        """For a request that is about to run, so its memory is checked too."""
-        form = self._forms.get(key := self._key(request, admitted=True))
-        if form is None:
-            form = _kept(self._forms, key, _Form(self.check_whole(self.facts(request)), {}))
-        if plan := form.plan(request):
-            return plan
-        plan, asked = self.choose_plan(self.facts(request), self.is_empty(request))
-        return plan if asked is None else _kept(form.plans.setdefault(asked, {}), _regimes(asked, request), plan)
+        """For a request that has been admitted and is about to run, so its memory is checked too."""
+        found = shortcuts.describe(request, self._axes, False) or self._describe(request, False, admitted=True)
+        assert found is not None
+        return self._plan(request, found)
 
-    def _key(self, request: Request, admitted: bool) -> Hashable:
+    def _plan(self, request: Request, description: Description) -> Plan:
+        key, lengths = description
+        checked, form = self._latest.get(key) or (None, None)
+        if form is None or lengths != checked:
+            whole = key, self.traits(request)
+            form = self._forms.get(whole) or self._forms.keep(whole, _Form(self.check_whole(self.facts(request)), {}))
+            for check in form.checks:
+                check(request)
+            self._latest.keep(key, (lengths, form))
+        for backends in tuple(form.plans):  # another thread may add one
+            if plan := form.plans[backends].get(backends and _regimes(backends, request)):
+                return plan
+        plan, asked = self.choose_plan(self.facts(request), self.is_empty(request))
+        return plan if asked is None else form.plans.setdefault(asked, Cache()).keep(_regimes(asked, request), plan)
+
+    def _describe(self, request: Request, recording: bool, admitted: bool = False) -> Description | None:
         """None for a call that is not admitted yet, and has a tensor that the dispatcher or autograd must see."""
-        key: list[Any] = [self._options_of(request)]
-        recording = torch.is_grad_enabled()
+        key, lengths = [self._options_of(request)], []
+        for option_of in self._length_options_of:
+            lengths.append(option_of(request))
         for part_name, default, places in self._parts:
             part = getattr(request, part_name) if part_name else request
             for name, place, axes in () if part is default else places:
                 if (x := part[place]) is None:
                     continue
-                if not admitted and (type(x) not in PLAIN or is_lazy(x) or (recording and x.requires_grad)):
+                if not admitted and (not is_plain(x) or (recording and x.requires_grad)):
                     return None
                 if not has_memory(x):
                     check_memory(request.label(name), x)
-                if axes is None:
-                    key += name, x.dtype, x.device, x.shape
-                else:
-                    sizes = list(x.shape)
-                    key += name, x.dtype, x.device, len(sizes)
-                    del sizes[axes]
-                    key += sizes
-        key.append(self.traits(request))
-        return tuple(key)
+                sizes = list(shape := x.shape)
+                key += name, x.dtype, x.device, len(sizes)
+                del sizes[axes]
+                key += sizes
+                lengths.append(shape)
+        return tuple(key), tuple(lengths)
 
     def route(self, request: Request) -> Route:
         facts = self.facts(request)
@@ -203,10 +220,3 @@ class Planner(ABC, Generic[Request, Facts]):
 
 def _regimes(backends: tuple[Any, ...], request: Any) -> Hashable:
     return tuple([backend.regime(request) for backend in backends])
-
-
-def _kept(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    if len(cache) >= MOST_KEPT:
-        cache.clear()
-    cache[key] = value
-    return value

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from . import shortcuts
 from .backend import Backend
 
 ENVIRONMENT_VARIABLE = "FLASH_ATTN_COMPAT_BACKEND"
@@ -115,6 +117,8 @@ def current_pin(backend: str | None) -> str:
         return _valid("backend", backend)
     if thread_state.pin:
         return thread_state.pin
+    if not (is_dynamo_compiling() or shortcuts.may_be_set(ENVIRONMENT_VARIABLE)):
+        return ""
     name = os.environ.get(ENVIRONMENT_VARIABLE)
     return _valid(ENVIRONMENT_VARIABLE, name) if name else ""
 

@@ -19,7 +19,11 @@ Returned = TypeVar("Returned")
 
 def runs_eagerly(tensors: Iterable[Any]) -> bool:
     """Whether a call may skip PyTorch's dispatcher: nothing traces or transforms it, and its tensors are plain."""
-    return not is_traced() and all(type(x) in PLAIN and not (x.is_meta or is_lazy(x)) for x in tensors)
+    return not is_traced() and all(map(is_plain, tensors))
+
+
+def is_plain(x: Any) -> bool:
+    return type(x) in PLAIN and not (x.is_meta or is_lazy(x))
 
 
 def is_traced() -> bool:

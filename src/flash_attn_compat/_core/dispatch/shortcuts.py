@@ -1,0 +1,14 @@
+"""Questions of every call that the CPU extension answers faster than Python. It puts its own functions here.
+
+These stand-ins give the answers after which the caller finds out for itself.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+Description = tuple[Hashable, Hashable]  # a call's form, and its lengths
+
+# The twin of `Planner._describe`, for the usual call on a CPU. It takes the request, `Planner._axes` and the grad mode.
+describe: Callable[[Any, Any, bool], Description | None] = lambda request, axes, recording: None  # noqa: E731
+# Whether the environment may hold a variable. `os.environ` raises two exceptions to say that it does not.
+may_be_set: Callable[[str], bool] = lambda variable: True  # noqa: E731
