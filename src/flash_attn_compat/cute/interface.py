@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import fa3
-from .._core.attention.arguments import make_request, packed_layout
-from .._core.attention.dialects import attend_dialect, splits
+from .._core.attention.arguments import make_request
+from .._core.attention.dialects import attend_dialect, layout_of, splits
 from .._core.attention.outputs import fill
 from .._core.checks import FLOATS, check_dtype, check_shape, check_tensor
 from .._core.dispatch.buffers import check_buffer
@@ -167,10 +167,9 @@ def flash_attn_varlen_func(
         check_dtype("learnable_sink", learnable_sink, FLOATS)
         check_shape("learnable_sink", learnable_sink, heads=tuple(q.shape[-2:-1]))
     needs_lse = return_lse or any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v, qv, learnable_sink))
-    layout = packed_layout(
-        cu_seqlens_q, cu_seqlens_k, None if cu_seqlens_q is None else max_seqlen_q,
-        None if cu_seqlens_k is None else max_seqlen_k, seqused_q, seqused_k, block_table=page_table,
-    )  # fmt: skip
+    layout = layout_of(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, None, None, page_table
+    )
     request = make_request(
         q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, learnable_sink,
         layout=layout, qv=qv, num_splits=splits(num_splits), needs_lse=needs_lse, backend=backend, dialect="fa3",

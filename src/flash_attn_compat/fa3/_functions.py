@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._core.attention import dialects
-from .._core.attention.arguments import BlockSize, Window, cache_layout, make_request, packed_layout, unpack
+from .._core.attention.arguments import BlockSize, Window, cache_layout, make_request, unpack
 from .._core.attention.combine import combine
-from .._core.attention.dialects import attend_dialect, splits
-from .._core.attention.parts import Layout, NewTokens
+from .._core.attention.dialects import attend_dialect, layout_of, splits
+from .._core.attention.parts import NewTokens
 from .._core.attention.passes import backward_pass
 from .._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
 from .._core.dispatch.buffers import check_buffer
@@ -105,7 +105,7 @@ def flash_attn_varlen_func(
     request = make_request(
         q, k, v, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic,
         s_aux, attn_mask, attn_bias, key_ranges, tree_mask, block_indices, block_mask, block_size, None, None, backend,
-        layout=_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k),
+        layout=layout_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k),
         qv=qv, attention_chunk=attention_chunk, num_splits=splits(num_splits), needs_lse=return_attn_probs,
     )  # fmt: skip
     out, lse = attend_dialect(request, (q_descale, k_descale, v_descale))
@@ -294,7 +294,7 @@ def _flash_attn_forward(
     """Returns (out, softmax_lse, None, None)."""
     if k_new is not None and cu_seqlens_k is not None:
         raise ValueError("k_new needs a cache with a batch or page axis; it cannot go with cu_seqlens_k")
-    layout = _layout(
+    layout = layout_of(
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k,
         leftpad_k, kv_batch_idx, page_table, k_new is not None,
     )  # fmt: skip
@@ -334,16 +334,10 @@ def _flash_attn_backward(
     """Fills dq, dk and dv from the given `out` and `softmax_lse`. Returns (dq, dk, dv, softmax_d)."""
     request = make_request(
         q, k, v, 0.0, softmax_scale, causal, window_size, softcap, deterministic=deterministic, autocast=False,
-        layout=_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k),
+        layout=layout_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k),
     )  # fmt: skip
     gradients, softmax_d = backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))
     return *gradients, softmax_d
-
-
-def _layout(cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: Any, max_seqlen_k: Any, *others: Any) -> Layout[Tensor]:
-    """As upstream, a bound counts only beside its offsets."""
-    bounds = None if cu_seqlens_q is None else max_seqlen_q, None if cu_seqlens_k is None else max_seqlen_k
-    return packed_layout(cu_seqlens_q, cu_seqlens_k, *bounds, *others)
 
 
 def _new_tokens(k: Any, v: Any, cu_seqlens: Any, cos: Any, sin: Any, positions: Any, interleaved: bool) -> NewTokens:

@@ -8,16 +8,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 from torch.overrides import TorchFunctionMode
 
+from .._core.mirror.fa4_masks import listed
+
 _PAIRS_AT_ONCE = 2**22  # bounds the temporaries of a mask_mod
-
-
-def listed(counts: Tensor | None, indices: Tensor | None, like: Tensor, blocks: int) -> Tensor:
-    """Whether each block of keys is among a row's first `counts` indices, as (batch, heads, rows, blocks)."""
-    found = like.new_zeros(*like.shape[:3], blocks + 1, dtype=torch.bool)  # unused indices go to a spare column
-    if counts is not None and indices is not None:
-        is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-        found = found.scatter(-1, indices.long().where(is_used, blocks).clamp(max=blocks), True)
-    return found[..., :-1]
 
 
 def _blocks(mask: Any) -> tuple[Tensor, Tensor]:

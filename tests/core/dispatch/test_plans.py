@@ -135,8 +135,7 @@ def outcome(build, seed, forget):
         call[name] = changed(rng, call[name])
     for _ in range(2):  # a refusal must not be forgotten
         forget()
-        backends, forward = [], Plan.forward
-        with setting(), mock.patch.object(Plan, "forward", lambda plan, x: forward(backends.append(plan[0]) or plan, x)):  # noqa: B023
+        with setting(), mock.patch.object(Plan, "forward", autospec=True, side_effect=Plan.forward) as forward:
             try:
                 results = function(**call)
             except (TypeError, ValueError, NotImplementedError) as error:
@@ -144,6 +143,7 @@ def outcome(build, seed, forget):
     if isinstance(results, type):
         return results
     tensors = *(results if isinstance(results, tuple) else [results]), call.get("k_cache"), call.get("v_cache")
+    backends = [launch.args[0].backend for launch in forward.call_args_list]
     return backends, [(x.dtype, x.requires_grad, x.is_meta or repr(x.tolist())) for x in tensors if x is not None]
 
 

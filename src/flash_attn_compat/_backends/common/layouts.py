@@ -17,11 +17,6 @@ def is_dense(call: AnyCall) -> bool:
     return all(getattr(call.layout, field) is None for field in _INDICES)
 
 
-def has_padding(call: AnyCall) -> bool:
-    """Whether some tokens of q may belong to no sequence."""
-    return call.layout.cu_seqlens_q is not None or call.layout.seqused_q is not None
-
-
 def normalized(request: Request) -> Request:
     """The same call, with int32 indices and no spare rows of a cache.
 

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from ..._core.attention.request import AnyCall, Gradients, Request, Result
 from ..._core.attention.sequences import locate_tokens, padding_of
-from .layouts import has_padding
 from .tensors import narrowed
 
 
@@ -31,7 +30,7 @@ def finished(request: Request, out: Tensor, lse: Tensor | None, seed: Tensor | N
         lse = None
     else:
         padding = None
-        if has_padding(request):
+        if request.has_padding:
             padding = padding_of(request.q, request.layout.cu_seqlens_q, request.layout.seqused_q).unsqueeze(-2)
             lse = lse.masked_fill(padding, -torch.inf)
         if request.scores.s_aux is not None:

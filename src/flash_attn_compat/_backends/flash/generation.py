@@ -12,7 +12,7 @@ from ..._core.attention.features import FEATURES, features_of
 from ..._core.attention.parts import NewTokens
 from ..._core.attention.request import AnyCall, Facts, Gradients, Request, Result
 from ..._core.dispatch.fields import mapped, replaced
-from ..common.layouts import has_padding, is_dense, normalized
+from ..common.layouts import is_dense, normalized
 from ..common.results import finished, finished_gradients
 from ..common.tensors import aligned, compact, is_aligned, round_up, widened
 from .packages import Gpu, Package
@@ -105,7 +105,7 @@ class Generation(Kernel):
 
     def zeroed_output(self, request: Request) -> Tensor | None:
         """For a kernel that takes a tensor to write into, and skips padding tokens."""
-        return request.q.new_zeros(request.out_shape) if has_padding(request) else None
+        return request.q.new_zeros(request.out_shape) if request.has_padding else None
 
     def _adapted(self, request: Request) -> Request:
         request, sizes = normalized(request), self.head_dims()

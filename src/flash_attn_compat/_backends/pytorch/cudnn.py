@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core.attention.request import Facts, Request
+from ..._core.dispatch.cache import Cache
 from ..common import sdpa
 from .operands import Method, Operands, Outputs
 from .operators import Cudnn
 from .pieces import Whole
 
 PAYS_OFF = 1e15  # FLOPs of forward passes in one shape. They take several times as long as making a plan
-_MOST_SHAPES = 4096
 
 
 def method(usual: Method | None, operands: Operands) -> Method:
@@ -29,7 +28,7 @@ class WhenRepeated(Method):
 
     usual: Method
     cudnn: Method
-    work: dict[Any, float] = field(default_factory=dict)  # by pass and shape. It is infinite once there is a plan
+    work: Cache[float] = field(default_factory=Cache)  # by pass and shape. It is infinite once there is a plan
     takes_groups = True
 
     @property
@@ -50,7 +49,5 @@ class WhenRepeated(Method):
         key = name, q.shape, k.shape, q.stride(), k.stride(), v.stride()
         done = self.work.get(key, 0)
         if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # a capture must not make a plan
-            if len(self.work) >= _MOST_SHAPES:
-                self.work.clear()
-            done = self.work[key] = math.inf if done >= PAYS_OFF else done + 4 * q.numel() * request.seqlen_k
+            done = self.work.keep(key, math.inf if done >= PAYS_OFF else done + 4 * q.numel() * request.seqlen_k)
         return self.cudnn if done == math.inf else self.usual

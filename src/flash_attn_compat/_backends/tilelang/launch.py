@@ -10,7 +10,6 @@ from torch import Tensor
 from ..._core.attention.backend import Kernel
 from ..._core.attention.combine import combine
 from ..._core.attention.request import AnyCall, Gradients, Request, Result
-from ..common.layouts import has_padding
 from ..common.results import finished, finished_gradients
 from ..common.tensors import aligned, widened
 from .schedule import Schedule, Tables, choice_of, grain_of, window_of
@@ -118,4 +117,4 @@ def _rows(x: Tensor, tile: Tile) -> Tensor:
 
 def _new_rows(request: Request, q: Tensor) -> Tensor:
     """No kernel visits padding tokens, so where there can be any, they start as zeros."""
-    return torch.zeros_like(q) if has_padding(request) else torch.empty_like(q)
+    return torch.zeros_like(q) if request.has_padding else torch.empty_like(q)

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from ..._core.dispatch.backend import Unloadable
+from ..._core.dispatch.cache import Cache
 
 _ALIGNMENT = 16  # bytes. Triton compiles for whether each address is a multiple of it
 _MOST_SCRIPTS = 256
@@ -77,17 +78,14 @@ class Scripts:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._guard = device, torch.get_device_module(device).device
-        self._known: dict[Any, Script] = {}
+        self._known: Cache[Script] = Cache(_MOST_SCRIPTS)
 
     def run(self, write: Callable[..., Sequence[Tensor]], *arguments: Any) -> list[Tensor]:
         """Raises Unloadable only before anything is launched."""
         tensors: list[Tensor] = []
         key = write, _described(arguments, tensors)
         with self._guard(self._device):  # Triton launches on the current device, wherever the tensors are
-            if (script := self._known.get(key)) is None:
-                if len(self._known) >= _MOST_SCRIPTS:
-                    self._known.clear()
-                script = self._known[key] = Script(write, arguments)
+            script = self._known.get(key) or self._known.keep(key, Script(write, arguments))
             return script.replay(tensors)
 
 

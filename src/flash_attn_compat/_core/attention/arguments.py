@@ -8,8 +8,8 @@ from torch.compiler import is_compiling
 
 from ..checks import FLOATS, MAX_SEQLEN, check_offsets_shape, check_tensor, flag, integer, number
 from ..dispatch import torch_private
-from ..dispatch.fields import replaced
 from ..dispatch.cache import Cache
+from ..dispatch.fields import replaced
 from ..dispatch.router import current_pin
 from ..dispatch.tensors import autocast_dtype, autocast_to, check_readable, runs_eagerly
 from .dropout import draw_seed, repeatable_pin

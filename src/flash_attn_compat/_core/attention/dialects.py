@@ -9,9 +9,9 @@ from ..append.op import attend_with_cache
 from ..checks import FLOATS, check_device, check_scale, check_tensor, integer
 from ..dispatch.fields import replaced
 from ..dispatch.tensors import check_readable
-from .arguments import checked_batch_size
+from .arguments import checked_batch_size, packed_layout
 from .outputs import check_output, fill
-from .parts import Storage
+from .parts import Layout, Storage
 from .request import Request
 
 _FP8 = torch.float8_e4m3fn
@@ -29,6 +29,12 @@ def attend_dialect(request: Request, descales: Descales, out: Tensor | None = No
     check_output(out, request)
     result = attend_with_cache(request)
     return fill(out, result.out, request.layout.cu_seqlens_q, request.layout.seqused_q), result.lse
+
+
+def layout_of(offsets_q: Any, offsets_k: Any, max_seqlen_q: Any, max_seqlen_k: Any, *others: Any) -> Layout[Tensor]:
+    """`packed_layout` for FlashAttention-3 and 4, in which a bound counts only beside its offsets."""
+    bounds = None if offsets_q is None else max_seqlen_q, None if offsets_k is None else max_seqlen_k
+    return packed_layout(offsets_q, offsets_k, *bounds, *others)
 
 
 def splits(num_splits: int) -> int:

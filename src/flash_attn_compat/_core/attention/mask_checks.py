@@ -53,7 +53,7 @@ def check_key_ranges(call: AnyCall) -> None:
 
 def check_tree_mask(call: AnyCall) -> None:
     tree: Any = call.mask.tree_mask
-    size = tree.shape[1] if _queries_vary(call) and len(tree.shape) == 3 else call.seqlen_q
+    size = tree.shape[1] if call.has_padding and len(tree.shape) == 3 else call.seqlen_q
     check_shape("tree_mask", tree, batch=(call.batch, 1), seqlen_q=size, last_keys=size)
 
 
@@ -67,7 +67,7 @@ def check_block_mask(call: AnyCall) -> None:
     q_blocks = -(-max(call.seqlen_q, call.layout.max_seqlen_q) // call.mask.block_q)
     k_blocks = -(-max(call.seqlen_k, call.layout.max_seqlen_k) // call.mask.block_k)
     if len(blocks.shape) == 4:
-        q_blocks = min(q_blocks, blocks.shape[2]) if _queries_vary(call) else q_blocks
+        q_blocks = min(q_blocks, blocks.shape[2]) if call.has_padding else q_blocks
         k_blocks = min(k_blocks, blocks.shape[3]) if _keys_vary(call) else k_blocks
     heads = (call.heads, call.heads_k, 1)
     check_shape("block_mask", blocks, batch=(call.batch, 1), heads=heads, q_blocks=q_blocks, k_blocks=k_blocks)
@@ -79,17 +79,13 @@ def _check_broadcasts(call: AnyCall, field: str, x: Any) -> None:
         extra
         or batch not in (1, call.batch)
         or heads not in (1, call.heads)
-        or (queries not in (1, call.seqlen_q) and not (queries and _queries_vary(call)))
+        or (queries not in (1, call.seqlen_q) and not (queries and call.has_padding))
         or (keys not in (1, call.seqlen_k) and not (keys and _keys_vary(call)))
     ):
         raise ValueError(
             f"{call.label(field)} has shape {tuple(x.shape)}; it must broadcast to "
             f"(batch = {call.batch}, heads = {call.heads}, seqlen_q = {call.seqlen_q}, seqlen_k = {call.seqlen_k})"
         )
-
-
-def _queries_vary(call: AnyCall) -> bool:
-    return call.layout.cu_seqlens_q is not None or call.layout.seqused_q is not None
 
 
 def _keys_vary(call: AnyCall) -> bool:

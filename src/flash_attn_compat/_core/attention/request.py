@@ -77,6 +77,11 @@ class Call(NamedTuple, Generic[T]):
         return self.capacity if bound < 0 else min(bound, self.capacity)
 
     @property
+    def has_padding(self) -> bool:
+        """Whether the queries' lengths lie in a tensor, so that some tokens of q may belong to no sequence."""
+        return self.layout.cu_seqlens_q is not None or self.layout.seqused_q is not None
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         return out_shape(self.q, self.v)
 

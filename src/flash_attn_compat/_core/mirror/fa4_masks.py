@@ -79,11 +79,18 @@ def listed_blocks(request: Request, lists: Any) -> dict[str, Any]:
         name = f"block_sparse_tensors.{kind}_block"
         _check_indices(f"{name}_cnt", counts, q, batch=None, heads=None, q_blocks=q_blocks)
         _check_indices(f"{name}_idx", indices, q, batch=None, heads=None, q_blocks=q_blocks, blocks=None)
-        listed = torch.arange(indices.shape[-1], device=q.device) < counts[..., None]
-        columns = indices.long().where(listed & (indices >= 0) & (indices < k_blocks), k_blocks)  # a spare column
-        chosen = listed.new_zeros(*columns.shape[:-1], k_blocks + 1).scatter(-1, columns, True)[..., :k_blocks]
+        chosen = listed(counts, indices, indices, k_blocks)
         kept = chosen if kept is None else kept | chosen
     return {"block_mask": kept, "block_q": block_q, "block_k": block_k}
+
+
+def listed(counts: Tensor | None, indices: Tensor | None, like: Tensor, blocks: int) -> Tensor:
+    """Whether each block of keys is among a row's first `counts` indices, as (batch, heads, rows, blocks)."""
+    if counts is None or indices is None:
+        return like.new_zeros(*like.shape[:3], blocks, dtype=torch.bool)
+    is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    columns = indices.long().where(is_used & (indices >= 0) & (indices < blocks), blocks)  # or else a spare column
+    return is_used.new_zeros(*columns.shape[:-1], blocks + 1).scatter(-1, columns, True)[..., :blocks]
 
 
 def _by_sequence(

@@ -45,7 +45,7 @@ def _within_blocks(
     score_buffers: Any = (), mask_buffers: Any = (),
 ) -> Any:  # fmt: skip
     """A compiled kernel visits only the blocks that the mask lists. The unfused one asks `mask_mod` alone."""
-    from ...pytorch._block_masks import listed  # this file may load as part of the package's own import of torch
+    from ..._core.mirror.fa4_masks import listed  # this file may load as part of the package's own import of torch
 
     _, _, counts, indices, full_counts, full_indices, *_, block_q, block_k, mask_mod = block_mask
     shape, blocks = (*q.shape[:2], -1, -1), max(k.shape[2] // block_k + 1, indices.shape[-1])
