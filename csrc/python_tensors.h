@@ -99,7 +99,7 @@ class Key {
 // tensor that is empty or whose storage was freed, and that function then decides.
 struct Description {
   Key form, lengths;
-  bool recording, on_cpu = false;
+  bool recording, has_gradients = false, on_cpu = false;
 
   // `axes` has a tuple for each part, the slice of its lengths for a tensor, and for an option whether it is a length.
   bool add(nb::handle fields, nb::handle axes) {
@@ -138,13 +138,14 @@ struct Description {
 
   bool add_tensor(nb::handle x, PyObject* axes) {
     if (!x.type().is(torch->tensor) && !x.type().is(torch->parameter)) return false;
-    if (recording && x.attr(torch->requires_grad).is(Py_True)) return false;
     on_cpu = on_cpu || x.attr(torch->is_cpu).is(Py_True);  // asked of q, so that a call on a device is never read
     dltensor array;
     if (!on_cpu || torch->exchange->read(x.ptr(), &array)) return PyErr_Clear(), false;  // it is sparse, say
-    if (array.device.device_type != nb::device::cpu::value) return false;
+    if (array.device.device_type != nb::device::cpu::value || array.ndim > 4) return false;
 
-    form.put(array.dtype), form.put(array.ndim);
+    const bool has_gradient = recording && x.attr(torch->requires_grad).is(Py_True);
+    has_gradients |= has_gradient;
+    form.put(has_gradient), form.put(array.dtype), form.put(uint8_t(array.ndim));
     if (array.dtype.bits <= 8) form.put(x.attr(torch->dtype).ptr());  // DLPack takes torch.int4 for int8
     Py_ssize_t first, end, step;
     PySlice_Unpack(axes, &first, &end, &step);
@@ -167,7 +168,7 @@ nb::object describe(nb::handle request, nb::handle axes, bool recording) {
   Description found;
   found.recording = recording;
   if (!torch->exchange || !found.add(request, axes) || !found.form.fits() || !found.lengths.fits()) return nb::none();
-  return nb::make_tuple(found.form.bytes(), found.lengths.bytes());
+  return nb::make_tuple(found.form.bytes(), found.lengths.bytes(), found.has_gradients);
 }
 
 }  // namespace

@@ -69,20 +69,16 @@ def attend_with_cache(request: Request) -> Result:
     if new.k_new is None or new.v_new is None or request.layout.seqused_k is None:
         _check_nothing_is_new(request)
         return ATTENTION.run(request)
-    plan = ATTENTION.plain_plan(request)
+    request, plan, recorded = ATTENTION.admit(request)
     if plan is None:
-        request, eager, recorded = ATTENTION.admit(request)
-        if eager:
-            plan = None if recorded else ATTENTION.plan(request)
-        elif (sharding := sharding_of(request)) is not None:
+        if (sharding := sharding_of(request)) is not None:
             return sharding.result(attend_with_cache(sharding.localize()))
-        elif has_tangent(ATTENTION.tensors(request).values()):
+        if has_tangent(ATTENTION.tensors(request).values()):
             raise NotImplementedError("there is no forward-mode derivative (jvp) through appending k and v to a cache")
-    # Autograd and verify mode need attention as a step of its own.
-    if plan is not None and not interceptors and plan.kernel.appends(request):
+    elif not (recorded or interceptors) and plan.kernel.appends(request):  # those two need attention as its own step
         with torch_private.profiler_range(APPEND.profiler_name):
             return _in_one_step(plan, request)
-    if plan is not None and plan.backend.reads_on_host and not request.q.is_cpu:  # both steps share one download
+    elif plan.backend.reads_on_host and not request.q.is_cpu:  # both steps share one download
         request = downloaded(request)
     with torch.no_grad():
         rotated, seqused_k, undo = APPEND.run(request)

@@ -68,10 +68,11 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
     def backward_operator(self, request: Request) -> Operator:
         return self._backward_with_bias if request.options.needs_bias_grad else self.backward
 
-    def run_recorded(self, plan: Plan, request: Request) -> Result:
-        """Both passes share one download."""
-        on_device = plan.backend.reads_on_host and not request.q.is_cpu
-        return super().run_recorded(plan, downloaded(request) if on_device else request)
+    def run_recorded(self, plan: Plan, request: Request, tensors: dict[str, Tensor]) -> Result:
+        if plan.backend.reads_on_host and not request.q.is_cpu:  # both passes share one download
+            request = downloaded(request)
+            tensors = self.tensors(request)
+        return super().run_recorded(plan, request, tensors)
 
     def run_traced(self, request: Request) -> Result:
         if (sharding := sharding_of(request)) is not None:

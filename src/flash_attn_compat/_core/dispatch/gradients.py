@@ -65,8 +65,7 @@ class DifferentiableOp(Op[Request, Facts, Result]):
     def with_gradients(self, request: Request, needed: Collection[str]) -> Request:
         return request if self.is_inference_only(request) else replaced(request, needs_grad=True)
 
-    def run_recorded(self, plan: Plan, request: Request) -> Result:
-        tensors = self.tensors(request)
+    def run_recorded(self, plan: Plan, request: Request, tensors: dict[str, Tensor]) -> Result:
         return self.result_type(*_Recorded.apply((self, plan, request, tensors), *tensors.values()))
 
     def run_traced(self, request: Request) -> Result:

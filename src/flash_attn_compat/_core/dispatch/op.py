@@ -11,13 +11,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from . import torch_private
+from . import shortcuts, torch_private
 from .backend import Unloadable
 from .fields import replaced
 from .planner import Facts, Plan, Planner, Request
 from .registration import NAMESPACE, Operator
 from .router import Explained, thread_state
-from .tensors import check_readable, runs_eagerly, without_autocast
+from .tensors import check_readable, is_traced, without_autocast
 
 Result = TypeVar("Result", bound=Any)  # a named tuple
 
@@ -56,41 +56,48 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
         return request
 
     def run(self, request: Request) -> Result:
-        plan, recorded = self.plain_plan(request), False
+        request, plan, recorded = self.admit(request)
         if plan is None:
-            request, eager, recorded = self.admit(request)
-            if not eager:
-                return self.run_traced(request)
-            plan = self.plan(request)
+            return self.run_traced(request)
         with torch_private.profiler_range(self.profiler_name):
             if recorded and not plan.backend.differentiable:
-                return self.run_recorded(plan, request)
+                return self.run_recorded(plan, request, recorded)
             return self.execute(plan, request)
 
-    def admit(self, request: Request) -> tuple[Request, bool, bool]:
-        """Settle whether the call is eager, and whether autograd records it. Under `explain`, the call ends here."""
-        tensors = self.tensors(request)
-        eager, needed = runs_eagerly(tensors.values()), []
-        if not eager:
-            for name, x in tensors.items():
+    def admit(self, request: Request) -> tuple[Request, Plan | None, dict[str, Tensor] | None]:
+        """Returns the request to run, its plan if the call is eager, and its tensors if autograd records it.
+
+        Under `explain`, the call ends here.
+        """
+        recording, found, recorded = torch.is_grad_enabled(), None, None
+        if not is_traced():
+            found = shortcuts.describe(request, self._axes, recording) or self._describe(request, recording)
+        if found is None:
+            for name, x in self.tensors(request).items():
                 check_readable(request.label(name), x)
-        if torch.is_grad_enabled():
-            for name, x in tensors.items():
-                if x.requires_grad and name in self.differentiable:
-                    needed.append(name)
-                elif x.requires_grad:  # a constant, as upstream: ALiBi's slopes are often a parameter
-                    request = replaced(request, **{name: x.detach()})
+        if recording and (found is None or found[2]):
+            request, recorded = self._for_autograd(request)
+        if thread_state.explaining:
+            raise Explained(self.route(request))
+        return request, None if found is None else self.plan(request, found), recorded
+
+    def _for_autograd(self, request: Request) -> tuple[Request, dict[str, Tensor] | None]:
+        tensors, needed = self.tensors(request), []
+        for name, x in list(tensors.items()):
+            if x.requires_grad and name in self.differentiable:
+                needed.append(name)
+            elif x.requires_grad:  # a constant, as upstream: ALiBi's slopes are often a parameter
+                tensors[name] = x.detach()
+                request = replaced(request, **{name: tensors[name]})
         # A trace is replayed with and without gradients, and must be the same for both.
         if needed and not torch_private.is_jit_tracing():
             request = self.with_gradients(request, needed)
-        if thread_state.explaining:
-            raise Explained(self.route(request))
-        return request, eager, len(needed) > 0
+        return request, tensors if needed else None
 
     def run_traced(self, request: Request) -> Result:
         return self.result_type(*self.forward(request))
 
-    def run_recorded(self, plan: Plan, request: Request) -> Result:
+    def run_recorded(self, plan: Plan, request: Request, tensors: dict[str, Tensor]) -> Result:
         raise NotImplementedError
 
     def execute(self, plan: Plan, request: Request) -> Result:

@@ -8,9 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
-import torch
 from torch.compiler import is_compiling
 
 from ..checks import check_device
@@ -18,9 +17,9 @@ from . import first_use, shortcuts
 from .backend import Backend
 from .cache import Cache
 from .fields import Spec, assembled, fields_of, flat, replaced
-from .router import BACKEND_NAMES, Choice, Route, check_route, choose, thread_state, warn_if_incomplete, warn_if_unfused
+from .router import BACKEND_NAMES, Choice, Route, check_route, choose, warn_if_incomplete, warn_if_unfused
 from .shortcuts import Description
-from .tensors import check_memory, has_memory, is_plain, is_traced, without_autocast
+from .tensors import check_memory, has_memory, is_plain, without_autocast
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
@@ -127,22 +126,10 @@ class Planner(ABC, Generic[Request, Facts]):
         specs = {name: Spec(x.shape, x.dtype, x.device) for name, x in self.tensors(request).items()}
         return self.facts_type._make(replaced(request, **specs))
 
-    def plain_plan(self, request: Request) -> Plan | None:
-        """The plan of a call that is eager and needs no gradients, or None for any other."""
-        if is_traced() or thread_state.explaining:
-            return None
-        recording = torch.is_grad_enabled()
-        found = shortcuts.describe(request, self._axes, recording) or self._describe(request, recording)
-        return found and self._plan(request, found)
-
-    def plan(self, request: Request) -> Plan:
-        """For a request that has been admitted and is about to run, so its memory is checked too."""
-        found = shortcuts.describe(request, self._axes, False) or self._describe(request, False, admitted=True)
-        assert found is not None
-        return self._plan(request, found)
-
-    def _plan(self, request: Request, description: Description) -> Plan:
-        key, lengths = description
+    def plan(self, request: Request, description: Description | None = None) -> Plan:
+        """For a request that has been admitted and is about to run. Describing it checks its memory."""
+        description = description or shortcuts.describe(request, self._axes, False)
+        key, lengths, _ = description or cast(Description, self._describe(request, False, admitted=True))
         checked, form = self._latest.get(key) or (None, None)
         if form is None or lengths != checked:
             whole = key, self.traits(request)
@@ -157,8 +144,8 @@ class Planner(ABC, Generic[Request, Facts]):
         return plan if asked is None else form.plans.setdefault(asked, Cache()).keep(_regimes(asked, request), plan)
 
     def _describe(self, request: Request, recording: bool, admitted: bool = False) -> Description | None:
-        """None for a call that is not admitted yet, and has a tensor that the dispatcher or autograd must see."""
-        key, lengths = [self._options_of(request)], []
+        """None for a call that is not admitted yet, and has a tensor that the dispatcher must see."""
+        key, lengths, has_gradients = [self._options_of(request)], [], False
         for option_of in self._length_options_of:
             lengths.append(option_of(request))
         for part_name, default, places in self._parts:
@@ -166,16 +153,17 @@ class Planner(ABC, Generic[Request, Facts]):
             for name, place, axes in () if part is default else places:
                 if (x := part[place]) is None:
                     continue
-                if not admitted and (not is_plain(x) or (recording and x.requires_grad)):
+                if not (admitted or is_plain(x)):
                     return None
                 if not has_memory(x):
                     check_memory(request.label(name), x)
-                sizes = list(shape := x.shape)
-                key += name, x.dtype, x.device, len(sizes)
+                sizes, has_gradient = list(shape := x.shape), recording and x.requires_grad
+                has_gradients |= has_gradient
+                key += name, has_gradient, x.dtype, x.device, len(sizes)
                 del sizes[axes]
                 key += sizes
                 lengths.append(shape)
-        return tuple(key), tuple(lengths)
+        return tuple(key), tuple(lengths), has_gradients
 
     def route(self, request: Request) -> Route:
         facts = self.facts(request)

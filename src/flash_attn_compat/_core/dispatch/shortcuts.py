@@ -6,7 +6,7 @@ These stand-ins give the answers after which the caller finds out for itself.
 from collections.abc import Callable, Hashable
 from typing import Any
 
-Description = tuple[Hashable, Hashable]  # a call's form, and its lengths
+Description = tuple[Hashable, Hashable, bool]  # a call's form, its lengths, and whether a tensor needs gradients
 
 # The twin of `Planner._describe`, for the usual call on a CPU. It takes the request, `Planner._axes` and the grad mode.
 describe: Callable[[Any, Any, bool], Description | None] = lambda request, axes, recording: None  # noqa: E731

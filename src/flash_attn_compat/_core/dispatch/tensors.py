@@ -101,7 +101,7 @@ def autocast_to(dtype: torch.dtype, name: str, x: Any) -> Any:
     if not isinstance(x, Tensor) or x.dtype is dtype or x.dtype not in _CASTABLE:
         return x
     check_readable(name, x)
-    return x.to(dtype)
+    return x.to(dtype=dtype)
 
 
 def without_autocast(q: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:
