@@ -13,7 +13,7 @@ __all__ = ["dequantize_kv", "quantize_kv"]
 _DTYPES = {form.name: dtype for dtype, form in QUANTIZED.items()}
 # Which of the axes (..., token, head, channel) share one scale. -3 stands for the token axis and all before it.
 _SHARED_AXES = {"tensor": (-3, -2, -1), "head": (-3, -1), "channel": (-3,), "token": (-1,)}
-_SMALL, _PIECES = 2**16, 32
+_PIECE, _MOST_PIECES = 2**19, 32  # in elements, and for a large cache
 _EMPTY = 'x is empty or all zeros, so no shared scale can be fitted to it; use granularity="token", or pass scale'
 _NOT_FINITE = (
     'x holds NaN or infinity, which int8 and int4 can mark only with granularity="token"; '
@@ -43,8 +43,9 @@ def quantize_kv(
     if storage == torch.int32 and x.shape[-1] % 8:
         raise ValueError(f"x has head_dim {x.shape[-1]}; int4 needs a multiple of 8")
     # In pieces along the longest token axis, since the fp32 temporaries of a whole cache are several times its size.
-    in_pieces = not torch.compiler.is_compiling() and x.numel() > _SMALL
-    along, count = (max(range(-x.dim(), -2), key=x.size), _PIECES) if in_pieces else (-3, 1)
+    along, count = -3, 1
+    if not torch.compiler.is_compiling() and x.numel() > _PIECE:
+        along, count = max(range(-x.dim(), -2), key=x.size), min(-(-x.numel() // _PIECE), _MOST_PIECES)
     pieces = x.detach().tensor_split(count, along)
     if scale is None:
         shared = [axis for axis in range(-x.dim(), 0) if max(axis, -3) in _SHARED_AXES[granularity]]

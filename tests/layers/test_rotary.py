@@ -5,6 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from flash_attn_compat.layers import rotary
 from tests.support.formulas import assert_same, assert_same_under_transforms, selectively_checkpointed
@@ -104,14 +105,35 @@ def test_a_rotation_in_place_is_recorded():
 
 
 @pytest.mark.parametrize("run", [lambda function, x: function(x), selectively_checkpointed])
-def test_discarding_a_rotation_that_cannot_be_recorded_raises(run):
-    def discard(x):
-        q, k = (x * 1).unbind(2)
-        rotary.apply_rotary_emb(q, COS, SIN, inplace=True)
-        return q * k
+@pytest.mark.parametrize("source", [lambda x: x * 1, lambda x: x], ids=["computed", "leaf"])
+def test_a_view_from_split_is_rotated_like_the_returned_tensor(run, source):
+    def use_both(x):
+        q, k = source(x).split(2, 2)
+        before = q + 1
+        returned = rotary.apply_rotary_emb(q, COS, SIN, inplace=True)
+        return q * k + returned.sin() * before
 
-    with pytest.raises(RuntimeError, match="go on with the tensor that the call returns"):
-        run(discard, leaf(2, 5, 2, 2, 6)).sum().backward()
+    x = leaf(2, 5, 4, 6)
+    q, k = x.clone().split(2, 2)
+    assert_same(run(use_both, x), batch_turned(q) * k + batch_turned(q).sin() * (q + 1), [x])
+
+
+@pytest.mark.parametrize("uses_view", [False, True])
+def test_going_on_with_the_owner_of_a_rotated_view_raises(uses_view):
+    qk = (leaf(2, 5, 24) * 1).unflatten(2, (2, 2, 6))
+    q = rotary.apply_rotary_emb(qk.unbind(2)[0], COS, SIN, inplace=True)
+    with pytest.raises(RuntimeError, match="the tensor that it views is used as well"):
+        (qk.sum() + q.sum() if uses_view else qk.sum()).backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x[0], lambda x: x.unbind()[0], lambda x: x[0] * 1])
+def test_a_checkpoint_never_rotates_its_input_twice(reentrant, view):
+    def attend(q):
+        return rotary.apply_rotary_emb(q, COS, SIN, inplace=True).square()
+
+    with pytest.raises(RuntimeError, match=r"pass a clone|modified by an inplace operation"):
+        checkpoint(attend, view(leaf(2, 2, 5, 2, 6) * 1), use_reentrant=reentrant).sum().backward()
 
 
 def test_a_rotated_view_may_go_unused():

@@ -4,19 +4,23 @@ A function that does so also has a formula in ordinary operators. That one serve
 derivatives, which cannot follow writes to a reused buffer.
 """
 
+import ctypes
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .._core.dispatch.tensors import runs_eagerly
+from .._core.dispatch.tensors import is_traced, runs_eagerly
 
-# Elements in a block. A CPU thread's share stays in the cache, and a GPU's outweighs the cost of launching kernels.
-CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**26
+# Elements in a block. A CPU thread's share stays in its caches, and each share outweighs the cost of starting kernels.
+CPU_BLOCK, _ACCELERATOR_BLOCK = 2**19, 2**26
+SMALL = 2**18  # up to this many elements, the formula is faster
+_HUGE_PAGE = 2**21
 
 
 def repays_blocks(x: Tensor, *others: Tensor | None) -> bool:
-    return runs_eagerly(t for t in (x, *others) if t is not None) and x.numel() > CPU_BLOCK
+    return not is_traced() and x.numel() > SMALL and runs_eagerly(t for t in (x, *others) if t is not None)
 
 
 def rows_per_block(x: Tensor, width: int) -> int:
@@ -25,25 +29,36 @@ def rows_per_block(x: Tensor, width: int) -> int:
     return -(-_ACCELERATOR_BLOCK // width)
 
 
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A large tensor is freshly mapped, and faulting it in by 4 KiB takes longer than computing its values."""
+    x = like.new_empty(shape, dtype=dtype)
+    if x.nbytes >= 2 * _HUGE_PAGE and x.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -x.data_ptr() % _HUGE_PAGE
+        size = (x.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.pythonapi.madvise(ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return x
+
+
 def widened(x: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Each block of x (rows, width), copied into one buffer, which the caller may overwrite."""
-    step = rows_per_block(x, x.shape[1])
-    buffer = x.new_empty(min(step, len(x)), x.shape[1], dtype=dtype)
-    for index, block in enumerate(x.split(step)):
-        yield slice(index * step, (index + 1) * step), buffer[: block.shape[0]].copy_(block)
+    rows, width = x.shape
+    step = rows_per_block(x, width)
+    buffer = empty(x, (min(step, rows), width), dtype)
+    for start in range(0, rows, step):
+        block = slice(start, start + step)
+        yield block, buffer[: rows - start].copy_(x[block])
 
 
 def needs_formula(*gradients: Tensor | None) -> bool:
     """Whether a backward pass is itself being differentiated, traced or batched."""
-    given = [x for x in gradients if x is not None]
-    if torch.is_grad_enabled() or not runs_eagerly(given):
-        return True
+    return torch.is_grad_enabled() or not all(x is None or has_values(x) for x in gradients)
+
+
+def has_values(gradient: Tensor) -> bool:
     try:
-        for x in given:
-            x.data_ptr()
+        return runs_eagerly([gradient]) and gradient.data_ptr() >= 0
     except RuntimeError:  # the gradients of `is_grads_batched` look plain, and have no memory
-        return True
-    return False
+        return False
 
 
 def formula_gradients(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._blocks import cast, formula_gradients, needs_formula, widened
+from ._blocks import cast, empty, formula_gradients, needs_formula, widened
 
 
 def formula(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rms_norm: bool) -> Tensor:
@@ -35,21 +35,25 @@ class AddNorm(torch.autograd.Function):
         dtype: torch.dtype,
         sum_dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor | None]:
-        out = x.new_empty(x.shape, dtype=dtype)
-        total = None if sum_dtype is None else x.new_empty(x.shape, dtype=sum_dtype)
-        means, scales = weight.new_empty(2, len(x), 1)
-        residuals = None if residual is None else widened(residual, weight.dtype)
-        for rows, block in widened(x, weight.dtype):
-            if residuals is not None:
-                block.add_(next(residuals)[1])
-            if total is not None:
-                total[rows] = block
-            if is_rms_norm:
-                scale = torch.linalg.vector_norm(block, dim=1, keepdim=True, out=scales[rows])
-                block.mul_(scale.square_().div_(x.shape[1]).add_(eps).rsqrt_())
-                out[rows] = block.mul_(weight) if bias is None else torch.addcmul(bias, block, weight, out=block)
-            else:
-                out[rows], means[rows], scales[rows] = torch.native_layer_norm(block, weight.shape, weight, bias, eps)
+        total = None if sum_dtype is None else empty(x, x.shape, sum_dtype)
+        if not is_rms_norm and None is residual is total and x.dtype == dtype and _has_mixed_kernel(x, weight):
+            out, means, scales = torch.native_layer_norm(x, weight.shape, weight, bias, eps)
+        else:
+            out, (means, scales) = empty(x, x.shape, dtype), weight.new_empty(2, len(x), 1)
+            residuals = None if residual is None else widened(residual, weight.dtype)
+            for rows, block in widened(x, weight.dtype):
+                if residuals is not None:
+                    block.add_(next(residuals)[1])
+                if total is not None:
+                    total[rows] = block
+                if is_rms_norm:
+                    length = torch.linalg.vector_norm(block, dim=1, keepdim=True)
+                    block.mul_(scales[rows].fill_(eps).addcmul_(length, length, value=1 / x.shape[1]).rsqrt_())
+                    out[rows] = block.mul_(weight) if bias is None else torch.addcmul(bias, block, weight, out=block)
+                else:
+                    out[rows], means[rows], scales[rows] = torch.native_layer_norm(
+                        block, weight.shape, weight, bias, eps
+                    )
         ctx.save_for_backward(x if total is None else total, weight, bias, means, scales)
         ctx.options, ctx.dtype = (eps, is_rms_norm), dtype
         ctx.set_materialize_grads(False)
@@ -65,20 +69,43 @@ class AddNorm(torch.autograd.Function):
 
             dx, dweight, dbias = formula_gradients(outputs, (total, weight, bias), (dout, dtotal))
         else:
-            dx, (dweight, dbias) = total.new_empty(total.shape), weight.new_zeros(2, len(weight))
-            for (rows, x), (_, dy) in zip(widened(total, weight.dtype), widened(dout, weight.dtype), strict=True):
-                if ctx.options[1]:
-                    found = _rms_backward(dy, x, scales[rows], weight, bias is not None)
-                else:
-                    found = torch.ops.aten.native_layer_norm_backward.default(
-                        dy, x, weight.shape, means[rows], scales[rows], weight, bias, (True, True, bias is not None)
-                    )
-                dx[rows] = found[0] if dtotal is None else found[0].add_(x.copy_(dtotal[rows]))
-                dweight += found[1]
-                if bias is not None:
-                    dbias += found[2]
+            dx, dweight, dbias = _backward(ctx, dout, dtotal, total, weight, bias, means, scales)
         gradients = zip((dx, dx, dweight, dbias), ctx.needs_input_grad, strict=False)
         return *(gradient if needed else None for gradient, needed in gradients), None, None, None, None
+
+
+def _has_mixed_kernel(x: Tensor, weight: Tensor) -> bool:
+    """The CPU's LayerNorm takes 16-bit rows with fp32 parameters, though it sums their gradients in 16 bits."""
+    return x.is_cpu and weight.dtype == torch.float32
+
+
+def _backward(ctx: Any, dout: Tensor, dtotal: Tensor | None, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the sum, the weight and the bias."""
+    (total, weight, bias, means, scales), is_rms_norm = saved, ctx.options[1]
+    dweight, dbias = weight.new_zeros(2, len(weight))
+
+    def layer_norm_backward(dy: Tensor, x: Tensor, rows: slice, *wanted: bool) -> tuple[Tensor, ...]:
+        native = torch.ops.aten.native_layer_norm_backward.default
+        return native(dy, x, weight.shape, means[rows], scales[rows], weight, bias, wanted)
+
+    at_once = not is_rms_norm and dtotal is None and total.dtype == dout.dtype and _has_mixed_kernel(total, weight)
+    if not at_once:
+        dx = empty(total, total.shape, total.dtype)
+    else:
+        dx = layer_norm_backward(dout.contiguous(), total, slice(None), True, False, False)[0]
+        if not any(ctx.needs_input_grad[2:4]):
+            return dx, dweight, dbias
+    for (rows, x), (_, dy) in zip(widened(total, weight.dtype), widened(dout, weight.dtype), strict=True):
+        if is_rms_norm:
+            found = _rms_backward(dy, x, scales[rows], weight, bias is not None)
+        else:
+            found = layer_norm_backward(dy, x, rows, not at_once, True, bias is not None)
+        if not at_once:
+            dx[rows] = found[0] if dtotal is None else found[0].add_(x.copy_(dtotal[rows]))
+        dweight += found[1]
+        if bias is not None:
+            dbias += found[2]
+    return dx, dweight, dbias
 
 
 def _rms_backward(dy: Tensor, x: Tensor, scale: Tensor, weight: Tensor, has_bias: bool) -> tuple[Any, ...]:

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 from .._core.dispatch import torch_private
+from .._core.dispatch.tensors import is_capturing
+from ._blocks import has_values
+
+_UNRECORDED = "autograd cannot record an in-place write to an output of split or unbind, or to a view of a leaf,"
 
 
 def overwrite(x: Tensor, values: Tensor) -> Tensor:
@@ -16,43 +20,60 @@ def overwrite(x: Tensor, values: Tensor) -> Tensor:
     compiling, owner = torch.compiler.is_compiling(), x if x._base is None else x._base
     if not compiling and torch_private.has_dispatch_mode():
         torch_private.spare_checkpoint_cache(x)
-    if owner.requires_grad and values.requires_grad and not owner.is_leaf:
-        with suppress(RuntimeError):  # x is one of several views, as from `unbind`
-            return x.copy_(values)
+    if owner.requires_grad and values.requires_grad:
+        if not owner.is_leaf:
+            with suppress(RuntimeError):  # x is one of several views, as from `unbind`
+                return x.copy_(values)
+        elif not compiling and torch_private.in_backward() and not _may_be_recomputed():  # a reentrant checkpoint
+            raise RuntimeError("a checkpoint's input would be overwritten a second time; pass a clone")
     if x is owner or not owner.requires_grad or compiling or torch_private.in_func_transform():
         with torch.no_grad():
             x.copy_(values)
+        return values if values.requires_grad else x
     # A new version would make PyTorch refuse the owner's other views, so these writes are hidden.
-    elif not values.requires_grad:
-        x.data.copy_(values)
+    if values.requires_grad:
+        _take_over(x, owner, values)
     else:
-        _refuse_if_discarded(x, values)
-        if _may_be_recomputed():
-            return values
-        memory = x.data
+        x.data.copy_(values)
+    return x
+
+
+def _take_over(x: Tensor, owner: Tensor, values: Tensor) -> None:
+    """The object x becomes `values`, history included. The memory that it viewed holds them until the backward pass."""
+    view = values.view_as(values)
+    try:
+        torch.utils.swap_tensors(x, view)
+    except RuntimeError as error:
+        raise RuntimeError(f"{_UNRECORDED} that a backward pass needs; pass a clone") from error
+    if not owner.is_leaf:
+        _refuse_other_uses(view, owner)
+    if not _may_be_recomputed():
+        memory = view.data
         original = memory.clone()
         memory.copy_(values.detach())
 
         def take_back(_: Tensor) -> None:
             memory.copy_(original)
 
-        values.register_hook(take_back)  # before the backward pass reaches whatever saved x
-    return values if values.requires_grad else x
+        values.register_hook(take_back)  # before the backward pass reaches whatever saved the owner
 
 
-def _refuse_if_discarded(x: Tensor, values: Tensor) -> None:
-    """A gradient that reaches x, and none that reaches `values`, has skipped the operation that made them."""
-    reached: list[bool] = []
+def _refuse_other_uses(view: Tensor, owner: Tensor) -> None:
+    """A gradient that reaches the view's part of its owner by another way may have skipped the write."""
+    whole = owner.shape, owner.stride()
+    part = (view.shape, view.stride(), view.storage_offset() - owner.storage_offset())
+    through_view: list[Tensor | None] = [None]
 
     def check(gradient: Tensor | None) -> None:
-        if gradient is not None and not reached:
-            raise RuntimeError(
-                "autograd cannot record an in-place write to a view of a leaf, or to an output of split or unbind; "
-                "go on with the tensor that the call returns, or pass a clone"
-            )
+        hook.remove()  # second derivatives rightly take other ways
+        expected = through_view.pop()
+        if gradient is not None and has_values(gradient) and not is_capturing(gradient.device):
+            found = gradient.new_empty_strided(*whole).copy_(gradient.detach()).as_strided(*part)
+            if ((found if expected is None else found - expected).abs() > 0).any():
+                raise RuntimeError(f"{_UNRECORDED} if the tensor that it views is used as well; pass a clone")
 
-    values.register_hook(lambda _: reached.append(True))
-    x.register_hook(check)
+    view.register_hook(lambda gradient: through_view.append(gradient) if through_view else None)
+    hook = owner.register_hook(check)
 
 
 def _may_be_recomputed() -> bool:

@@ -149,10 +149,10 @@ def test_autocast_does_not_quantise_new_tokens_twice():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_large_cache_is_quantised_in_pieces_to_the_same_bits(kind, granularity, shape, monkeypatch):
     x = torch.randn(shape).bfloat16()
+    whole, whole_scale = fa.quantize_kv(x, kind, granularity)
+    monkeypatch.setattr(quantization, "_PIECE", 1)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         stored, scale = fa.quantize_kv(x, kind, granularity)
     changes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     assert stored.nbytes <= max(accumulate(changes)) <= 2 * x.nbytes
-    monkeypatch.setattr(quantization, "_PIECES", 1)
-    whole, whole_scale = fa.quantize_kv(x, kind, granularity)
     assert torch.equal(stored.view(torch.int8), whole.view(torch.int8)) and torch.equal(scale, whole_scale)

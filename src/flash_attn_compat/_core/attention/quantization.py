@@ -81,14 +81,17 @@ def _unpack_on_cpu(stored: Tensor) -> Tensor:
 def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds to nearest even and saturates. A zero scale stores zeros."""
     _, lowest, highest = QUANTIZED[dtype]
-    steps = (values.float() / scale.float()).where(scale != 0, 0).clamp(lowest, highest)
+    scale = scale.float()
     if dtype.is_floating_point:
-        return steps.to(dtype)
-    steps = steps.nan_to_num().round().to(dtype)
+        return (values.float() / scale).clamp(lowest, highest).masked_fill_(scale == 0, 0).to(dtype)
+    steps = (values.float() / scale.where(scale != 0, torch.inf)).clamp(lowest, highest).nan_to_num_().round_()
     if dtype == torch.int8:
-        return steps
+        return steps.to(dtype)
+    if steps.is_cpu and steps.numel() and runs_eagerly([steps]):  # as in `_unpack_on_cpu`
+        pairs = steps.to(torch.int8).flatten().view(torch.int16)
+        return (pairs & 15 | pairs >> 4 & 240).byte().view(dtype).view(*steps.shape[:-1], -1)
     units, masks = _nibble_places(values.device)
-    nibbles = rearrange(steps, "... (word nibble) -> ... word nibble", nibble=8)
+    nibbles = rearrange(steps.to(dtype), "... (word nibble) -> ... word nibble", nibble=8)
     return (nibbles * units & masks).sum(-1, dtype=torch.int32)
 
 
@@ -100,9 +103,10 @@ def _nibble_places(device: torch.device) -> tuple[Tensor, Tensor]:
 
 def largest_magnitude(values: Tensor, shared_axes: list[int]) -> Tensor:
     """The largest magnitude along these axes, in fp32. A NaN counts as infinite, so its scale makes it NaN again."""
-    largest = values.float().abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    largest = values.float().abs()
     reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
-    return reduce(largest, shared_axes, keepdim=True) if shared_axes else largest
+    largest = reduce(largest, shared_axes, keepdim=True) if shared_axes else largest
+    return largest.nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
 def fit_scale(largest: Tensor, stored: torch.dtype, dtype: torch.dtype = torch.float32) -> Tensor:

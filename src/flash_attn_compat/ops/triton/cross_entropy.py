@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor
 from ...utils.distributed import all_reduce
-from .._blocks import cast, formula_gradients, is_readable, needs_formula, repays_blocks, wide, widened
+from .._blocks import cast, empty, formula_gradients, is_readable, needs_formula, repays_blocks, wide, widened
 
 __all__ = ["CrossEntropyLoss", "cross_entropy_loss"]
 
@@ -43,17 +44,19 @@ def cross_entropy_loss(
     if process_group is not None and process_group.size() == 1:
         process_group = None
     vocab_size = logits.shape[1] * (1 if process_group is None else process_group.size())
-    ignored = labels == ignore_index
-    columns = labels.long().masked_fill(ignored, 0)
-    _check_labels(columns, vocab_size, ignore_index)
     lse = None if precomputed_lse is None or logit_scale != 1 else precomputed_lse.detach().to(wide(logits.dtype))
-    in_blocks = repays_blocks(logits, labels, lse)
+    in_blocks, labels = repays_blocks(logits, labels, lse), labels.long()
     if not (in_blocks or lse_square_scale) and None is process_group is lse:
         options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-        scaled = _scaled(logits, logit_scale)
-        losses = torch.nn.functional.cross_entropy(scaled, labels.long(), reduction="none", **options)
-        return losses, torch.zeros_like(losses)
+        try:
+            losses = F.cross_entropy(_scaled(logits, logit_scale), labels, reduction="none", **options)
+            return losses, torch.zeros_like(losses)
+        except IndexError:
+            pass  # a label is out of range, which the check below names
 
+    ignored = labels == ignore_index
+    columns = labels.masked_fill(ignored, 0)
+    _check_labels(columns, vocab_size, ignore_index)
     width, held = logits.shape[1], None
     if process_group is not None:
         # A label that no rank holds stays outside the logits, where the device refuses to gather it.
@@ -124,7 +127,7 @@ class _RowSums(torch.autograd.Function):
 
             return *formula_gradients(formula, [logits], gradients), None, None, None, None
         d_log_sum, d_chosen, d_total = (scale * gradient[:, None] for gradient in gradients)
-        d_logits = torch.empty_like(logits)
+        d_logits = empty(logits, logits.shape, logits.dtype)
         for rows, x in widened(logits, shift.dtype):
             x = _exp_((x if scale == 1 else x.mul_(scale)).sub_(shift[rows]))
             x.mul_(d_log_sum[rows] / (sums[rows] if lse is None else x.sum(1, keepdim=True)))

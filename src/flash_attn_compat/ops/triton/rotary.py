@@ -37,17 +37,18 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
         check_dtype(name, tensor, FLOATS)
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}; it must be on x's device, {x.device}")
-    if cu_seqlens is None:
+    if cu_seqlens is None and x.dim() != 4:
         check_shape("x", x, batch=None, seqlen=None, heads=None, head_dim=None)
-    else:
+    if cu_seqlens is not None:
         check_shape("x", x, total=None, heads=None, head_dim=None)
         check_tensor("cu_seqlens", cu_seqlens)
         check_dtype("cu_seqlens", cu_seqlens, INDICES)
         check_offsets_shape("cu_seqlens", cu_seqlens)
         if is_readable(cu_seqlens):
             read_offsets("cu_seqlens", cu_seqlens, len(x))
-    check_shape("cos", cos, positions=None, pairs=None)
-    check_shape("sin", sin, positions=cos.shape[0], pairs=cos.shape[1])
+    if cos.dim() != 2 or sin.shape != cos.shape:
+        check_shape("cos", cos, positions=None, pairs=None)
+        check_shape("sin", sin, positions=cos.shape[0], pairs=cos.shape[1])
     if 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(f"cos rotates {2 * cos.shape[1]} channels; it must not exceed x's head_dim, {x.shape[-1]}")
 
@@ -59,8 +60,8 @@ def angles(
     _check(x, cos, sin, cu_seqlens)
     if cos.requires_grad or sin.requires_grad:
         cos, sin = cos.detach(), sin.detach()
-    batch = batch_size(x, cu_seqlens)
     if isinstance(offsets, Tensor):
+        batch = batch_size(x, cu_seqlens)
         check_dtype("seqlen_offsets", offsets, INDICES)
         if offsets.dim():
             check_shape("seqlen_offsets", offsets, batch=batch)
@@ -70,7 +71,7 @@ def angles(
 
     if cu_seqlens is None and not isinstance(offsets, Tensor):
         end = offsets + x.shape[1]
-        _check_positions(offsets, end, len(cos))
+        _check_positions(offsets, end, cos.shape[0])
         return cos[offsets:end], sin[offsets:end]
     if cu_seqlens is None:
         assert isinstance(offsets, Tensor)
