@@ -22,14 +22,15 @@ struct ExchangeTable {
 
 // What this file uses of PyTorch. It is found when the extension is imported, and never released.
 struct Torch {
-  static nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+  static nb::handle named(nb::handle owner, const char* name) { return nb::getattr(owner, name).release(); }
 
-  nb::handle tensor = nb::getattr(nb::module_::import_("torch"), "Tensor").release();
-  nb::handle parameter = nb::getattr(nb::module_::import_("torch.nn"), "Parameter").release();
-  nb::handle to_dlpack = nb::getattr(nb::module_::import_("torch.utils.dlpack"), "to_dlpack").release();
-  nb::handle is_cpu = interned("is_cpu"), is_neg = interned("is_neg"), requires_grad = interned("requires_grad");
-  nb::handle dtype = interned("dtype"), untyped_storage = interned("untyped_storage");
-  nb::handle storage_offset = interned("storage_offset"), nbytes = interned("nbytes");
+  nb::handle package = nb::module_::import_("torch").release();
+  nb::handle tensor = named(package, "Tensor"), parameter = named(named(package, "nn"), "Parameter");
+  nb::handle to_dlpack = named(nb::module_::import_("torch.utils.dlpack"), "to_dlpack");
+  nb::handle is_neg = named(tensor, "is_neg"), storage_offset = named(tensor, "storage_offset");
+  nb::handle storage = named(tensor, "untyped_storage"), nbytes = named(named(package, "UntypedStorage"), "nbytes");
+  nb::handle is_cpu = PyUnicode_InternFromString("is_cpu"), dtype = PyUnicode_InternFromString("dtype");
+  nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
   const ExchangeTable* exchange = [this]() -> const ExchangeTable* {
     const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
@@ -157,10 +158,10 @@ struct Description {
       last += (array.shape[axis] - 1) * array.strides[axis];
     }
 
-    const Index bytes = array.dtype.bits / 8, offset = nb::cast<Index>(x.attr(torch->storage_offset)()) * bytes;
+    const Index bytes = array.dtype.bits / 8, offset = nb::cast<Index>(torch->storage_offset(x)) * bytes;
     if (uintptr_t(array.data) <= uintptr_t(offset)) return false;  // its storage is null: it stands for zeros
-    const Index held = nb::cast<Index>(x.attr(torch->untyped_storage)().attr(torch->nbytes)());
-    return offset + (last + 1) * bytes <= held && x.attr(torch->is_neg)().is(Py_False);
+    const Index held = nb::cast<Index>(torch->nbytes(torch->storage(x)));
+    return offset + (last + 1) * bytes <= held && torch->is_neg(x).is(Py_False);
   }
 };
 

@@ -27,9 +27,11 @@ def scaled_dot_product_attention(
     `attn_mask` is boolean and true where a query sees a key, or is added to the scores, or is a `CausalBias`.
     `is_causal` lines the first query up with the first key, where flash-attn's `causal` lines up the last ones.
     """
-    for name, x in ("query", query), ("key", key), ("value", value):
-        check_tensor(name, x)
-    if dropout_p == 1 or any(x.is_nested or not x.numel() for x in (query, key, value)):
+    check_tensor("query", query)
+    check_tensor("key", key)
+    check_tensor("value", value)
+    is_nested = query.is_nested or key.is_nested or value.is_nested
+    if dropout_p == 1 or is_nested or not (query.numel() and key.numel() and value.numel()):
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )

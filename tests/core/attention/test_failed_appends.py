@@ -136,7 +136,7 @@ def test_per_token_scales_need_memory_of_their_own():
     def append(k_scale, v_scale):
         return fa.flash_attn_with_kvcache(q, *cache, q, q * 9, cache_seqlens=0, k_scale=k_scale, v_scale=v_scale)
 
-    with pytest.raises(ValueError, match="k_scale overlaps v_scale"):
+    with pytest.raises(ValueError, match="v_scale overlaps k_scale"):
         append(both[..., :1], both[..., :1])
     assert not cache.any() and both.eq(1).all()
     assert_close(append(both[..., :1], both[..., 1:]), q * 9, rtol=0, atol=0.15)  # half a step of int8

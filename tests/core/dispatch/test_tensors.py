@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import bert_padding, fa3, flash_attention, flash_attn_triton, sparse
-from flash_attn_compat._core.dispatch.buffers import overlap
+from flash_attn_compat._core.dispatch.buffers import overlaps
 from flash_attn_compat.flash_attn_interface import flash_attn_unpadded_func
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
@@ -210,5 +210,7 @@ def test_overlap_is_exact(share):
     views = [buffer[:3], buffer[3:], buffer[:, ::2], buffer[:, 1::2], buffer[..., :1], buffer[2:4, :, 3:], buffer[:0]]
     for a in views:
         for b in views:
-            assert overlap(a, share(b)) == bool(set(a.flatten().tolist()) & set(b.flatten().tolist()))
-    assert not overlap(buffer, buffer.clone())
+            assert any(overlaps({"a": a}, {"b": share(b)})) == bool(
+                set(a.flatten().tolist()) & set(b.flatten().tolist())
+            )
+    assert not any(overlaps({"a": buffer, "b": buffer.clone()}))

@@ -21,6 +21,7 @@ class Backend(backend.Backend[Facts]):
     all_features = {}  # noqa: RUF012
     features = frozenset()
     has_regimes = False
+    checks_appends: bool = False  # whether `forward` checks the lengths and pages, before it writes
 
     def forward(self, request: Request) -> Appended:
         raise NotImplementedError

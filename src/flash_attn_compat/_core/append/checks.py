@@ -1,7 +1,6 @@
 """What an append checks on every call, before it writes: the memory of the caches, and the values to be stored."""
 
 from collections.abc import Iterator
-from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -10,35 +9,29 @@ from ..attention.new_tokens import lengths_after
 from ..attention.quantization import QUANTIZED, own_scales
 from ..attention.request import Request
 from ..attention.sequences import padding_of
-from ..dispatch.buffers import check_apart, check_writable, overlap
-
-
-def written_tensors(request: Request) -> dict[str, Tensor]:
-    """The caches, and those scales that new tokens set."""
-    written = {"k_cache": request.k, "v_cache": request.v}
-    for name, cache, scale in ("k", request.k, request.storage.k_scale), ("v", request.v, request.storage.v_scale):
-        if scale is not None and (own := own_scales(cache, scale)) is not None:
-            written[f"{name}_scale"] = own
-    return written
+from ..dispatch.buffers import check_writable, overlaps, shared_memory
 
 
 def check_caches(request: Request) -> dict[str, Tensor]:
-    """Returns the tensors that will be written."""
-    written, storage = written_tensors(request), request.storage
+    """Returns the tensors that will be written: the caches, and those scales that new tokens set."""
+    written, read = {"k_cache": request.k, "v_cache": request.v}, {}
+    storage = request.storage
+    for name, cache, scale in ("k_scale", request.k, storage.k_scale), ("v_scale", request.v, storage.v_scale):
+        if scale is not None and (own := own_scales(cache, scale)) is not None:
+            written[name] = own
+        elif scale is not None:
+            read[name] = scale
     for name, x in written.items():
         check_writable(name, x)
-    if overlap(request.k, request.v) and not (_is_latent(request) or _is_one_pool(request)):
-        raise ValueError("v_cache overlaps k_cache, so v would overwrite keys; each needs memory of its own")
-    if storage.k_scale is not None or storage.v_scale is not None:
-        scales = {name: x for name in ("k_scale", "v_scale") if (x := getattr(storage, name)) is not None}
-        for first, second in list(combinations((scales | written).items(), 2))[:-1]:  # the last pair is the caches
-            if first[0] in written or second[0] in written:
-                check_apart(*first, *second)
-        for name, tokens, limit, remedy in _limits(request) if request.q.is_cpu else ():
-            if not (largest := float(_largest(request, tokens).amax())) <= limit:
-                raise ValueError(
-                    f"{name} holds {largest}, which {name}_cache cannot hold with this {name}_scale; {remedy}"
-                )
+    for first, second in overlaps(written, read):
+        if second != "v_cache":
+            raise shared_memory(second, first)
+        if not (_is_latent(request) or _is_one_pool(request)):
+            raise ValueError("v_cache overlaps k_cache, so v would overwrite keys; each needs memory of its own")
+    is_quantized = storage.k_scale is not None or storage.v_scale is not None
+    for name, tokens, limit, remedy in _limits(request) if is_quantized and request.q.is_cpu else ():
+        if not (largest := float(_largest(request, tokens).amax())) <= limit:
+            raise ValueError(f"{name} holds {largest}, which {name}_cache cannot hold with this {name}_scale; {remedy}")
     return written
 
 

@@ -13,7 +13,7 @@ from ..attention.transfers import downloaded, has_host_copy, on_host, remember
 from ..checks import check_tensor
 from ..dispatch import torch_private
 from ..dispatch.backend import Unloadable
-from ..dispatch.fields import replaced
+from ..dispatch.fields import flat, replaced
 from ..dispatch.op import Op, interceptors
 from ..dispatch.planner import Plan
 from ..dispatch.tensors import has_tangent, is_lazy
@@ -50,10 +50,8 @@ class Append(Op[Request, Facts, Appended]):
         return Appended(None if request.new.rotary_cos is None else rotated, lengths)
 
     def execute(self, plan: Plan, request: Request) -> Appended:
-        attention = ATTENTION.plan(request)
-        torch.autograd.graph.increment_version(list(check_caches(request).values()))
         reads_offsets = plan.backend is self.reference and request.new.cu_seqlens_k_new is not None
-        request = _with_checked_lengths(request, attention.backend.reads_on_host or reads_offsets)
+        request = _before_writing(plan, request, ATTENTION.plan(request).backend.reads_on_host or reads_offsets)
         appended = super().execute(plan, request)
         if has_host_copy(request.layout.seqused_k):
             remember(appended.seqused_k, lengths_after(on_host(request)))
@@ -101,16 +99,14 @@ def _check_nothing_is_new(request: Request) -> None:
         check_tensor(request.label("k_new"), new.k_new)
         check_tensor(request.label("v_new"), new.v_new)
         raise ValueError("cache_seqlens is None, which means a full cache; appending k and v needs it")
-    for field in "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens":
-        if getattr(new, field) is not None:
-            raise ValueError(f"{request.label(field)} needs new k and v, and both are None")
+    if not (new.cu_seqlens_k_new is new.rotary_cos is new.rotary_sin is new.rotary_seqlens is None):
+        field = next(name for name, x in flat(new).items() if x is not None)
+        raise ValueError(f"{request.label(field)} needs new k and v, and both are None")
 
 
 def _in_one_step(plan: Plan, request: Request) -> Result:
     """For a kernel that appends and attends at once."""
-    torch.autograd.graph.increment_version(list(check_caches(request).values()))
-    if not plan.backend.checks_appends:
-        request = _with_checked_lengths(request, plan.backend.reads_on_host)
+    request = _before_writing(plan, request, plan.backend.reads_on_host)
     try:
         return plan.forward(request)
     except Unloadable:
@@ -118,9 +114,11 @@ def _in_one_step(plan: Plan, request: Request) -> Result:
     return attend_with_cache(request)
 
 
-def _with_checked_lengths(request: Request, is_read: bool) -> Request:
+def _before_writing(plan: Plan, request: Request, is_read: bool) -> Request:
     """Lengths and pages are checked wherever they are read on the host anyway. The request keeps their host copies."""
-    if is_read or not request.q.is_cuda:
+    torch.autograd.graph.increment_version(list(check_caches(request).values()))
+    is_left_to_kernel = plan.backend.checks_appends and not interceptors  # verify mode reads through them first
+    if not is_left_to_kernel and (is_read or not request.q.is_cuda):
         request = downloaded(request)
         check_values(on_host(request))
     return request

@@ -178,7 +178,8 @@ def _one_length_each(cache_seqlens: Any, q: Tensor, batch: int) -> Tensor:
 
 
 def _default_scale(q: Tensor, qv: Any) -> float:
-    head_dim = q.shape[-1] if q.ndim and not q.is_nested else 0
+    shape = () if q.is_nested else q.shape
+    head_dim = shape[-1] if shape else 0
     if qv is not None and isinstance(qv, Tensor) and qv.dim():
         head_dim = head_dim + qv.size(-1)
     if type(head_dim) is Tensor:  # as torch.jit.trace gives sizes

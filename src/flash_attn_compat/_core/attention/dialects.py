@@ -39,7 +39,8 @@ def layout_of(offsets_q: Any, offsets_k: Any, max_seqlen_q: Any, max_seqlen_k: A
 
 def splits(num_splits: int) -> int:
     """A value below 1 becomes 0, which lets the backend choose."""
-    return max(integer("num_splits", num_splits), 0) if num_splits else 0
+    count = num_splits if type(num_splits) is int else integer("num_splits", num_splits or 0)
+    return count if count > 0 else 0
 
 
 def scheduler_metadata(cache_seqlens: Tensor) -> Tensor:

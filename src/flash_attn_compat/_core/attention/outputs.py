@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..dispatch.buffers import check_buffer, first_overlap
+from ..dispatch.buffers import check_buffer, overlaps, shared_memory
 from ..dispatch.tensors import runs_eagerly
 from .op import ATTENTION
 from .request import Request, out_shape
@@ -38,8 +38,8 @@ def check_output(out: Tensor, request: Request) -> None:
         raise ValueError("out is a leaf that requires a gradient; it cannot be written in place")
     inputs = ATTENTION.tensors(request)
     if runs_eagerly((out,)):
-        if field := first_overlap(out, inputs):
-            raise ValueError(f"out overlaps {request.label(field)}; it must have memory of its own")
+        for _, field in overlaps({"out": out}, inputs):
+            raise shared_memory("out", request.label(field))
         if (
             "k_new" in inputs
             and torch.is_grad_enabled()

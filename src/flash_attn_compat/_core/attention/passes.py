@@ -1,13 +1,11 @@
 """The forward and the backward pass as two calls, for code that does its own autograd, such as ring attention."""
 
-from itertools import combinations
-
 import torch
 from einops import reduce
 from torch import Tensor
 
 from ..checks import FLOATS, check_dtype
-from ..dispatch.buffers import check_apart, check_buffer
+from ..dispatch.buffers import check_buffer, overlaps, shared_memory
 from ..dispatch.fields import replaced
 from ..dispatch.tensors import check_readable, runs_eagerly
 from .dropout_mask import dropout_mask
@@ -65,14 +63,14 @@ def backward_pass(
 
 
 def _check_buffers(request: Request, buffers: tuple[Tensor | None, ...]) -> None:
-    given = []
+    given = {}
     for name, buffer, x in zip(("dq", "dk", "dv"), buffers, (request.q, request.k, request.v), strict=True):
         if buffer is not None:
             check_buffer(name, buffer, x.shape, x.dtype, x.device)
-            given.append((name, buffer))
-    if runs_eagerly([buffer for _, buffer in given]):
-        for first, second in combinations(given, 2):
-            check_apart(*second, *first)
+            given[name] = buffer
+    if runs_eagerly(given.values()):
+        for first, second in overlaps(given):
+            raise shared_memory(second, first)
 
 
 def _routed_alike(request: Request, shows_mask: bool) -> Request:

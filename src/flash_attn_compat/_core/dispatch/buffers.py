@@ -1,8 +1,9 @@
 """Checks of the memory that a call writes to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,32 +38,33 @@ def check_writable(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} was made in inference mode; writing to it needs that mode too")
 
 
-def check_apart(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
-    if overlap(x, other):
-        raise ValueError(f"{name} overlaps {other_name}; it must have memory of its own")
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    return first_overlap(a, {"b": b}) is not None
-
-
-def first_overlap(x: Tensor, others: dict[str, Tensor]) -> str | None:
-    """The name of one that has a byte in common with x. Interleaved views of one buffer have none."""
-    storage = x.untyped_storage()
-    base, size = storage.data_ptr(), storage.nbytes()
-    for name, other in others.items():
-        if type(other) not in PLAIN or other.layout is not torch.strided or torch_private.is_zero_tensor(other):
+def overlaps(written: Mapping[str, Tensor], read: Mapping[str, Any] = {}) -> Iterator[tuple[str, str]]:
+    """The pairs of names whose tensors have a byte in common, a written one first. Interleaved views have none."""
+    spans: list[tuple[str, Tensor, int, int]] = []  # of the written ones' storages
+    for name, x in (*written.items(), *read.items()):
+        is_written = len(spans) < len(written)
+        if not (is_written or (type(x) in PLAIN and x.layout is torch.strided and not torch_private.is_zero_tensor(x))):
             continue
-        storage = other.untyped_storage()
-        gap = storage.data_ptr() - base
-        # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
-        if gap and not (-storage.nbytes() < gap < size and (x.is_cpu or x.is_cuda)):
-            continue
-        start, other_start = x.data_ptr(), other.data_ptr()
-        extents = (x.shape, x.stride(), x.itemsize), (other.shape, other.stride(), other.itemsize)
-        if start and other_start and _share_bytes(*extents, other_start - start):
-            return name
-    return None
+        storage = x.untyped_storage()
+        start = storage.data_ptr()
+        end = start + storage.nbytes()
+        for other_name, other, other_start, other_end in spans:
+            # NumPy and DLPack give each view a storage of its own. On other devices, a pointer need not be an address.
+            may_meet = start == other_start or (start < other_end and other_start < end and (x.is_cpu or x.is_cuda))
+            if may_meet and _overlap(other, x):
+                yield other_name, name
+        if is_written:
+            spans.append((name, x, start, end))
+
+
+def shared_memory(name: str, other_name: str) -> ValueError:
+    return ValueError(f"{name} overlaps {other_name}; it must have memory of its own")
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    start, other_start = a.data_ptr(), b.data_ptr()
+    extents = (a.shape, a.stride(), a.itemsize), (b.shape, b.stride(), b.itemsize)
+    return bool(start and other_start) and _share_bytes(*extents, other_start - start)
 
 
 @lru_cache(maxsize=256)

@@ -67,10 +67,12 @@ def _sdpa(
         or attn_mask.dtype not in (torch.bool, torch.float32, query.dtype)
     ):
         return None
-    choice = torch.ops.aten._fused_sdp_choice(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=enable_gqa)
     with suppress(TypeError, ValueError):  # from our checks. PyTorch serves the call, or raises an error of its own
         out = attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        if choice == SDPBackend.FLASH_ATTENTION.value:
+        if out.is_contiguous() and query.is_contiguous() and not out.requires_grad:  # as either kernel leaves it
+            return out
+        call = query, key, value, attn_mask, dropout_p, is_causal
+        if torch.ops.aten._fused_sdp_choice(*call, enable_gqa=enable_gqa) == SDPBackend.FLASH_ATTENTION.value:
             return laid_out_like(out, query)
         # The unfused kernel does not keep its output for the backward pass, so programs may write to it.
         return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()

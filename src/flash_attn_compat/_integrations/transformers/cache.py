@@ -63,7 +63,7 @@ class _Layer(DynamicLayer):
         self.dtype, self.device = key_states.dtype, key_states.device
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        earlier, count = self._visible(), key_states.shape[2]
+        earlier, batch, count = self._visible(), key_states.shape[0], key_states.shape[2]
         if not self.is_initialized:
             self.lazy_initialization(key_states)
             self.buffers, self.is_initialized = [x[:, :, :0] for x in (key_states, value_states)], True
@@ -71,11 +71,9 @@ class _Layer(DynamicLayer):
                 stored, scales = zip(*(quantize_kv(x, self.quantize) for x in self.buffers), strict=True)
                 self.buffers = [*stored, *scales]
             self.dtypes = key_states.dtype, value_states.dtype
-        if len(key_states) != len(self.buffers[0]):
-            raise ValueError(
-                f"the cache holds {len(self.buffers[0])} sequences, and the model gave it {len(key_states)}"
-            )
         first = self.buffers[0]
+        if batch != first.shape[0]:
+            raise ValueError(f"the cache holds {len(first)} sequences, and the model gave it {batch}")
         frozen = first.requires_grad or (first.is_inference() and not torch.is_inference_mode_enabled())
         if self.held + count > first.shape[2] or frozen:
             self._make_room(count)
@@ -146,12 +144,12 @@ class _Layer(DynamicLayer):
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
         if self.quantize is None:
-            for buffer, x in zip(self.buffers, (keys, values), strict=True):
-                buffer.narrow(2, self.held, x.shape[2]).copy_(x)
+            slots = ..., slice(self.held, self.held + keys.shape[2]), slice(None)
+            self.buffers[0][slots], self.buffers[1][slots] = keys, values
             return
         if (rotation := self._rotation(keys.shape[-1], keys.device)) is not None:
             keys = keys.float() @ rotation
-        k, v = (x.detach().to(values.dtype).transpose(1, 2) for x in (keys, values))
+        k, v = ((x if x.dtype == values.dtype else x.to(values.dtype)).transpose(1, 2) for x in (keys, values))
         k_cache, v_cache, k_scale, v_scale = (x.transpose(1, 2) for x in self.buffers)
         layout = cache_layout(k, self.held, None, None, None)
         # An append is checked as a whole call of attention, in which the keys stand in for the queries.
@@ -161,17 +159,18 @@ class _Layer(DynamicLayer):
 
     def _read(self, part: int, count: int) -> Tensor:
         """The last keys (part 0) or values (part 1)."""
-        stored, *scales = (x.narrow(2, self.held - count, count) for x in self.buffers[part::2])
-        if not scales:
+        stored = self.buffers[part].narrow(2, self.held - count, count)
+        if self.quantize is None:
             return stored
+        scale = self.buffers[2 + part].narrow(2, self.held - count, count)
         channels, dtype = stored.shape[3] * (8 if self.quantize == "int4" else 1), self.dtypes[part]
         rotation = None if part else self._rotation(channels, stored.device)
 
         def dequantize() -> Tensor:
-            values = dequantize_kv(stored, scales[0])
+            values = dequantize_kv(stored, scale)
             return (values if rotation is None else values @ rotation.t()).to(dtype)
 
-        source = Stored(stored.transpose(1, 2), {f"{'kv'[part]}_scale": scales[0].transpose(1, 2)}, rotation)
+        source = Stored(stored.transpose(1, 2), {f"{'kv'[part]}_scale": scale.transpose(1, 2)}, rotation)
         return Deferred.of(source, dequantize, (*stored.shape[:3], channels), dtype, stored.device)
 
     def _rotation(self, channels: int, device: torch.device) -> Tensor | None:

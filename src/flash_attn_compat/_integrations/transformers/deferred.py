@@ -1,7 +1,6 @@
 """Tensors that are computed only if someone other than our attention looks into them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,11 +11,24 @@ from ..._core.dispatch import torch_private
 _SOURCE = "_flash_attn_compat_source"
 
 
+class _Once:
+    """Making a `functools.cache` would take longer than a small call of attention."""
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        self.function = function
+        self.result: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self.result is None:
+            self.result = self.function()
+        return self.result
+
+
 class Deferred(Tensor):
     """Stands for `compute()`. A model may do with it what it likes, while our attention reads the cheaper `source`."""
 
     source: Any
-    compute: Any  # a cached function
+    compute: _Once
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
@@ -28,7 +40,7 @@ class Deferred(Tensor):
             setattr(tensor, _SOURCE, source)
             return tensor
         deferred = Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=device)
-        deferred.source, deferred.compute = source, compute if hasattr(compute, "cache_info") else cache(compute)
+        deferred.source, deferred.compute = source, compute if isinstance(compute, _Once) else _Once(compute)
         return deferred
 
     @classmethod
@@ -51,7 +63,7 @@ class Deferred(Tensor):
 def source_of(tensor: Tensor | None) -> Any:
     """None for a plain tensor, and for one that has been computed, which the model may then have changed."""
     if isinstance(tensor, Deferred):
-        return None if tensor.compute.cache_info().currsize else tensor.source
+        return tensor.source if tensor.compute.result is None else None
     return getattr(tensor, _SOURCE, None)
 
 
