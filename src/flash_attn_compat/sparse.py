@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ._core.attention.prepared import prepared
-from ._core.attention.sequences import read_offsets
+from ._core.attention.sequences import lengths_between
 from ._core.checks import FLOATS, INDICES, check_device, check_dtype, check_shape, integer
 from ._core.dispatch.tensors import check_readable, without_autocast
 
@@ -144,5 +144,6 @@ def _spans(name: str, cu_seqlens: Tensor | None, total: int, size: int | None) -
     assert cu_seqlens is not None
     check_dtype(name, cu_seqlens, INDICES)
     check_shape(name, cu_seqlens, **{"batch + 1": size or max(cu_seqlens.numel(), 1)})
-    offsets = read_offsets(name, cu_seqlens, total)
+    offsets = cu_seqlens.tolist()
+    lengths_between(name, offsets, total)
     return list(map(slice, offsets, offsets[1:]))

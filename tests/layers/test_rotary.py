@@ -174,6 +174,27 @@ def test_xpos_scores_depend_on_distance_alone_and_decay():
     assert_close(q @ k.T, 2 * distance.cos() * (0.4 / 1.4) ** (distance / 4))
 
 
+def test_xpos_keeps_its_scales_while_its_tables_grow():
+    module, x = rotary.RotaryEmbedding(4, scale_base=4), torch.randn(1, 9, 3, 1, 4)
+    pieces = torch.cat([module(x[:, :4].clone()), module(x[:, 4:].clone(), seqlen_offset=4)], 1)
+    whole = rotary.RotaryEmbedding(4, scale_base=4)(x)
+    assert_close(*((y[0, :, 0, 0] @ y[0, :, 1, 0].T).tril() for y in (pieces, whole)))
+
+
+def test_frequencies_that_are_assigned_after_a_call_count():
+    module, x = rotary.RotaryEmbedding(4), torch.randn(1, 9, 3, 1, 4)
+    module(x.clone())
+    module.inv_freq = torch.zeros(2)
+    assert_close(module(x.clone()), x)
+
+
+def test_tokens_outside_the_offsets_stay_as_they_are():
+    x = torch.randn(8, 1, 6, dtype=torch.float64)
+    x[[0, 7], 0, 0] = torch.nan
+    expected = torch.cat([x[:2], turned(x[2:4], ANGLES), turned(x[4:7], ANGLES), x[7:]])
+    assert_close(rotary.apply_rotary_emb(x, COS, SIN, cu_seqlens=torch.tensor([2, 4, 7])), expected, equal_nan=True)
+
+
 def test_tables_stay_exact_in_a_half_precision_model_and_survive_inference_mode():
     module, x = rotary.RotaryEmbedding(8).bfloat16(), torch.randn(1, 2, 3, 1, 8)
     with torch.inference_mode():

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from flash_attn_compat.modules.block import Block, StochasticDepth
+from flash_attn_compat.modules.block import Block, ParallelBlock, StochasticDepth
+from flash_attn_compat.modules.embedding import BertEmbeddings
 from flash_attn_compat.modules.mha import MHA
 from flash_attn_compat.modules.mlp import GatedMlp
 from flash_attn_compat.ops.triton.layer_norm import RMSNorm
@@ -28,6 +29,20 @@ def test_the_residual_stream_stays_in_fp32(fused):
     block = Block(64, fused_dropout_add_ln=fused, residual_in_fp32=True).bfloat16()
     outputs = block(*block(torch.randn(1, 3, 64).bfloat16()))
     assert [x.dtype for x in outputs] == [torch.bfloat16, torch.float32]
+
+
+def test_the_gradients_of_16_bit_parameters_are_summed_in_fp32():
+    block, embeddings = Block(8, nn.Identity, nn.Identity).bfloat16(), BertEmbeddings(8, 1, 1, 1).bfloat16()
+    (x, dout), ids = (1 + torch.randn(2, 1, 4096, 8)).bfloat16(), torch.zeros(1, 4096, dtype=torch.long)
+    outs, parameters = [block(x)[0], embeddings(ids, ids, ids)], [block.norm1.bias, *embeddings.parameters()]
+    for gradient in torch.autograd.grad(outs, parameters, [dout, dout]):
+        assert_close(gradient.flatten(), dout.double().sum((0, 1)).bfloat16())
+
+
+def test_a_fused_parallel_block_sums_in_fp32():
+    block, x = ParallelBlock(8, nn.Identity, nn.Identity, fused_dropout_add_ln=True).half(), torch.randn(1, 2, 8).half()
+    x[..., 0] = 40000
+    assert_close(block(x, x, x)[0], norm(x, 1, None, 0, False).half())
 
 
 def test_stochastic_depth_drops_whole_samples():

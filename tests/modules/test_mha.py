@@ -71,6 +71,21 @@ def test_selective_checkpointing_rotates_once(heads_k, frozen):
     assert_close(*(torch.autograd.grad(out.sum(), weight) for out in (selectively_checkpointed(module, x), module(x))))
 
 
+@pytest.mark.parametrize("heads_k", [3, 1])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("padding", [torch.nan, 1e6])
+def test_padding_never_reaches_the_other_tokens(heads_k, causal, padding):
+    module, x = mha(num_heads_kv=heads_k, causal=causal), torch.randn(2, 6, 24, dtype=torch.float64)
+    x[:, 4:] = padding
+    actual = module(x, key_padding_mask=torch.arange(6).expand(2, 6) < 4)
+    assert_close(actual[:, :4], module(x[:, :4]))
+
+
+def test_causal_cross_attention_ends_at_the_last_kept_key():
+    module, (x, x_kv) = mha(cross_attn=True, causal=True), torch.randn(2, 1, 6, 24, dtype=torch.float64)
+    assert_close(module(x[:, :3], x_kv, torch.arange(6)[None] < 4), module(x[:, :3], x_kv[:, :4]))
+
+
 def test_dropout_only_in_training():
     x = torch.randn(2, 6, 24, dtype=torch.float64)
     for options, arguments in (FLASH, {}), ({}, {}), ({}, {"key_padding_mask": torch.ones(2, 6)}):

@@ -34,6 +34,14 @@ def test_activations_and_their_written_gradients():
         assert_close(gradients, torch.autograd.grad(expected, inputs, g))
 
 
+def test_fp16_gradients_do_not_overflow_on_the_way():
+    x, y, g = (torch.tensor([value]).half().requires_grad_() for value in (-8, 400, 400))
+    expected = torch.autograd.grad(x.double() * x.double().sigmoid() * y, (x, y), g)
+    assert_close(torch.autograd.grad(activations.swiglu(x, y), (x, y), g), expected)
+    assert_close(activations.swiglu_bwd(x, y, g), expected)
+    assert activations.sqrelu_bwd(torch.tensor(0.25).half(), torch.tensor(40000.0).half()) == 20000
+
+
 @pytest.mark.parametrize("activation", FORMULAS)
 def test_mlp(activation):
     mlp = fused_dense.FusedMLP(4, out_features=3, activation=activation, return_residual=True, dtype=torch.float64)

@@ -112,6 +112,27 @@ def test_an_fp16_sum_does_not_overflow(rms, source):
     assert_same(out, norm(x, w, None, 0, rms).half(), [x])
 
 
+@both_norms
+def test_the_backward_pass_works_from_the_unrounded_sum(rms):
+    x, residual = (term.bfloat16().requires_grad_() for term in (torch.randn(SHAPE), torch.randn(SHAPE) + 200))
+    (w,), dout = leaves(8, dtype=torch.float32), torch.randn(SHAPE).bfloat16()
+    out, stream = triton.layer_norm_fn(x, w, None, residual, prenorm=True, is_rms_norm=rms)
+    stream += 1
+    outs = out, norm(x.double() + residual, w, None, 1e-6, rms)
+    assert_close(*(torch.autograd.grad(out, (x, w), dout) for out in outs), atol=1e-3, rtol=2**-7)
+
+
+@torch.no_grad()
+def test_buffers_hold_their_own_results():
+    (x, residual), w, buffer = torch.randn(2, *SHAPE).bfloat16(), torch.ones(8), torch.empty(3, 3, 8)
+    triton.rms_norm_fn(x, w, None, residual, residual_out=buffer[1:])
+    assert_close(buffer[1:], x.float() + residual)
+    with pytest.raises(ValueError, match="out overlaps"):
+        triton.rms_norm_fn(x, w, None, residual, out=buffer[:2], residual_out=buffer[1:])
+    before = x.clone()
+    assert_close(triton.rms_norm_fn(x, w, None, prenorm=True, out=x)[1], before)
+
+
 def test_the_modules_drop_only_in_training():
     x, residual = torch.randn(2, *SHAPE)
     for module, rms in [

@@ -143,6 +143,8 @@ class RotaryEmbedding(DerivedBuffers):
     inv_freq: Tensor
     scale: Tensor | None
     pos_idx_in_fp32 = True
+    _continues, _center = False, 0  # XPos's scales are relative to a position, which earlier keys must share
+    _tables_from: Tensor | None = None  # the inv_freq that the tables were made of
     _derived = ("inv_freq", "scale")
 
     @earlier_order(_before_2_8)
@@ -182,6 +184,8 @@ class RotaryEmbedding(DerivedBuffers):
             max_seqlen = qkv.shape[1] + (
                 int(seqlen_offset.max()) if isinstance(seqlen_offset, Tensor) else seqlen_offset
             )
+        if self.scale_base is not None:
+            self._continues = isinstance(seqlen_offset, Tensor) or seqlen_offset > 0
         self._update_cos_sin_cache(max_seqlen, device=qkv.device, dtype=qkv.dtype)
         cos, sin = self._cos_cached, self._sin_cached
         cos_k, sin_k = (cos, sin) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
@@ -214,9 +218,12 @@ class RotaryEmbedding(DerivedBuffers):
     def _update_cos_sin_cache(
         self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
     ) -> None:
-        table = self._cos_cached
+        table = self._cos_cached if self._tables_from is None or self._tables_from is self.inv_freq else None
         if table is not None and seqlen <= self._seq_len_cached and (table.device, table.dtype) == (device, dtype):
             return
+        if table is None or not self._continues:
+            self._center = seqlen // 2
+        self._tables_from = self.inv_freq
         # Tables made under inference mode could not serve a later training step.
         with torch.inference_mode(False):
             positions = torch.arange(seqlen, device=device)[:, None]
@@ -224,7 +231,7 @@ class RotaryEmbedding(DerivedBuffers):
             cos, sin = angles.cos(), angles.sin()
             if self.scale is not None and self.scale_base is not None:
                 scale = self._precise("scale", positions.device) ** (
-                    (positions - seqlen // 2).float() / self.scale_base
+                    (positions - self._center).float() / self.scale_base
                 )
                 self._cos_k_cached, self._sin_k_cached = (cos / scale).to(dtype=dtype), (sin / scale).to(dtype=dtype)
                 cos, sin = cos * scale, sin * scale

@@ -15,8 +15,6 @@ from ..flash_attn_interface import (
 )
 from ..layers._derived_buffers import DerivedBuffers
 
-_MASKED = -10000.0  # upstream's score for a masked key. It is finite, so a row of padding gives no NaN.
-
 
 class _Attention(nn.Module):
     def __init__(
@@ -36,25 +34,18 @@ class _Attention(nn.Module):
 class SelfAttention(_Attention):
     def forward(self, qkv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None) -> Tensor:
         """qkv is (batch, seqlen, 3, heads, head_dim). key_padding_mask (batch, seqlen) is true for the keys to keep."""
-        if key_padding_mask is None:
-            return flash_attn_qkvpacked_func(qkv, **self._options(causal))
-        check_tensor("qkv", qkv)
-        check_shape("qkv", qkv, batch=None, seqlen=None, three=3, heads=None, head_dim=None)
-        return _masked(qkv[:, :, 0], qkv[:, :, 1:], key_padding_mask, False, **self._options(causal))
+        return flash_attn_qkvpacked_func(qkv, **_masked(self._options(causal), key_padding_mask, qkv=qkv))
 
 
 class CrossAttention(_Attention):
+    _queries_are_keys = False  # as in MHA with grouped heads. Padding then shifts no query
+
     def forward(
         self, q: Tensor, kv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None
     ) -> Tensor:
         """kv is (batch, seqlen_k, 2, heads_k, head_dim). If causal, the last query lines up with the last kept key."""
-        if key_padding_mask is None:
-            return flash_attn_kvpacked_func(q, kv, **self._options(causal))
-        check_tensor("q", q)
-        check_tensor("kv", kv)
-        check_shape("q", q, batch=None, seqlen=None, heads=None, head_dim=None)
-        check_shape("kv", kv, batch=len(q), seqlen=None, two=2, heads=None, head_dim=q.shape[3])
-        return _masked(q, kv, key_padding_mask, True, **self._options(causal))
+        options = _masked(self._options(causal), key_padding_mask, not self._queries_are_keys, q=q, kv=kv)
+        return flash_attn_kvpacked_func(q, kv, **options)
 
 
 class _FlashAttention(_Attention, DerivedBuffers):
@@ -146,26 +137,24 @@ def _needed(name: str, value: Any) -> Any:
 
 
 def _masked(
-    q: Tensor,
-    kv: Tensor,
-    key_padding_mask: Tensor,
-    ends_at_last_kept: bool,
-    dropout_p: float,
-    softmax_scale: float | None,
-    causal: bool,
-) -> Tensor:
-    """PyTorch's attention, since the mask may have holes and padded queries still attend."""
-    seqlen_q, seqlen_k = q.shape[1], kv.shape[1]
+    options: dict[str, Any], key_padding_mask: Tensor | None, ends_at_last_kept: bool = False, **inputs: Tensor
+) -> dict[str, Any]:
+    """The options with the mask. As upstream's, a query that would see no key sees those that are hidden only once."""
+    if key_padding_mask is None:
+        return options
+    for name, x in inputs.items():
+        check_tensor(name, x)
+        packed = {} if name == "q" else {"parts": None}
+        check_shape(name, x, batch=None, seqlen=None, **packed, heads=None, head_dim=None)
+    shapes = [x.shape for x in inputs.values()]
+    (batch, seqlen_q), seqlen_k = shapes[0][:2], shapes[-1][1]
     check_tensor("key_padding_mask", key_padding_mask)
-    check_shape("key_padding_mask", key_padding_mask, batch=len(q), seqlen_k=seqlen_k)
-    visible = key_padding_mask.bool()[:, None, None, :]
-    bias = torch.where(visible, 0.0, _MASKED)
-    if causal:
-        end = visible.sum(-1, keepdim=True) if ends_at_last_kept else seqlen_k
-        diagonal = torch.arange(seqlen_q, device=q.device)[:, None] + end - seqlen_q
-        bias = bias + torch.where(torch.arange(seqlen_k, device=q.device) <= diagonal, 0.0, _MASKED)
-    k, v = kv.transpose(1, 3).unbind(2)
-    out = nn.functional.scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, bias.to(q.dtype), dropout_p, scale=softmax_scale, enable_gqa=k.shape[1] != q.shape[2]
-    )
-    return out.transpose(1, 2)
+    check_shape("key_padding_mask", key_padding_mask, batch=batch, seqlen_k=seqlen_k)
+    kept = key_padding_mask.bool()[:, None, None, :]
+    allowed = torch.ones_like(kept)
+    if options["causal"]:
+        end = kept.sum(-1, keepdim=True) if ends_at_last_kept else seqlen_k
+        diagonal = torch.arange(-seqlen_q, 0, device=kept.device)[:, None] + end
+        allowed = torch.arange(seqlen_k, device=kept.device) <= diagonal
+    visible = kept & allowed
+    return options | {"causal": False, "attn_mask": visible | (~visible.any(-1, keepdim=True) & (kept | allowed))}

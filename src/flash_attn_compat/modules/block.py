@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.triton.layer_norm import RMSNorm, layer_norm_fn
+from ._fp32_sums import call
 from .mha import MHA
 from .mlp import Mlp
 
@@ -46,13 +47,16 @@ class _Block(nn.Module):
     ) -> Any:
         return self.mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **kwargs)
 
-    def _add_norm(self, x: Tensor, residual: Tensor | None, *norms: Any) -> tuple[Tensor, ...]:
-        """Each norm of x + residual, then the sum."""
+    def _add_norm(
+        self, x: Tensor, residual: Tensor | None, *norms: Any, x1: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Each norm of x + x1 + residual, then the sum."""
         if self.fused_dropout_add_ln and all(map(_can_fuse, norms)):
-            results = [_fused(norm, x, residual, self.residual_in_fp32) for norm in norms]
+            results = [_fused(norm, x, x1, residual, self.residual_in_fp32) for norm in norms]
             return *(normed for normed, _ in results), results[0][1]
         total = x if residual is None else x + residual
-        normed = [norm(total if norm.weight is None else total.to(norm.weight.dtype)) for norm in norms]
+        total = total if x1 is None else total + x1
+        normed = [call(norm, total if norm.weight is None else total.to(norm.weight.dtype)) for norm in norms]
         return *normed, total.to(torch.promote_types(total.dtype, torch.float32)) if self.residual_in_fp32 else total
 
     def _mark_norms(self, **marks: bool) -> None:
@@ -65,9 +69,9 @@ def _can_fuse(norm: nn.Module) -> bool:
     return isinstance(norm, (nn.LayerNorm, RMSNorm)) and norm.weight is not None
 
 
-def _fused(norm: Any, x: Tensor, residual: Tensor | None, residual_in_fp32: bool) -> tuple[Tensor, Tensor]:
+def _fused(norm: Any, x: Tensor, x1: Tensor | None, residual: Tensor | None, in_fp32: bool) -> tuple[Tensor, Tensor]:
     return layer_norm_fn(
-        x, norm.weight, norm.bias, residual, eps=norm.eps, prenorm=True, residual_in_fp32=residual_in_fp32,
+        x, norm.weight, norm.bias, residual, x1, eps=norm.eps, prenorm=True, residual_in_fp32=in_fp32,
         zero_centered_weight=getattr(norm, "zero_centered_weight", False), is_rms_norm=isinstance(norm, RMSNorm),
     )  # fmt: skip
 
@@ -182,9 +186,7 @@ class ParallelBlock(_Block):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Takes and returns the mixer's output, the MLP's, and the residual stream that they have yet to join."""
         x = self.dropout1(hidden_states1)
-        if hidden_states2 is not None:
-            second = self.dropout2(hidden_states2)
-            residual = second if residual is None else residual + second
+        x1 = None if hidden_states2 is None else self.dropout2(hidden_states2)
         norms = [self.norm1] if self.tied_norm else [self.norm1, self.norm2]
-        *normed, residual = self._add_norm(x, residual, *norms)
+        *normed, residual = self._add_norm(x, residual, *norms, x1=x1)
         return self.mixer(normed[0], **(mixer_kwargs or {})), self.mlp(normed[-1]), residual

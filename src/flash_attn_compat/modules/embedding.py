@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_shape, check_tensor
 from .._core.mirror.left_out import TENSOR_PARALLEL, left_out
+from ._fp32_sums import call
 
 __all__ = [
     "BertEmbeddings",
@@ -28,7 +29,7 @@ class _Embeddings(nn.Module):
     def _words(self, input_ids: Tensor) -> Tensor:
         check_tensor("input_ids", input_ids)
         check_shape("input_ids", input_ids, batch=None, seqlen=None)
-        return self.word_embeddings(input_ids)
+        return call(self.word_embeddings, input_ids)
 
     def _add_positions(self, x: Tensor, position_ids: Tensor | None) -> Tensor:
         if self.max_position_embeddings <= 0:
@@ -39,7 +40,7 @@ class _Embeddings(nn.Module):
                     f"input_ids has {x.shape[1]} tokens; max_position_embeddings is {self.max_position_embeddings}"
                 )
             position_ids = torch.arange(x.shape[1], device=x.device)
-        return x + self.position_embeddings(position_ids)
+        return x + call(self.position_embeddings, position_ids)
 
 
 class GPT2Embeddings(_Embeddings):
@@ -92,7 +93,9 @@ class BertEmbeddings(_Embeddings):
         x = self._add_positions(self._words(input_ids), position_ids)
         if self.type_vocab_size <= 0:
             return x
-        return x + self.token_type_embeddings(input_ids.new_zeros(1) if token_type_ids is None else token_type_ids)
+        return x + call(
+            self.token_type_embeddings, input_ids.new_zeros(1) if token_type_ids is None else token_type_ids
+        )
 
 
 VocabParallelEmbedding = left_out("VocabParallelEmbedding", TENSOR_PARALLEL)

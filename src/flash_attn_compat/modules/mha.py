@@ -121,6 +121,7 @@ class MHA(nn.Module):
             options |= {"window_size": window_size, "alibi_slopes": slopes}
         self.inner_attn: Any = (FlashSelfAttention if use_flash_attn else SelfAttention)(**options)
         self.inner_cross_attn: Any = (FlashCrossAttention if use_flash_attn else CrossAttention)(**options)
+        self.inner_cross_attn._queries_are_keys = not cross_attn
         self.out_proj = nn.Linear(embed_dim, embed_dim, out_proj_bias, device, dtype)
         for inner in self.inner_attn, self.inner_cross_attn:
             inner.to(self.out_proj.weight.device)

@@ -67,7 +67,7 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         value, gate = self.fc1(x).chunk(2, dim=-1)
-        out = self.fc2(value * self.activation(gate))
+        out = self.fc2(swiglu(gate, value) if self.activation is F.silu else value * self.activation(gate))
         return (out, x) if self.return_residual else out
 
 

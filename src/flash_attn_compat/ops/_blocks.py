@@ -39,14 +39,14 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return x
 
 
-def widened(x: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Each block of x (rows, width), copied into one buffer, which the caller may overwrite."""
+def widened(x: Tensor, dtype: torch.dtype, result: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """A copy of each block of x (rows, width) to work on. It lies in the `result` to be, if that has the dtype."""
     rows, width = x.shape
     step = rows_per_block(x, width)
-    buffer = empty(x, (min(step, rows), width), dtype)
+    buffer = result if result is not None and result.dtype == dtype else empty(x, (min(step, rows), width), dtype)
     for start in range(0, rows, step):
         block = slice(start, start + step)
-        yield block, buffer[: rows - start].copy_(x[block])
+        yield block, buffer[block if buffer is result else slice(rows - start)].copy_(x[block])
 
 
 def needs_formula(*gradients: Tensor | None) -> bool:

@@ -96,30 +96,24 @@ def normalize(
         and (is_rms_norm or not (trains and x.is_cpu))
     )
     if not as_given:
-        exact = wide(torch.promote_types(torch.promote_types(x.dtype, terms.stream_dtype), weight.dtype))
+        exact = torch.float64 if torch.float64 in (x.dtype, terms.stream_dtype, weight.dtype) else torch.float32
         weight, bias = cast(weight, exact), None if bias is None else cast(bias, exact)
     # PyTorch's RMSNorm is not fused on the CPU.
     if (x.dtype != weight.dtype or (is_rms_norm and x.is_cpu)) and repays_blocks(x, residual, weight, bias):
-        out, total = _in_blocks(terms, cast(weight, wide(weight.dtype)), bias, eps, is_rms_norm, dtype, prenorm)
+        weight, sum_dtype = cast(weight, wide(weight.dtype)), None
+        if residual is not None and torch.is_grad_enabled() and (trains or x.requires_grad or residual.requires_grad):
+            sum_dtype = weight.dtype  # the backward pass works from it, and a rounded sum may have lost its variance
+        elif residual is not None and prenorm:
+            sum_dtype = terms.stream_dtype
+        rows = [term if term is None else term.reshape(-1, len(weight)) for term in (x, residual)]
+        out, total = AddNorm.apply(*rows, weight, bias, eps, is_rms_norm, dtype, sum_dtype)
+        out, total = out.view(x.shape), x if total is None else total.view(x.shape)
     else:
         total = cast(x, weight.dtype) if residual is None else cast(x, weight.dtype) + residual
         out = cast(formula(total, weight, bias, eps, is_rms_norm), dtype)
     if residual is None and x.dtype == terms.stream_dtype:
         total = x
     return out, cast(total, terms.stream_dtype) if prenorm else None
-
-
-def _in_blocks(
-    terms: Terms, weight: Tensor, bias: Tensor | None, eps: float, is_rms_norm: bool, dtype: torch.dtype, prenorm: bool
-) -> tuple[Tensor, Tensor]:
-    x, residual, sum_dtype = terms.x, terms.residual, None
-    if (residual is not None or x.dtype != terms.dtype) and (prenorm or torch.is_grad_enabled()):
-        sum_dtype = torch.promote_types(terms.dtype, terms.stream_dtype)
-        if sum_dtype == torch.float16 and torch.is_grad_enabled():  # it could overflow
-            sum_dtype = torch.float32
-    rows = [term if term is None else term.reshape(-1, len(weight)) for term in (x, residual)]
-    out, total = AddNorm.apply(*rows, weight, bias, eps, is_rms_norm, dtype, sum_dtype)
-    return out.view(x.shape), x if total is None else total.view(x.shape)
 
 
 def check_input(name: str, x: Tensor) -> None:

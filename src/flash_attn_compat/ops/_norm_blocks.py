@@ -20,7 +20,7 @@ def formula(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rms_n
 class AddNorm(torch.autograd.Function):
     """The norm of x + residual (rows, width), computed in the dtype of the weight and the bias.
 
-    Returns it in `dtype`, and the sum in `sum_dtype`. The backward pass works from that sum, as upstream's does.
+    Returns it in `dtype`, and the sum in `sum_dtype`. The backward pass works from that sum, or without one from x.
     """
 
     @staticmethod
@@ -41,7 +41,7 @@ class AddNorm(torch.autograd.Function):
         else:
             out, (means, scales) = empty(x, x.shape, dtype), weight.new_empty(2, len(x), 1)
             residuals = None if residual is None else widened(residual, weight.dtype)
-            for rows, block in widened(x, weight.dtype):
+            for rows, block in widened(x, weight.dtype, out):
                 if residuals is not None:
                     block.add_(next(residuals)[1])
                 if total is not None:
@@ -56,6 +56,7 @@ class AddNorm(torch.autograd.Function):
                     )
         ctx.save_for_backward(x if total is None else total, weight, bias, means, scales)
         ctx.options, ctx.dtype = (eps, is_rms_norm), dtype
+        ctx.dx_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         ctx.set_materialize_grads(False)
         return out, total
 
@@ -90,18 +91,20 @@ def _backward(ctx: Any, dout: Tensor, dtotal: Tensor | None, *saved: Any) -> tup
 
     at_once = not is_rms_norm and dtotal is None and total.dtype == dout.dtype and _has_mixed_kernel(total, weight)
     if not at_once:
-        dx = empty(total, total.shape, total.dtype)
+        dx = empty(total, total.shape, ctx.dx_dtype)
     else:
         dx = layer_norm_backward(dout.contiguous(), total, slice(None), True, False, False)[0]
         if not any(ctx.needs_input_grad[2:4]):
             return dx, dweight, dbias
-    for (rows, x), (_, dy) in zip(widened(total, weight.dtype), widened(dout, weight.dtype), strict=True):
+    totals = widened(total, weight.dtype) if is_rms_norm or total.dtype != weight.dtype else None
+    for rows, dy in widened(dout, weight.dtype):
+        x = total[rows] if totals is None else next(totals)[1]
         if is_rms_norm:
             found = _rms_backward(dy, x, scales[rows], weight, bias is not None)
         else:
             found = layer_norm_backward(dy, x, rows, not at_once, True, bias is not None)
         if not at_once:
-            dx[rows] = found[0] if dtotal is None else found[0].add_(x.copy_(dtotal[rows]))
+            dx[rows] = found[0] if dtotal is None else found[0].add_(dtotal[rows])
         dweight += found[1]
         if bias is not None:
             dbias += found[2]

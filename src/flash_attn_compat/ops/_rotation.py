@@ -30,7 +30,7 @@ class _Rotation(torch.autograd.Function):
         cos, sin = cast(cos, dtype), cast(sin, dtype)
         tables = [torch.complex(cos, sin)] if interleaved else [torch.cat([cos, cos], -1), sin]
         tables = [table.expand(*x.shape[:-2], -1).unsqueeze(-2) for table in tables]
-        size, shape = min(rows_per_block(x, 2 * x.shape[-2] * width), x.shape[:-2].numel()), None
+        size, shape = min(rows_per_block(x, x.shape[-2] * width), x.shape[:-2].numel()), None
         buffers = empty(x, (2, size * x.shape[-2] * width), dtype)
         for block, target, *table in _token_blocks(size, x[..., :width], out[..., :width], *tables):
             if block.shape != shape:

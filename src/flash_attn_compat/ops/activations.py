@@ -52,16 +52,19 @@ def sqrelu_fwd(x: Tensor) -> Tensor:
 
 
 def sqrelu_bwd(g: Tensor, x: Tensor) -> Tensor:
-    return (2 * x.relu() * g).to(x.dtype)
+    return (x.relu() * g * 2).to(x.dtype)
 
 
 def swiglu(x: Tensor, y: Tensor) -> Tensor:
-    """silu(x) * y, so x is the gate."""
-    return F.silu(x) * y
+    """silu(x) * y, so x is the gate. In fp16, the products on the way to the gradients could overflow."""
+    return (F.silu(x.float()) * y).half() if x.dtype == y.dtype == torch.float16 else F.silu(x) * y
 
 
 def swiglu_bwd(x: Tensor, y: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of x and of y."""
+    if x.dtype == torch.float16:
+        dx, dy = swiglu_bwd(x.float(), y.float(), g.float())
+        return dx.to(x.dtype), dy.to(y.dtype)
     return torch.ops.aten.silu_backward(g * y, x), F.silu(x) * g
 
 

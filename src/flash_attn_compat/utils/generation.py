@@ -77,7 +77,7 @@ def sample(logits: Tensor, top_k: int = 1, top_p: float = 0.0, temperature: floa
     if top_p > 1:
         raise ValueError(f"top_p is {top_p}; it must be from 0 to 1")
     logits, tokens = logits.topk(top_k) if 0 < top_k < logits.shape[-1] else (logits, None)
-    logits = logits / temperature
+    logits = logits.float() / temperature
     modify_logits_for_top_p_filtering(logits, top_p)
     chosen = logits.softmax(-1).multinomial(1)
     return (chosen if tokens is None else tokens.gather(-1, chosen))[:, 0]

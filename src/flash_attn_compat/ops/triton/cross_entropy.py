@@ -128,7 +128,7 @@ class _RowSums(torch.autograd.Function):
             return *formula_gradients(formula, [logits], gradients), None, None, None, None
         d_log_sum, d_chosen, d_total = (scale * gradient[:, None] for gradient in gradients)
         d_logits = empty(logits, logits.shape, logits.dtype)
-        for rows, x in widened(logits, shift.dtype):
+        for rows, x in widened(logits, shift.dtype, d_logits):
             x = _exp_((x if scale == 1 else x.mul_(scale)).sub_(shift[rows]))
             x.mul_(d_log_sum[rows] / (sums[rows] if lse is None else x.sum(1, keepdim=True)))
             if ctx.smooths:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core.checks import check_shape, check_tensor
+from ..._core.checks import FLOATS, check_dtype, check_shape, check_tensor
+from ..._core.dispatch.buffers import check_writable, overlaps, shared_memory
+from ..._core.dispatch.tensors import runs_eagerly
 from ..._core.mirror.left_out import left_out
 from .._norm import check_input, check_like, dropout_add, normalize
 from .._overwrite import overwrite
@@ -53,10 +55,11 @@ def layer_norm_fn(
     if weight1 is None and bias1 is not None:
         raise ValueError("bias1 is given without weight1; a second norm needs its weight")
     if out is not None or residual_out is not None:
-        check_like("out", out, x)
-        check_like("residual_out", residual_out, x)
-        if terms.x is x and torch.is_grad_enabled():
-            terms = terms._replace(x=x.clone())  # a buffer may be x itself, which the backward pass needs
+        _check_buffers(x, out=out, residual_out=residual_out)
+        if residual_out is not None:
+            terms = terms._replace(stream_dtype=residual_out.dtype)
+        if terms.x is x and (torch.is_grad_enabled() or (prenorm and residual is None)):
+            terms = terms._replace(x=x.clone())  # a buffer may be x itself, which is still needed
     options: dict[str, Any] = {"zero_centered_weight": zero_centered_weight}
     options["dtype"] = out_dtype if out is None else out.dtype
     normed, stream = normalize(terms, weight, bias, eps, is_rms_norm, prenorm or residual_out is not None, **options)
@@ -70,6 +73,18 @@ def layer_norm_fn(
     results += [stream] if prenorm else []
     results += [terms.mask, terms.mask1] if return_dropout_mask else []
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _check_buffers(x: Tensor, **buffers: Tensor | None) -> None:
+    given = {name: buffer for name, buffer in buffers.items() if buffer is not None}
+    for name, buffer in given.items():
+        check_like(name, buffer, x)
+        check_dtype(name, buffer, FLOATS)
+    if runs_eagerly(given.values()):
+        for name, buffer in given.items():
+            check_writable(name, buffer)
+        for names in overlaps(given):
+            raise shared_memory(*names)
 
 
 def rms_norm_fn(

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from ..._core.attention.request import batch_size
-from ..._core.attention.sequences import locate_tokens, read_offsets
+from ..._core.attention.sequences import lengths_between, locate_tokens, padding_of
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_offsets_shape, check_shape, check_tensor, integer
 from .._blocks import is_readable
 from .._overwrite import overwrite
@@ -28,6 +28,10 @@ def apply_rotary(
     """`layers.rotary.apply_rotary_emb` in upstream's other argument order. `conjugate` negates the angles."""
     cos, sin = angles(x, cos, sin, seqlen_offsets, cu_seqlens)
     result = rotated(x, cos, -sin if conjugate else sin, interleaved)
+    if cu_seqlens is not None:  # tokens outside the sequences stay as they are
+        padding = padding_of(x, cu_seqlens.to(x.device))
+        if not is_readable(padding) or padding.any():
+            result = x.where(padding[:, None, None], result)
     return overwrite(x, result) if inplace else result
 
 
@@ -45,7 +49,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None) -> No
         check_dtype("cu_seqlens", cu_seqlens, INDICES)
         check_offsets_shape("cu_seqlens", cu_seqlens)
         if is_readable(cu_seqlens):
-            read_offsets("cu_seqlens", cu_seqlens, len(x))
+            lengths_between("cu_seqlens", cu_seqlens.tolist(), len(x))
     if cos.dim() != 2 or sin.shape != cos.shape:
         check_shape("cos", cos, positions=None, pairs=None)
         check_shape("sin", sin, positions=cos.shape[0], pairs=cos.shape[1])
@@ -80,10 +84,7 @@ def angles(
     cu_seqlens = cu_seqlens.to(x.device)
     sequence, positions = locate_tokens(cu_seqlens, x.shape[0])
     positions = positions + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)
-    # Tokens past the last sequence stay as they are.
-    used = torch.arange(x.shape[0], device=x.device) < cu_seqlens[-1]
-    cos, sin = _look_up(cos, sin, positions.where(used, 0))
-    return cos.where(used[:, None], 1), sin.where(used[:, None], 0)
+    return _look_up(cos, sin, positions.masked_fill(padding_of(x, cu_seqlens), 0))
 
 
 def _look_up(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
