@@ -96,7 +96,7 @@ class Key {
   size_t size_ = 0;
 };
 
-// The twin of _core/dispatch/planner.py's `_describe`. Each `add` returns false if it meets anything unusual, such as a
+// The twin of _core/dispatch/forms.py's `describe`. Each `add` returns false if it meets anything unusual, such as a
 // tensor that is empty or whose storage was freed, and that function then decides.
 struct Description {
   Key form, lengths;

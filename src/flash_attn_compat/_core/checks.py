@@ -38,6 +38,13 @@ def check_shape(name: str, tensor: Any, **axes: int | tuple[int, ...] | None) ->
         raise ValueError(f"{name} has shape {tuple(shape)}; it must be ({', '.join(wanted)})")
 
 
+def check_exactly(name: str, tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    check_device(name, tensor, device)
+    check_dtype(name, tensor, (dtype,))
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
+
+
 def _allows(sizes: int | tuple[int, ...] | None, size: int) -> bool:
     if not isinstance(sizes, tuple):
         return sizes is None or size == sizes

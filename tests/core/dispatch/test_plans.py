@@ -21,6 +21,7 @@ from flash_attn_compat._core.precision import matmul_precision
 from flash_attn_compat.linear import chunk_gated_delta_rule
 
 OPS = ATTENTION, APPEND, DELTA_RULE
+IN_PYTHON = mock.patch.multiple(shortcuts, describe=lambda *_: None, may_be_set=lambda _: True)
 
 
 def ints(*values):
@@ -156,12 +157,11 @@ def forget_all():
 @pytest.mark.parametrize("shortcut", [True, False])
 @pytest.mark.parametrize("build", CALLS)
 def test_a_cached_plan_does_what_a_fresh_one_does(build, shortcut):
-    in_python = mock.patch.multiple(shortcuts, describe=lambda *_: None, may_be_set=lambda _: True)
     refused, seeds = 0, range(150) if shortcut else range(150, 200)
     for seed in seeds:
-        with nullcontext() if shortcut else in_python:
+        with nullcontext() if shortcut else IN_PYTHON:
             cached = outcome(build, seed, lambda: None)
-        with in_python:
+        with IN_PYTHON:
             assert cached == outcome(build, seed, forget_all), seed
         refused += isinstance(cached, type)
     assert 0.2 < refused / len(seeds) < 0.9
@@ -174,8 +174,10 @@ def test_both_descriptions_hold_every_field():
     for name, field in ATTENTION.fields.items():
         other = x[0] if name in ATTENTION.tensor_names else type(field.default)(not field.default)
         calls.append(plain._replace(**{name: other}))
-    for describe in ATTENTION._describe, lambda call, recording: shortcuts.describe(call, ATTENTION._axes, recording):
-        assert len({describe(call, True) for call in (plain, *calls)} - {None}) == 1 + len(calls)
+    natively = {shortcuts.describe(call, ATTENTION._axes, True) for call in (plain, *calls)}
+    with IN_PYTHON:
+        in_python = {ATTENTION.describe(call, True) for call in (plain, *calls)}
+    assert len(natively - {None}) == len(in_python - {None}) == 1 + len(calls)
 
 
 def test_an_option_in_a_tensor_is_read_on_every_call():

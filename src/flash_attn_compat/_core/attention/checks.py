@@ -1,6 +1,6 @@
 """Checks that need shapes, dtypes and options only. Index values are checked in sequences.py.
 
-`check` runs once for each form of call, so it must not read a length. The checks in LENGTHS run on every call.
+`check` runs once for each form of call, so it must not read a length. The checks in LENGTHS see each new length.
 """
 
 from functools import partial
@@ -22,7 +22,7 @@ from ..checks import (
     check_shape,
 )
 from ..dispatch.fields import flat
-from ..dispatch.planner import Lengths
+from ..dispatch.forms import Lengths
 from . import mask_checks, new_tokens
 from .quantization import QUANTIZED, unpacked_shape
 from .request import AnyCall, Facts, query_axes
@@ -161,16 +161,10 @@ def _check_tokens(call: AnyCall) -> None:
         _check_values_match_keys(call)
     if layout.block_table is not None:
         slots *= layout.block_table.shape[1]
-    if (
-        queries > MAX_SEQLEN
-        or slots > MAX_SEQLEN
-        or layout.max_seqlen_q > MAX_SEQLEN
-        or layout.max_seqlen_k > MAX_SEQLEN
-    ):
-        check_range("the length of q", queries, 0, MAX_SEQLEN)
-        check_range(f"the length of {call.label('k')}", slots, 0, MAX_SEQLEN)
-        check_range("max_seqlen_q", layout.max_seqlen_q, -1, MAX_SEQLEN)
-        check_range("max_seqlen_k", layout.max_seqlen_k, -1, MAX_SEQLEN)
+    check_range("the length of q", queries, 0, MAX_SEQLEN)
+    check_range(f"the length of {call.label('k')}", slots, 0, MAX_SEQLEN)
+    check_range("max_seqlen_q", layout.max_seqlen_q, -1, MAX_SEQLEN)
+    check_range("max_seqlen_k", layout.max_seqlen_k, -1, MAX_SEQLEN)
 
 
 def _check_qv(call: AnyCall) -> None:

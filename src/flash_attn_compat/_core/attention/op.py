@@ -7,7 +7,7 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
-from ..checks import check_device, check_dtype, check_shape
+from ..checks import check_exactly
 from ..dispatch import torch_private
 from ..dispatch.fields import flat, replaced
 from ..dispatch.gradients import DifferentiableOp
@@ -17,7 +17,7 @@ from .checks import LENGTHS, check
 from .features import without_gradient
 from .miniature import Miniature
 from .parts import NewTokens
-from .request import Facts, Request, Result, Saved, query_axes
+from .request import Facts, Request, Result, Saved
 from .sequences import sequences
 from .transfers import downloaded
 
@@ -145,16 +145,10 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
             raise NotImplementedError(
                 f"there is no gradient through {' or '.join(blockers)}, which is for inference only"
             )
-        # Ring attention supplies these three itself.
-        out, lse, dout = saved
-        for name, tensor in ("out", out), ("dout", dout), ("softmax_lse", lse):
-            check_device(name, tensor, request.q.device)
-        *batch, tokens = query_axes(request).items()
-        for name, tensor in ("out", out), ("dout", dout):
-            check_dtype(name, tensor, (request.q.dtype,))
-            check_shape(name, tensor, **query_axes(request), heads=request.heads, head_dim=request.head_dim_v)
-        check_dtype("softmax_lse", lse, (request.compute_dtype,))
-        check_shape("softmax_lse", lse, **dict([*batch, ("heads", request.heads), tokens]))
+        (out, lse, dout), q, shape = saved, request.q, request.out_shape  # ring attention supplies the three itself
+        check_exactly("out", out, shape, q.dtype, q.device)
+        check_exactly("dout", dout, shape, q.dtype, q.device)
+        check_exactly("softmax_lse", lse, request.lse_shape, request.compute_dtype, q.device)
         return kernel.backward(request, out, lse, dout)[: 4 if request.options.needs_bias_grad else 3]
 
 

@@ -14,7 +14,7 @@ from ..checks import (
     check_shape,
 )
 from ..dispatch.fields import Spec
-from ..dispatch.planner import Lengths
+from ..dispatch.forms import Lengths
 from .request import AnyCall
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_device, check_dtype, check_tensor
+from ..checks import check_exactly, check_tensor
 from . import torch_private
 from .tensors import PLAIN, check_memory, runs_eagerly
 
@@ -20,10 +20,7 @@ _ANY_ADDRESS = 2**62
 def check_buffer(name: str, buffer: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     """For a tensor that the caller wants filled."""
     check_tensor(name, buffer)
-    check_device(name, buffer, device)
-    check_dtype(name, buffer, (dtype,))
-    if buffer.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {tuple(buffer.shape)}; it must be {tuple(shape)}")
+    check_exactly(name, buffer, shape, dtype, device)
     if runs_eagerly((buffer,)):
         check_memory(name, buffer)
         check_writable(name, buffer)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from . import shortcuts, torch_private
+from . import torch_private
 from .backend import Unloadable
 from .fields import replaced
 from .planner import Facts, Plan, Planner, Request
@@ -69,13 +69,12 @@ class Op(Planner[Request, Facts], Generic[Request, Facts, Result]):
 
         Under `explain`, the call ends here.
         """
-        recording, found, recorded = torch.is_grad_enabled(), None, None
-        if not is_traced():
-            found = shortcuts.describe(request, self._axes, recording) or self._describe(request, recording)
+        recording, recorded = torch.is_grad_enabled(), None
+        found = None if is_traced() else self.describe(request, recording)
         if found is None:
             for name, x in self.tensors(request).items():
                 check_readable(request.label(name), x)
-        if recording and (found is None or found[2]):
+        if recording and (found is None or found[2]):  # some tensor may require a gradient
             request, recorded = self._for_autograd(request)
         if thread_state.explaining:
             raise Explained(self.route(request))

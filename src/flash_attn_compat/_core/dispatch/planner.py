@@ -1,25 +1,22 @@
 """From a request to its plan. A plan is looked up first, and only a miss is checked and routed.
 
-The key is the call's *form*: its options, and its tensors' dtypes, devices and shapes, all without their lengths.
-The lengths are checked whenever they differ from those of the form's last call, and the memory on every call.
+The key is the call's form. Its lengths are checked whenever they differ from those of that form's last call.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
-
-from torch.compiler import is_compiling
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ..checks import check_device
-from . import first_use, shortcuts
+from . import first_use
 from .backend import Backend
 from .cache import Cache
-from .fields import Spec, assembled, fields_of, flat, replaced
+from .fields import Spec, flat, replaced
+from .forms import Reader
 from .router import BACKEND_NAMES, Choice, Route, check_route, choose, warn_if_incomplete, warn_if_unfused
 from .shortcuts import Description
-from .tensors import check_memory, has_memory, is_plain, without_autocast
+from .tensors import without_autocast
 
 # Named tuples. A request has at least the fields q, needs_grad and backend, and a method `label`.
 Request = TypeVar("Request", bound=Any)
@@ -38,44 +35,18 @@ class Plan(NamedTuple):
         return without_autocast(request.q, self.kernel.forward, request)
 
 
-class Lengths(NamedTuple):
-    """The axes of a tensor that change from step to step, and the check of those, which takes the request."""
-
-    axes: slice
-    check: Callable[[Any], None] | None = None
-
-
 class _Form(NamedTuple):
     checks: tuple[Callable[[Any], None], ...]
     plans: dict[tuple[Any, ...], Cache[Plan]]  # by the backends that were asked, and then by their regimes
 
 
-class Planner(ABC, Generic[Request, Facts]):
-    facts_type: ClassVar[Any]
-    lengths: ClassVar[Mapping[str, Lengths]]  # by field
-    length_options: ClassVar[tuple[str, ...]] = ()  # the options that are lengths too
+class Planner(Reader, ABC, Generic[Request, Facts]):
     miniature_type: ClassVar[Any]  # for the first-use check, if a backend is ever `unproven`
     warns: ClassVar[bool] = True  # when a call gets no fused kernel
 
     def __init__(self) -> None:
+        super().__init__()
         self.backends: Sequence[Any] = ()
-        self.fields = fields_of(self.facts_type)
-        self.tensor_names = tuple(name for name, x in self.fields.items() if x.spelled.startswith("Tensor"))
-        places_by_part: dict[str, list[tuple[str, int, slice]]] = {}  # of the tensors
-        axes: dict[str, Any] = {name: name in self.length_options for name in self.fields}
-        for name in self.tensor_names:
-            field, axes[name] = self.fields[name], self.lengths[name].axes if name in self.lengths else slice(0)
-            places_by_part.setdefault(field.part, []).append((name, field.place, axes[name]))
-        self._axes = assembled(self.facts_type, axes)
-        self._parts = [
-            (part, self.facts_type._field_defaults.get(part), places) for part, places in places_by_part.items()
-        ]
-        paths = {
-            name: f"{x.part}.{name}".lstrip(".") if x.part in places_by_part else x.part
-            for name, x in self.fields.items()
-        }
-        self._options_of = attrgetter(*dict.fromkeys(paths[name] for name in axes if axes[name] is False))
-        self._length_options_of = [attrgetter(paths[name]) for name in self.length_options]
         self._forms: Cache[_Form] = Cache()  # by form and traits
         self._latest: Cache[tuple[Hashable, _Form]] = Cache()  # by form: the lengths that last passed its checks
 
@@ -109,27 +80,13 @@ class Planner(ABC, Generic[Request, Facts]):
         self._forms.clear()
         self._latest.clear()
 
-    def tensors(self, request: Any) -> dict[str, Any]:
-        """The tensor arguments that were given, by field."""
-        if is_compiling():  # which cannot tell whether two named tuples are one
-            return {name: x for name, x in flat(request).items() if x is not None and name in self.tensor_names}
-        found = {}
-        for part_name, default, places in self._parts:
-            part = getattr(request, part_name) if part_name else request
-            if part is not default:
-                for name, place, _ in places:
-                    if part[place] is not None:
-                        found[name] = part[place]
-        return found
-
     def facts(self, request: Request) -> Facts:
         specs = {name: Spec(x.shape, x.dtype, x.device) for name, x in self.tensors(request).items()}
         return self.facts_type._make(replaced(request, **specs))
 
     def plan(self, request: Request, description: Description | None = None) -> Plan:
         """For a request that has been admitted and is about to run. Describing it checks its memory."""
-        description = description or shortcuts.describe(request, self._axes, False)
-        key, lengths, _ = description or cast(Description, self._describe(request, False, admitted=True))
+        key, lengths, _ = description or self.describe(request, False, admitted=True)  # type: ignore[misc]
         checked, form = self._latest.get(key) or (None, None)
         if form is None or lengths != checked:
             whole = key, self.traits(request)
@@ -142,28 +99,6 @@ class Planner(ABC, Generic[Request, Facts]):
                 return plan
         plan, asked = self.choose_plan(self.facts(request), self.is_empty(request))
         return plan if asked is None else form.plans.setdefault(asked, Cache()).keep(_regimes(asked, request), plan)
-
-    def _describe(self, request: Request, recording: bool, admitted: bool = False) -> Description | None:
-        """None for a call that is not admitted yet, and has a tensor that the dispatcher must see."""
-        key, lengths, has_gradients = [self._options_of(request)], [], False
-        for option_of in self._length_options_of:
-            lengths.append(option_of(request))
-        for part_name, default, places in self._parts:
-            part = getattr(request, part_name) if part_name else request
-            for name, place, axes in () if part is default else places:
-                if (x := part[place]) is None:
-                    continue
-                if not (admitted or is_plain(x)):
-                    return None
-                if not has_memory(x):
-                    check_memory(request.label(name), x)
-                sizes, has_gradient = list(shape := x.shape), recording and x.requires_grad
-                has_gradients |= has_gradient
-                key += name, has_gradient, x.dtype, x.device, len(sizes)
-                del sizes[axes]
-                key += sizes
-                lengths.append(shape)
-        return tuple(key), tuple(lengths), has_gradients
 
     def route(self, request: Request) -> Route:
         facts = self.facts(request)
