@@ -91,6 +91,15 @@ def test_the_extension(call):
         gpu.varlen_fwd(q, k, v, None, CU, CU, None, None, None, *options, torch.Generator())
 
 
+@pytest.mark.parametrize("zero_tensors", [False, True])
+def test_the_extension_keeps_the_rows_outside_the_offsets_unless_told_to_zero_them(zero_tensors):
+    x, offsets, buffers = torch.randn(6, 2, 8), torch.tensor([1, 4]), torch.full((4, 6, 2, 8), 7.0)
+    gpu, options = fa2.flash_attn_gpu, (None, 3, 3, 0.0, 0.3, zero_tensors, False, -1, -1, 0.0, False, None)
+    out, lse, _, rng = gpu.varlen_fwd(x, x, x, buffers[0], offsets, offsets, None, None, None, *options)
+    gpu.varlen_bwd(x, x, x, x, out, lse, *buffers[1:], offsets, offsets, *options, rng)
+    assert (buffers[:, [0, 4, 5]] == (0 if zero_tensors else 7)).all() and (buffers[:, 1:4] != 7).all()
+
+
 @pytest.mark.parametrize("ragged", [False, True])
 def test_the_passes_as_they_were_before_2_7(call, ragged):
     q, k, v, out, dout, *gradients = (x.flatten(0, int(ragged)) for x in (*call[:5], *call[5]))

@@ -230,7 +230,7 @@ def _flash_attn_fwd(
         if buffer is not None and result is not None:
             check_buffer(name, buffer, result.shape, result.dtype, result.device)
     new_out = new_out if out is None else fill(out, new_out, options.get("cu_seqlens_q"), options.get("seqused_q"))
-    return new_out, new_lse if lse is None or new_lse is None else lse.copy_(new_lse)
+    return new_out, new_lse if lse is None or new_lse is None else fill(lse, new_lse)
 
 
 def _spelled_out(function: Any) -> inspect.Signature:

@@ -10,6 +10,7 @@ from .._core.attention import dialects
 from .._core.attention.arguments import BlockSize, Window, cache_layout, make_request, unpack
 from .._core.attention.combine import combine
 from .._core.attention.dialects import attend_dialect, layout_of, splits
+from .._core.attention.outputs import fill
 from .._core.attention.parts import NewTokens
 from .._core.attention.passes import backward_pass
 from .._core.checks import FLOATS, check_device, check_dtype, check_shape, integer
@@ -222,7 +223,7 @@ def flash_attn_combine(
     if out is not None:
         check_buffer("out", out, out_partial.shape[1:], dtype, out_partial.device)
     merged, lse = combine(out_partial, lse_partial)
-    return merged.to(dtype) if out is None else out.copy_(merged), lse
+    return merged.to(dtype) if out is None else fill(out, merged), lse
 
 
 def get_scheduler_metadata(

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._core.attention.outputs import fill
 from .._core.checks import check_tensor
+from .._core.dispatch.buffers import check_buffer
 from . import _functions as interface
 from ._earlier_passes import added_later
 
@@ -36,7 +38,7 @@ def varlen_fwd(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, left, right,
         softcap, alibi_slopes, return_softmax, block_table=block_table, leftpad_k=leftpad_k, seqused_k=seqused_k,
     )  # fmt: skip
-    return [_into(out, result), *others]
+    return [_into(out, result, None if zero_tensors else cu_seqlens_q), *others]
 
 
 @_earlier_backward
@@ -67,7 +69,7 @@ def varlen_bwd(
     dq, dk, dv = _buffer(dq, q), _buffer(dk, k), _buffer(dv, v)
     softmax_d = interface._flash_attn_varlen_backward(
         dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p, softmax_scale, causal, left, right, softcap, alibi_slopes, deterministic, rng_state,
+        dropout_p, softmax_scale, causal, left, right, softcap, alibi_slopes, deterministic, rng_state, zero_tensors,
     )  # fmt: skip
     return [dq, dk, dv, softmax_d]
 
@@ -92,14 +94,13 @@ def _check(generator: torch.Generator | None, out: Tensor | None = None, q: Tens
     if generator is not None:
         raise NotImplementedError("generator must be None; dropout draws from the device's default generator")
     if out is not None and q is not None:
-        check_tensor("out", out)
-        if (out.shape, out.dtype) != (q.shape, q.dtype):
-            raise ValueError(f"out is {tuple(out.shape)} of {out.dtype}; it must be {tuple(q.shape)} of {q.dtype}")
+        check_tensor("q", q)
+        check_buffer("out", out, q.shape, q.dtype, q.device)
 
 
-def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    return result if out is None else out.copy_(result)
+def _into(out: Tensor | None, result: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
+    return result if out is None else fill(out, result, cu_seqlens)
 
 
 def _buffer(given: Tensor | None, like: Tensor) -> Tensor:
-    return torch.empty_like(like) if given is None else given
+    return torch.zeros_like(like) if given is None else given

@@ -410,7 +410,7 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Tensor:
-    """`_flash_attn_backward` for sequences laid end to end."""
+    """`_flash_attn_backward` for sequences laid end to end. `zero_tensors` zeroes the rows outside them."""
     check_tensor("cu_seqlens_q", cu_seqlens_q)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     request = make_request(
@@ -418,7 +418,7 @@ def _flash_attn_varlen_backward(
         deterministic, autocast=False, seed=rng_state,
         layout=packed_layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
     )  # fmt: skip
-    return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv))[1]
+    return backward_pass(request, dout, out, softmax_lse, (dq, dk, dv), zero_tensors)[1]
 
 
 def _with_probs(request: Request) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,6 +18,7 @@ def overwrite(x: Tensor, values: Tensor) -> Tensor:
     Autograd records the write where PyTorch allows one. Whatever saved x for a backward pass then raises.
     """
     compiling, owner = torch.compiler.is_compiling(), x if x._base is None else x._base
+    torch_private.guard_offsets(x)
     if not compiling and torch_private.has_dispatch_mode():
         torch_private.spare_checkpoint_cache(x)
     if owner.requires_grad and values.requires_grad:

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_compat as fa
-from flash_attn_compat import cute, fa3, flash_attn_triton
+from flash_attn_compat import cute, fa3, flash_attn_triton, vllm
+from flash_attn_compat.layers.rotary import apply_rotary_emb
 from tests.support.training_calls import CALLS, dense, observe, packed
 
 
@@ -173,3 +174,18 @@ def test_each_layer_of_one_pool_appends_to_its_own_cache(layout, compiler):
     for layer in range(3):
         step(torch.full((1, 1, 2, 8), layer + 1.0), *pool[layer])
     assert pool[:, :, 0, 0, 0, 0].tolist() == [[1, -1], [2, -2], [3, -3]]
+
+
+@pytest.mark.parametrize("write", ["out", "rotary"])
+def test_each_layer_of_one_pool_is_written_to_in_its_own_place(write):
+    offsets, (cos, sin), pool = torch.tensor([0, 4]), torch.randn(2, 4, 4), torch.randn(2, 4, 2, 2, 8)
+
+    def step(first, second):
+        if write == "out":
+            return vllm.flash_attn_varlen_func(second, second, second, 4, offsets, 4, offsets, out=first) * 1
+        return apply_rotary_emb(first, cos, sin, inplace=True, cu_seqlens=offsets) + second
+
+    expected, compiled = pool.clone(), torch.compile(step, backend="aot_eager", fullgraph=True)
+    for layer in range(2):
+        assert_close(compiled(*pool[layer].unbind(1)), step(*expected[layer].unbind(1)))
+    assert_close(pool, expected)

@@ -44,7 +44,7 @@ class Append(Op[Request, Facts, Appended]):
             if field in tensors and is_lazy(tensors[field]):  # the dispatcher would write to a copy
                 raise ValueError(f"{request.label(field)} does not hold its values in memory; append to a clone of it")
         rotated, lengths = self.forward(request)
-        for field in self.written if torch.compiler.is_dynamo_compiling() else ():
+        for field in self.written:
             if field in tensors:
                 torch_private.guard_offsets(tensors[field])
         return Appended(None if request.new.rotary_cos is None else rotated, lengths)

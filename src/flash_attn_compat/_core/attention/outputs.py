@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..dispatch import torch_private
 from ..dispatch.buffers import check_buffer, overlaps, shared_memory
 from ..dispatch.tensors import runs_eagerly
 from .op import ATTENTION
@@ -16,8 +17,9 @@ def fa2_lse(lse: Tensor | None) -> Tensor:
     return lse.float().where(lse != -torch.inf, torch.inf)
 
 
-def fill(buffer: Tensor, result: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None) -> Tensor:
+def fill(buffer: Tensor, result: Tensor, cu_seqlens: Tensor | None = None, seqused: Tensor | None = None) -> Tensor:
     """Copies the sequences' tokens into a buffer. As in flash-attn, the others keep what they held."""
+    torch_private.guard_offsets(buffer)
     if seqused is None and (cu_seqlens is None or _covers(cu_seqlens, buffer)):
         return buffer.copy_(result)
     return buffer.copy_(buffer.where(padding_of(buffer, cu_seqlens, seqused)[..., None, None], result))

@@ -32,7 +32,12 @@ def forward_pass(request: Request, return_softmax: bool) -> tuple[Tensor, Tensor
 
 
 def backward_pass(
-    request: Request, dout: Tensor, out: Tensor, lse: Tensor, buffers: tuple[Tensor | None, ...]
+    request: Request,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    buffers: tuple[Tensor | None, ...],
+    zeroes_padding: bool = False,
 ) -> tuple[list[Tensor], Tensor]:
     """Fills those of the buffers (dq, dk, dv) that are given. Returns the gradients and upstream's softmax_d."""
     state = request.scores.seed
@@ -56,7 +61,7 @@ def backward_pass(
         layout = request.layout
         tokens = (layout.cu_seqlens_q, layout.seqused_q), *[(layout.cu_seqlens_k, layout.seqused_k)] * 2
         filled = [
-            x if buffer is None else fill(buffer, x, *used)
+            x if buffer is None else fill(buffer, x, *(() if zeroes_padding else used))
             for buffer, x, used in zip(buffers, gradients, tokens, strict=True)
         ]
     return filled, softmax_d

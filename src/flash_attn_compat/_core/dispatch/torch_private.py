@@ -139,23 +139,30 @@ def may_break_graph() -> bool:
 
 
 def guard_offsets(written: torch.Tensor) -> None:
-    """For code that Dynamo traces. Strided inputs that share a storage are rebuilt from it at the example's offsets if
-    one is written, and no guard says so: the caches of every layer of a pool would be those of the first.
+    """Under Dynamo, strided inputs that share a storage are rebuilt from it at the example's offsets if one is
+    written, and no guard says so: the tensors of every layer of a pool would be those of the first.
     """
-    from torch._dynamo.comptime import comptime
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
 
-    comptime(_guard_offsets)
+        comptime(_guard_offsets)
 
 
 def _guard_offsets(context: Any) -> None:
-    with suppress(ImportError, AttributeError):
+    with suppress(ImportError, AttributeError, NotImplementedError):
         from torch._dynamo.guards import GuardBuilder, install_guard
         from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 
         storage = context.get_local("written").as_fake().untyped_storage()
-        inputs = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.graphargs
-        views = [x for x in inputs if x.fake_tensor is not None and x.fake_tensor.untyped_storage() is storage]
-        if len(views) > 1 and not all(x.fake_tensor.is_contiguous() for x in views):
+        graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+        views = [x for x in graph.graphargs if x.fake_tensor is not None and x.fake_tensor.untyped_storage() is storage]
+        if not views:
+            return
+        # An argument becomes an input only when it is first used, which may be after the write.
+        memory, given = views[0].example.untyped_storage(), _leaves(graph.local_scope)
+        given = [x for x in given if type(x) is torch.Tensor and x.layout is torch.strided]
+        sharing = {x for x in given if x.untyped_storage() is memory} | {x.example for x in views}
+        if len(sharing) > 1 and not all(x.is_contiguous() for x in sharing):
             for view in views:
                 if isinstance(start := view.fake_tensor.storage_offset(), int):
                     offset = CallFunctionNoArgsSource(AttrSource(view.source, "storage_offset"))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import fa3
+from ..._core.attention.outputs import fill
 
 
 def _window(left: int | None, right: int | None) -> tuple[int, int]:
@@ -35,9 +36,11 @@ def _forward(
     return out, lse, q.new_zeros(2, dtype=torch.uint64), q.new_zeros((), dtype=torch.uint64), q.new_empty(0)
 
 
-def _forward_into(out: Tensor, *args: Any, **options: Any) -> Tensor:
-    result, lse, *_ = _forward(*args, **options)
-    out.detach().copy_(result)
+def _forward_into(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, *args: Any, **options: Any
+) -> Tensor:
+    result, lse, *_ = _forward(q, k, v, cu_q, *args, **options)
+    fill(out.detach(), result, cu_q)
     return lse
 
 
