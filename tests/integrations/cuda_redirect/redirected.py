@@ -33,18 +33,18 @@ def as_seen_by(module, expression, **names):
 
 @pytest.mark.parametrize("device", SPELLINGS, ids=repr)
 def test_every_way_to_place_a_tensor(device):
-    x = torch.ones(2)
+    x, index = torch.ones(2), torch.device(device).index or 0
     with torch.device(device):
         by_default = torch.ones(2)
     placed = [
         by_default, x.cuda(device), x.to(device), x.to(device, torch.half), x.to(device=device, non_blocking=True),
         torch.ones(2, device=device), torch.ones_like(x, device=device), x.new_ones(2, device=device),
-        torch.as_tensor([1, 1], device=device), torch.ones(2, pin_memory=True).to(device), x.pin_memory().cuda(),
+        torch.as_tensor([1, 1], device=device), torch.ones(2, pin_memory=True).to(device), x.pin_memory().cuda(device),
         nn.LayerNorm(2, device=device).weight, nn.LayerNorm(2).to(device).weight, nn.LayerNorm(2).cuda(device).weight,
         nn.LayerNorm(2, device="meta").to_empty(device=device).weight.detach().fill_(1),
     ]  # fmt: skip
     for y in placed:
-        assert (y.is_cuda, y.device, y.get_device(), y.tolist()) == (True, torch.device("cuda:0"), 0, [1, 1])
+        assert (y.is_cuda, y.device, y.get_device(), y.tolist()) == (True, torch.device("cuda", index), index, [1, 1])
         assert not y.is_cpu and as_seen_by("torch", "y.is_cpu", y=y)
 
 

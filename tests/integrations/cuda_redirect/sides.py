@@ -1,10 +1,11 @@
-"""The host and the device are apart, as with a GPU. test_redirect.py runs these under the redirection."""
+"""The host and each device are apart, as with GPUs. test_redirect.py runs these under the redirection."""
 
 import copy
 import io
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -16,8 +17,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*deprecated")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore:.*(deprecated|beta|prototype|copy construct|pin_memory)"
+)
 SIDES = "cpu", "cuda"
+PLACES = "cpu", "cuda:0", "cuda:1", "cuda:2"
+torch.ones(1, device=0)  # whichever test runs first, cuda:0 is the index that has no mark
 
 
 def saved(x, **options):
@@ -26,12 +31,30 @@ def saved(x, **options):
 
 
 def legacy(side):
-    return torch.cuda.FloatTensor if side == "cuda" else torch.FloatTensor
+    return torch.cuda.FloatTensor if "cuda" in side else torch.FloatTensor
+
+
+def current(side):
+    return torch.cuda.device(-1 if side == "cpu" else side)
 
 
 def by_default(side, values):
-    with torch.device(side):
+    with torch.device(side.partition(":")[0]), current(side):
         return torch.tensor(values)
+
+
+def as_current(side, move):
+    with current(side):
+        return move()
+
+
+def sent(x):
+    return ForkingPickler.loads(ForkingPickler.dumps(x))
+
+
+def in_a_module(x, move):
+    (module := nn.Module()).register_buffer("x", x)
+    return move(module).x
 
 
 # The reference keeps each tensor as a side and a NumPy array, whose views and copies are those of a GPU's tensors.
@@ -40,21 +63,28 @@ SOURCES = [
     lambda side, a: torch.empty(a.shape, device=side).copy_(torch.from_numpy(a)),
     lambda side, a: torch.ones(1, device=side).new_tensor(a),
     lambda side, a: torch.zeros_like(torch.tensor(a).cuda(), device=side) + torch.tensor(a).to(side),
-    lambda side, a: legacy(side)(a.tolist()),
+    lambda side, a: as_current(side, lambda: legacy(side)(a.tolist())),
     lambda side, a: torch.Tensor(a.tolist()).to(side),
-    lambda side, a: torch.as_tensor(a if side == "cuda" else a.copy(), device=side),
+    lambda side, a: torch.as_tensor(a.copy() if side == "cpu" else a, device=side),
     lambda side, a: by_default(side, a.tolist()),
+    lambda side, a: torch.from_dlpack(a.copy()).to(side),
+    lambda side, a: saved(torch.tensor(a, device=1), map_location=side),
+    lambda side, a: saved(torch.tensor(a, device=2), map_location={"cuda:2": side}),
+    lambda side, a: torch.tensor(torch.tensor(a, device=1), device=side),
 ]
 MOVES = [
-    lambda x, side: getattr(x, side)(),
+    lambda x, side: x.cpu() if side == "cpu" else x.cuda(side),
+    lambda x, side: as_current(side, getattr(x, side.partition(":")[0])),
+    lambda x, side: in_a_module(x, lambda module: module.to(side)),
+    lambda x, side: in_a_module(x, lambda module: module.to(torch.ones(1, device=side))),
     lambda x, side: x.to(side),
     lambda x, side: x.to(device=torch.device(side), non_blocking=True),
     lambda x, side: x.to(side, torch.float32),
     lambda x, side: x.to(torch.ones(1, device=side) + 1),
     lambda x, side: x.to(torch.ones(1, device=side).sum().device),
     lambda x, side: x.type_as(torch.ones(1, device=side)),
-    lambda x, side: x.type(legacy(side)),
-    lambda x, side: x.type(torch.ones(1, device=side).type()),
+    lambda x, side: x.to(side).type(legacy(side)) if x.is_cuda else as_current(side, lambda: x.type(legacy(side))),
+    lambda x, side: x.to(side).type(torch.ones(1, device=side).type()),
     lambda x, side: torch.as_tensor(x, device=side),
     lambda x, side: torch.asarray(x, device=side),
 ]
@@ -68,6 +98,10 @@ VIEWS = [
     (lambda x: x.split(2)[0], lambda a: a[:2]),
     (lambda x: nn.Parameter(x, requires_grad=False), np.asarray),
     (lambda x: x.as_subclass(type("Image", (torch.Tensor,), {})).as_subclass(torch.Tensor), np.asarray),
+    (torch.from_dlpack, np.asarray),
+    (lambda x: torch.from_dlpack(torch.to_dlpack(x)), np.asarray),
+    (copy.copy, np.asarray),
+    (lambda x: x.new_empty(0).set_(x), np.asarray),
 ]
 COPIES = [
     (lambda x: x + 1,) * 2,
@@ -86,6 +120,10 @@ COPIES = [
     (lambda x: copy.deepcopy(x.clone()), np.copy),
     (lambda x: pickle.loads(pickle.dumps(x.clone())), np.copy),
     (saved, np.copy),
+    (lambda x: sent(x.clone()), np.copy),
+    (lambda x: (x.to_sparse() * 2).to_dense(), lambda a: a * 2),
+    (lambda x: torch.vmap(torch.neg)(x), np.negative),
+    (lambda x: torch._foreach_neg([torch.ones(1, device=2), x])[1], np.negative),
 ]
 
 
@@ -95,7 +133,7 @@ def test_random_programs_of_moves_views_and_writes(seed):
     with rng.choice([torch.enable_grad, torch.no_grad, torch.inference_mode])():
         for step in range(40):
             kind = rng.choice(["new", "move", "move", "view", "copy", "write", "write"]) if values else "new"
-            (x, side, a), target = rng.choice(values or [[None] * 3]), rng.choice(SIDES)
+            (x, side, a), target = rng.choice(values or [[None] * 3]), rng.choice(PLACES)
             if kind == "new":
                 a = np.arange(12, dtype=np.float32).reshape(3, 4) + step
                 values.append((rng.choice(SOURCES)(target, a), target, a))
@@ -110,9 +148,9 @@ def test_random_programs_of_moves_views_and_writes(seed):
                 ours, theirs = rng.choice(VIEWS if kind == "view" else COPIES)
                 values.append((ours(x), side, theirs(a)))
     for x, side, a in values:
-        assert (x.device.type, x.is_cuda, x.is_cpu, x.tolist()) == (side, side == "cuda", side == "cpu", a.tolist())
+        assert (str(x.device), x.is_cuda, x.is_cpu, x.tolist()) == (side, side != "cpu", side == "cpu", a.tolist())
         assert type(x) in (torch.Tensor, nn.Parameter) and isinstance(x, legacy(side))
-        assert ("cuda:0" in repr(x)) == x.is_cuda
+        assert (side in repr(x)) == x.is_cuda
 
 
 def test_parameters_and_their_gradients():
@@ -166,6 +204,8 @@ def test_what_a_loader_gives_is_on_the_host():
     data = torch.full((2, 2), 255.0)
     for batches in DataLoader(data, None), DataLoader(data, 2, num_workers=1), DataLoader(data.numpy(), None):
         assert all(not x.is_cuda and x.cuda().div_(255).eq(1).all() for x in batches)
+    assert all(x.is_pinned() and x.div_(255).eq(1).all() for x in DataLoader(data, None, pin_memory=True))
+    assert data.eq(255).all()
 
 
 @pytest.mark.parametrize(
@@ -264,7 +304,6 @@ def test_inductors_results_keep_their_sides():
     assert (doubled.tolist(), data.grad.tolist(), data.grad.is_cuda) == ([2, 2], [6, 6], False)
 
 
-@pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.strided, torch.jagged], ids=str)
 def test_a_move_copies_a_sparse_or_nested_tensor(layout):
     data, is_nested = torch.ones(2, 2), layout in (torch.strided, torch.jagged)

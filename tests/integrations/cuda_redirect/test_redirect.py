@@ -17,7 +17,7 @@ RUN = "-m", "flash_attn_compat", "run"
 
 
 def test_what_a_program_sees():
-    tests = [Path(__file__).with_name(name) for name in ("redirected.py", "sides.py")]
+    tests = [Path(__file__).with_name(name) for name in ("redirected.py", "sides.py", "indices.py")]
     result = python(*RUN, "--redirect-cuda=cpu", "-m", "pytest", "-q", "--show-capture=no", *tests)
     assert result.returncode == 0, result.stdout + result.stderr
 

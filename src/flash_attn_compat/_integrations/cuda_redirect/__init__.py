@@ -1,7 +1,7 @@
 """Running a program that was written for CUDA on another device. docs/cuda-programs.md describes what it sees.
 
-Only the names that take or give a device are replaced, and only the host's operators are intercepted. A mode would be
-shorter, but it holds for one thread, slows every operator and turns off PyTorch's fast paths.
+Only the names that take or give a device are replaced, and only the operators of marked tensors are intercepted. A mode
+would be shorter, but it holds for one thread, slows every operator and turns off PyTorch's fast paths.
 
 A child process imports this file as it starts, so the others, which need torch, wait until the program imports it.
 """
@@ -15,7 +15,7 @@ from .callers import attempt
 
 _PREFERENCE = ("npu", "xpu", "mps", "cpu")
 _PARTS = """
-    host placement legacy_types loading generators runtime graphs precision operators kernels extensions distributed
+    marks placement legacy_types loading generators runtime graphs precision operators kernels extensions distributed
     parallel internals compiled
 """
 
@@ -50,7 +50,7 @@ def redirect(device: str, *, hopper: bool) -> None:
     def describe(torch: ModuleType) -> None:
         gpu = import_module(".gpu", __name__).GPU
         gpu.capability = (9, 0) if hopper else (8, 0)
-        if gpu.real != torch.device(device):  # placement.py knows the object by its identity
+        if gpu.real != torch.device(device):  # a place is known by its identity
             gpu.real = torch.device(device)
 
     after_import("torch", describe)

@@ -21,7 +21,7 @@ _TOLD_THE_TRUTH = (
 # These print the device, count the GPUs, insist on one, save its generator and autocast, or time with CUDA events.
 _PROGRAMS_TOO = (
     "torch._tensor_str", "torch.distributed.run", "torch.nn.modules.batchnorm", "torch.random",
-    "torch.utils.checkpoint", "triton.testing",
+    "torch.nn.parallel.data_parallel", "torch.nn.parallel.parallel_apply", "torch.utils.checkpoint", "triton.testing",
 )  # fmt: skip
 # To these the CPU is the device that they compute on, and never a host.
 _WITHOUT_A_HOST = (

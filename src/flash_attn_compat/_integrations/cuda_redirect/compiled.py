@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 
-from .callers import PRETENDED, REPLACED, Function, is_program, on_import, wrap
-from .gpu import GPU, Device, names_cuda
-from .host import AUTOCAST, on_host, seen_from
-from .placement import FACTORIES, HOST
+from .callers import PRETENDED, REPLACED, Function, is_program, nothing, on_import, wrap
+from .flex import modules_of, unfused
+from .gpu import GPU, HOST, Device, names_cuda
+from .marks import arrived, meeting, place_of
+from .placement import FACTORIES
+from .precision import AUTOCAST
 from .private import default_device
 
-_MOVES = ("cpu", "cuda", "to")
+_MOVES = "cpu", "cuda", "to", "type", "type_as"
+_CONSTANTS = "arange", "eye", "full", "linspace", "ones", "tensor", "zeros"
 _QUESTIONS = ("is_", "device_count", "current_accelerator", "get_autocast")  # whose answers are built into the code
 _FACTORIES = FACTORIES[torch].split()
 
 
 def patch() -> None:
-    for step in _skip_our_frames, _answer:
+    for step in _skip_our_frames, _answer, _keep_places:
         on_import("torch._dynamo", step)
 
 
@@ -30,12 +33,10 @@ def _answer(dynamo: Any) -> None:
         def read(tensor: Any, tracer: Any) -> Any:
             if (device := tensor.device) is None:
                 return None
-            if _on_host(tensor.as_proxy().node):
-                device = HOST
-            elif is_program(tracer.f_globals):
+            if device == GPU.real:
+                device = _place(tensor.as_proxy().node)
+            if is_program(tracer.f_globals):
                 device = GPU.shown(device)
-            elif device == GPU.real:
-                device = GPU.real
             return constant(answer(device))
 
         return read
@@ -44,7 +45,7 @@ def _answer(dynamo: Any) -> None:
         def call_method(tensor: Any, tracer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             result = real(tensor, tracer, name, *args, **kwargs)
             is_move = name in _MOVES and isinstance(result, variables.TensorVariable)
-            if is_move and _on_host(tensor.as_proxy().node) != _on_host(result.as_proxy().node):
+            if is_move and _place(tensor.as_proxy().node) is not _place(result.as_proxy().node):
                 return real(result, tracer, "clone", [], {})
             return result
 
@@ -84,46 +85,100 @@ def _answer(dynamo: Any) -> None:
         wrap(kind, "call_function", pretending)
 
 
-def returning_to_the_host(real: Function) -> Function:
-    """Wraps the call that hands a traced graph to Inductor, whose code makes every tensor on the device."""
+def _keep_places(dynamo: Any) -> None:
+    """A backend's code knows one place, so a graph that works at another runs as it was traced."""
 
-    def compile_graph(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        (output,) = graph.graph.find_nodes(op="output")
-        sides = [isinstance(x, torch.fx.Node) and _on_host(x) for x in output.args[0]]
-        run = real(self, graph, *args, **kwargs)
-        if not any(sides):
-            return run
-        return lambda *inputs: [seen_from(True, y) if host else y for y, host in zip(run(*inputs), sides, strict=True)]
+    def choosing(real: Function) -> Function:
+        def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+            if output.export:
+                return real(output, graph, *args, **kwargs)
+            if any(_is_away(node) for module in modules_of(graph) for node in module.graph.nodes):
+                return _as_traced(graph)
+            (results,) = graph.graph.find_nodes(op="output")[0].args
+            places = [_place(x) if isinstance(x, torch.fx.Node) else GPU.real for x in results]
+            run = real(output, graph, *args, **kwargs)
+            if all(place is GPU.real for place in places):
+                return run
+            return lambda *xs: [y if at is GPU.real else arrived(y, at) for y, at in zip(run(*xs), places, strict=True)]
 
-    return compile_graph
+        return call_user_compiler
+
+    def inheriting(real: Function) -> Function:
+        def lift(tracer: Any, outer: Any) -> Any:
+            (inner := real(tracer, outer)).node.meta["place"] = _place(outer.node)
+            return inner
+
+        return lift
+
+    if GPU.is_split:
+        torch.Tensor._redirected_index = property(lambda x: GPU.index(place_of(x)))  # type: ignore[attr-defined]
+        wrap(dynamo.output_graph.OutputGraph, "call_user_compiler", choosing)
+        wrap(dynamo.output_graph.SubgraphTracer, "lift_tracked_freevar_to_input", inheriting)
 
 
-def _on_host(node: Any) -> bool:
-    """Follows `host.py`'s rule through a traced graph. The answers are kept on the nodes, in the graph's order."""
-    if "on_host" not in node.meta:
+def _is_away(node: Any) -> bool:
+    """A backend's code can still make the host's constants, and move tensors to and from the host."""
+    if _place(node) is HOST:
+        return node.op not in ("placeholder", "output") and _name(node) not in (*_CONSTANTS, *_MOVES, "clone")
+    return _place(node) is not GPU.real
+
+
+def _as_traced(graph: Any) -> Function:
+    """Its source spells out the places, and then counts as the program."""
+    for node in (node for module in modules_of(graph) for node in module.graph.nodes):
+        arguments: Any = torch.fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda x: GPU.shown(x) if GPU.holds(x) else x
+        )
+        node.args, node.kwargs = arguments
+    unfused(graph)
+    for module in modules_of(graph):
+        getattr(module, "real_recompile", nothing)()
+        module.forward.__globals__["__name__"] = "traced"
+    return graph.forward
+
+
+def _name(node: Any) -> str:
+    return getattr(node.target, "__name__", node.target)
+
+
+def _place(node: Any) -> Device:
+    """Follows marks.py's rule through a traced graph. The answers are kept on the nodes, in the graph's order."""
+    if "place" not in node.meta:
         earlier = [node]
-        while earlier[-1].prev.op != "root" and "on_host" not in earlier[-1].prev.meta:
+        while earlier[-1].prev.op != "root" and "place" not in earlier[-1].prev.meta:
             earlier.append(earlier[-1].prev)
         for each in reversed(earlier):
-            each.meta["on_host"] = GPU.is_split and _lands_on_host(each)
-    return bool(node.meta["on_host"])
+            each.meta["place"] = _destination(each) if GPU.is_split else GPU.real
+    return node.meta["place"]
 
 
-def _lands_on_host(node: Any) -> bool:
+def _destination(node: Any) -> Device:
     if "grapharg" in node.meta:
-        return isinstance(x := node.meta["grapharg"].example, torch.Tensor) and on_host(x)
-    name = getattr(node.target, "__name__", node.target)
-    if name in ("cpu", "cuda"):
-        return name == "cpu"
-    device = node.args[1] if name == "to" and node.args[1:] else node.kwargs.get("device")
-    if isinstance(device, str | Device) or names_cuda(device):
-        return str(device) == "cpu" and device is not GPU.real
+        return _guarded_place(node.meta["grapharg"])
+    name, device = _name(node), node.kwargs.get("device")
+    if name in _MOVES and node.args[1:]:
+        device = node.args[1]
+    if name == "cpu" or (name == "cuda" and device is None):
+        device = name
     inputs = [x for x in node.all_input_nodes if isinstance(x.meta.get("example_value"), torch.Tensor | tuple | list)]
-    if name == "to" and device in inputs:
-        return _on_host(device)
-    if not inputs:
-        return name in _FACTORIES and (default_device() or (GPU.real if GPU.is_default else HOST)) is HOST
-    return all(map(_on_host, inputs))
+    if device in inputs:
+        return _place(device)
+    if not inputs and device is None and name in _FACTORIES:
+        device = default_device() or ("cuda" if GPU.is_default else HOST)
+    if names_cuda(device) or GPU.holds(device):
+        return GPU.place(device)
+    if isinstance(device, str | Device) and name != "type":
+        return HOST if str(device).startswith("cpu") else GPU.real
+    return meeting([(_place(x), getattr(x.meta["example_value"], "ndim", 1)) for x in inputs])
+
+
+def _guarded_place(argument: Any) -> Device:
+    """Dynamo's own guards tell only whether a tensor is marked."""
+    place = place_of(x) if isinstance(x := argument.example, torch.Tensor) else GPU.real
+    if place is not GPU.real and argument.source:
+        guards, source = torch._dynamo.guards, torch._dynamo.source.AttrSource(argument.source, "_redirected_index")
+        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+    return place
 
 
 def _skip_our_frames(dynamo: Any) -> None:

@@ -17,17 +17,25 @@ def unfused_in_training(real: Function) -> Function:
     """Wraps the call that hands a traced graph to Inductor."""
 
     def compile_graph(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
-        calls = [node for module in modules for node in module.graph.nodes if _is_flex_attention(node)]
+        calls = (node for module in modules_of(graph) for node in module.graph.nodes if _is_flex_attention(node))
         if not any(map(_needs_gradient, calls)):
             return real(self, graph, *args, **kwargs)
-        for node in calls:
-            node.target = _within_blocks
-        for module in modules:
-            module.recompile()
-        return graph.forward
+        return unfused(graph)
 
     return compile_graph
+
+
+def modules_of(graph: Any) -> list[Any]:
+    return [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+
+
+def unfused(graph: Any) -> Any:
+    """The graph as it was traced."""
+    for module in modules_of(graph):
+        for node in filter(_is_flex_attention, module.graph.nodes):
+            node.target = _within_blocks
+        module.recompile()
+    return graph.forward
 
 
 def _is_flex_attention(node: Any) -> bool:

@@ -1,26 +1,23 @@
-"""The device's random generator, which is apart from the host's."""
+"""The random generators: one for each index, and the host's."""
 
 import warnings
-from collections import defaultdict
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import host
-from .callers import always, for_all, nothing, show, stand_in
-from .gpu import GPU, names_cuda
+from .callers import for_all, nothing, show, stand_in
+from .gpu import DEFAULT_GENERATOR, GPU, HOST, Device, OnDevice, names_cuda
+from .marks import settle
 
 _Generator = torch.Generator
 _SALT = 0x9E3779B9  # with the host's seed, the device's noise would repeat the host's weights and data
-_DEFAULT = torch.default_generator  # the device's, where that is the CPU
 
 
 class _DeviceGenerator(_Generator):
     """`torch.Generator("cuda")` on a CPU."""
 
-    device = property(lambda self: GPU.shown(GPU.real))
+    device: Any = Device("cuda", 0)
 
     def manual_seed(self, seed: int) -> torch.Generator:
         return _Generator.manual_seed(self, seed ^ _SALT)
@@ -29,10 +26,10 @@ class _DeviceGenerator(_Generator):
         return _Generator.initial_seed(self) ^ _SALT
 
     def get_state(self) -> Tensor:
-        return host.settle(_Generator.get_state(self), True)
+        return settle(_Generator.get_state(self), HOST)
 
     def set_state(self, new_state: Tensor) -> torch.Generator:
-        if len(new_state) == len(_DEFAULT.get_state()):
+        if len(new_state) == len(DEFAULT_GENERATOR.get_state()):
             return _Generator.set_state(self, new_state)
         return _Generator.manual_seed(self, _seed_from(new_state))
 
@@ -40,48 +37,82 @@ class _DeviceGenerator(_Generator):
         return _DeviceGenerator, (), _Generator.__reduce__(self)[2]
 
 
-def patch() -> None:
-    if GPU.real.type == "cpu":
-        rng: Any = SimpleNamespace(
-            manual_seed=lambda seed: _DeviceGenerator.manual_seed(_DEFAULT, seed),  # type: ignore[arg-type]
-            initial_seed=lambda: _DeviceGenerator.initial_seed(_DEFAULT),  # type: ignore[arg-type]
-            get_rng_state=lambda: host.settle(_DEFAULT.get_state(), True),
-            set_rng_state=_DEFAULT.set_state,
-        )
-        show(torch.cuda, {"default_generators": defaultdict(always(_DEFAULT))})
-    else:
-        rng = GPU.module
-    if GPU.is_split:
-        host.generator.set_state(_DEFAULT.get_state())
-        rng.manual_seed(_DEFAULT.initial_seed())
-        for module in torch, torch.random:
-            module.default_generator = host.generator  # type: ignore[attr-defined]
-            for_all(module, "get_rng_state", lambda: host.settle(host.generator.get_state(), True))
+class _DefaultGenerators:
+    def __getitem__(self, index: int) -> torch.Generator:
+        GPU.place(index)  # home's is another object until home is chosen
+        return GPU.generator(index)
 
-    def set_rng_state(new_state: Tensor, device: Any = None) -> None:
-        if len(new_state) == len(rng.get_rng_state()):
-            rng.set_rng_state(new_state)
-        else:
-            rng.manual_seed(_seed_from(new_state))
+
+def patch() -> None:
+    if GPU.is_split:
+        GPU.generator(-1).set_state(DEFAULT_GENERATOR.get_state())
+        for module in torch, torch.random:
+            module.default_generator = GPU.generator(-1)  # type: ignore[attr-defined]
+            for_all(module, "get_rng_state", lambda: settle(GPU.generator(-1).get_state(), HOST))
+    if GPU.real.type == "cpu":
+        _seed_all(DEFAULT_GENERATOR.initial_seed())
+        show(torch.cuda, {"default_generators": _DefaultGenerators()})
 
     functions = {
-        "manual_seed manual_seed_all": lambda seed: nothing(rng.manual_seed(int(seed))),
-        "seed seed_all": lambda: nothing(rng.manual_seed(_Generator().seed())),
-        "initial_seed": getattr(rng, "initial_seed", torch.initial_seed),
-        "get_rng_state": lambda device=None: rng.get_rng_state(),
-        "set_rng_state": set_rng_state,
-        "get_rng_state_all": lambda: [rng.get_rng_state() for _ in range(GPU.count())],
-        "set_rng_state_all": lambda new_states: set_rng_state(new_states[GPU.current % len(new_states)]),
+        "manual_seed": lambda seed: _seed(int(seed)),
+        "manual_seed_all": lambda seed: _seed_all(int(seed)),
+        "seed": lambda: _seed(_Generator().seed()),
+        "seed_all": lambda: _seed_all(_Generator().seed()),
+        "initial_seed": _initial_seed,
+        "get_rng_state": _get_state,
+        "set_rng_state": _set_state,
+        "get_rng_state_all": lambda: [_get_state(index) for index in range(GPU.count())],
+        "set_rng_state_all": lambda new_states: nothing([_set_state(x, i) for i, x in enumerate(new_states)]),
     }
-    for names, function in functions.items():
-        for name in names.split():
-            for owner in torch.cuda, torch.cuda.random:
-                for_all(owner, name, function)
+    for name, function in functions.items():
+        for owner in torch.cuda, torch.cuda.random:
+            for_all(owner, name, function)
     show(torch, {"Generator": stand_in(_Generator, _new_generator)})
 
 
+def _seed(seed: int) -> None:
+    if GPU.real.type == "cpu":
+        GPU.generator(GPU.current).manual_seed(seed ^ _SALT)
+    else:
+        GPU.module.manual_seed(seed)
+
+
+def _seed_all(seed: int) -> None:
+    if GPU.real.type != "cpu":
+        return getattr(GPU.module, "manual_seed_all", GPU.module.manual_seed)(seed)
+    GPU.seed = seed ^ _SALT
+    for generator in DEFAULT_GENERATOR, *(x for index, x in GPU.generators.items() if index >= 0):
+        generator.manual_seed(GPU.seed)
+
+
+def _initial_seed() -> int:
+    if GPU.real.type == "cpu":
+        return GPU.generator(GPU.current).initial_seed() ^ _SALT
+    return getattr(GPU.module, "initial_seed", torch.initial_seed)()
+
+
+def _get_state(device: Any = "cuda") -> Tensor:
+    if GPU.real.type == "cpu":
+        return settle(GPU.generator(GPU.index(device)).get_state(), HOST)
+    return GPU.module.get_rng_state(GPU.bound(device) or GPU.real)
+
+
+def _set_state(new_state: Tensor, device: Any = "cuda") -> None:
+    if len(new_state) != len(_get_state(device)):
+        with OnDevice(device):
+            _seed(_seed_from(new_state))
+    elif GPU.real.type == "cpu":
+        GPU.generator(GPU.index(device)).set_state(new_state)
+    elif GPU.indexed or GPU.index(device) == GPU.current:
+        GPU.module.set_rng_state(new_state, GPU.bound(device) or GPU.real)
+
+
 def _new_generator(device: Any = "cpu") -> torch.Generator:
-    return _DeviceGenerator() if GPU.is_split and names_cuda(device) else _Generator(GPU.place(device))
+    if not (GPU.is_split and names_cuda(device)):
+        return _Generator(GPU.place(device))
+    generator = _DeviceGenerator()
+    generator.device = Device("cuda", GPU.index(device))
+    return generator
 
 
 def _seed_from(state: Tensor) -> int:

@@ -1,7 +1,12 @@
-"""The GPU that the program is shown, and the real device behind it."""
+"""The GPUs that the program is shown, and the real device behind them.
+
+Where the CPU stands for CUDA, a *place* is the host or one index. Each is a `Device("cpu")` that is known by its
+identity, so code that is told the truth reads the CPU, and what it makes with `device=x.device` lands beside `x`.
+Most processes use one index, their *home*. Its place is `GPU.real`, and its tensors are ordinary ones.
+"""
 
 import os
-from dataclasses import dataclass
+import threading
 from typing import Any
 
 import torch
@@ -10,16 +15,29 @@ from torch import device as Device  # reading `torch.device` passes through Pyth
 
 from .callers import Function
 
+HOST = Device("cpu")
+DEFAULT_GENERATOR = torch.default_generator  # home's, where that is the CPU
 
-@dataclass
+
 class Gpu:
-    real: Device = Device("cpu")  # noqa: RUF009 (it is immutable)
-    capability: tuple[int, int] = (8, 0)
-    current: int = 0  # as the program set it
-    is_split: bool = False  # whether the real device is the CPU, and host.py tells the two sides apart
-    is_default: bool = False  # as `set_default_tensor_type` makes it
-    is_started: bool = False
-    capture: Any = None  # of a graph
+    def __init__(self) -> None:
+        self.real = Device("cpu")
+        self.capability = 8, 0
+        self.home: int | None = None  # chosen as the first tensor is placed
+        self.others: dict[int, Device] = {}  # the places of the other indices
+        self.selected: int | None = None  # by `set_device`, in any thread
+        self.thread = threading.local()
+        self.generators: dict[int, torch.Generator] = {-1: torch.Generator()}  # by index, with the host's at -1
+        self.seed = 0  # of those that have not been made yet
+        self.is_split = False  # whether the real device is the CPU, and marks.py tells its places apart
+        self.is_default = False  # as `set_default_tensor_type` makes it
+        self.is_started = False
+        self.capture: Any = None  # of a graph
+
+    @property
+    def current(self) -> int:
+        """CUDA starts each thread at 0. On other devices, a backward pass has a thread that must find the rank's."""
+        return getattr(self.thread, "current", 0 if self.is_split else self.selected or 0)
 
     def start(self) -> None:
         if not torch.compiler.is_compiling():
@@ -53,17 +71,27 @@ class Gpu:
         return max(len(visible), int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
 
     def index(self, device: Any) -> int:
+        """Of a CUDA device in any spelling, or of a place. The host's is -1."""
+        if device is HOST:
+            return -1
+        if device is self.real and not self.indexed:
+            return self._claim(self.current)
         if isinstance(device, str):
             device = Device(device)
         index = device if isinstance(device, int) else getattr(device, "index", None)
-        return self.current if index is None else index
+        return next((i for i, x in self.others.items() if x is device), self.current) if index is None else index
+
+    def enter(self, index: int) -> None:
+        if index >= 0:
+            self.start()
+            self.thread.current = index
+            if self.indexed:
+                self.module.set_device(index)
 
     def select(self, device: Any) -> None:
         if (index := self.index(device)) >= 0:
-            self.start()
-            self.current = index
-            if self.indexed:
-                self.module.set_device(index)
+            self.enter(index)
+            self.selected = index
 
     def place(self, device: Any) -> Any:
         """The real device for a CUDA one, in any spelling. Any other value comes back as it is."""
@@ -71,7 +99,40 @@ class Gpu:
             return device
         self.start()
         index = self.index(device)  # which refuses a malformed name
-        return Device(self.real.type, index) if self.indexed else self.real
+        if self.indexed:
+            return Device(self.real.type, index)
+        if index == self._claim(index):
+            return self.real
+        if index < 0:
+            raise RuntimeError(f"a device's index must not be negative; got {index}")
+        if not self.is_split:
+            raise NotImplementedError(
+                f"cuda:{index} cannot be redirected to {self.real}, which stands for cuda:{self.home} in this process. "
+                "Put all tensors on one index, or use --redirect-cuda=cpu, which keeps the indices apart."
+            )
+        return self.others.setdefault(index, Device("cpu"))
+
+    def _claim(self, index: int) -> int:
+        """Home is the index that the process is likely to work on, even if its first tensor goes to another."""
+        if self.home is None:
+            if self.is_split:
+                has_several = "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
+                index = int(os.environ.get("LOCAL_RANK", index)) if has_several else index
+                index = max(index, 0) if self.selected is None else self.selected
+            if self.real.type == "cpu":
+                DEFAULT_GENERATOR.set_state(self.generator(index).get_state())
+                self.generators[index] = DEFAULT_GENERATOR
+            self.home = index
+        return self.home
+
+    def holds(self, device: Any) -> bool:
+        """Whether it is a place."""
+        return device is self.real or device is HOST or any(device is x for x in self.others.values())
+
+    def generator(self, index: int) -> torch.Generator:
+        if index not in self.generators:
+            self.generators[index] = torch.Generator().manual_seed(self.seed)
+        return self.generators[index]
 
     def bound(self, device: Any) -> Any:
         """The same, where PyTorch takes only a device that has an index, or None."""
@@ -85,12 +146,26 @@ class Gpu:
         return self.real.type if isinstance(device_type, str) and names_cuda(device_type) else device_type
 
     def shown(self, device: Device) -> Device:
-        if device.type != self.real.type:
+        if device is HOST or device.type != self.real.type:
             return device
-        return Device("cuda", self.index(device) if self.indexed else self.current)
+        return Device("cuda", self.index(device if self.indexed or self.holds(device) else self.real))
 
 
 GPU = Gpu()
+
+
+class OnDevice:
+    """`torch.cuda.device`."""
+
+    def __init__(self, device: Any) -> None:
+        self.idx = GPU.index(device)
+
+    def __enter__(self) -> None:
+        self.before = GPU.current
+        GPU.enter(self.idx)
+
+    def __exit__(self, *error: Any) -> None:
+        GPU.enter(self.before)
 
 
 def names_cuda(device: Any) -> bool:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils import _python_dispatch as modes
 
 from .callers import Function, always, for_all, nothing, show, wrap
-from .gpu import GPU
-from .host import on_host
+from .gpu import GPU, HOST
+from .marks import place_of
 from .placement import is_on_cuda
 from .private import map_tensors, tensors_in
 
@@ -89,7 +89,7 @@ class _Capture(modes.TorchDispatchMode):
 
 
 def _is_scalar(x: Tensor, operator: Any) -> bool:
-    return on_host(x) and x.dim() == 0 and operator is not torch.ops.aten.copy_.default
+    return place_of(x) is HOST and x.dim() == 0 and operator is not torch.ops.aten.copy_.default
 
 
 def _reads_values(operator: Any, named: dict[str, Any]) -> bool:

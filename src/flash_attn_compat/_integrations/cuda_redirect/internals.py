@@ -7,15 +7,14 @@ import torch
 
 from ..pytorch import serve_flex_attention
 from .callers import REPLACED, Function, attempt, for_all, for_program, nothing, on_import, show, wrap
-from .compiled import returning_to_the_host
 from .flex import unfused_in_training
-from .gpu import GPU, converting
-from .placement import HOST, placed
+from .gpu import GPU, Device, converting, names_cuda
+from .placement import gradient_for, placed, true_device
 
 
 def patch() -> None:
     steps = _move_modules, _place_subclasses, _pass_for_the_originals, _script_the_replacements, _serve_torch_cuda
-    for step in steps:
+    for step in *steps, _place_gradients, _pin_batches:
         attempt(step)
     # An optimizer that is to be captured in a graph computes its step size on the device, which any device can do.
     for name, module in list(sys.modules.items()):
@@ -25,14 +24,22 @@ def patch() -> None:
     if GPU.real.type == "cpu":
         serve_flex_attention()
         on_import("torch.nn.attention.flex_attention", _allow_flex_gradients)
-        for wrapper in unfused_in_training, returning_to_the_host:
-            wrap(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__", wrapper)
+        wrap(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__", unfused_in_training)
 
 
 def _move_modules() -> None:
-    """`Module.to` parses its device into a new object for `Tensor.to`, which needs to know which side was meant."""
-    named = converting(lambda x: f"cuda:{x}" if type(x) is int else "cuda" if x is GPU.real else x, "device", 0)
-    wrap(torch._C._nn, "_parse_to", named)
+    """`Module.to` parses its device into a new object for `Tensor.to`, which needs to know which place was meant."""
+
+    def naming(real: Function) -> Function:
+        def parse_to(*args: Any, **kwargs: Any) -> Any:
+            given = args[0] if args else kwargs.get("device", kwargs.get("tensor"))
+            device, *others = converting(placed, "device", 0)(real)(*args, **kwargs)
+            place = true_device(given) if isinstance(given, torch.Tensor) else placed(given)
+            return place if GPU.holds(place) else device, *others
+
+        return parse_to
+
+    wrap(torch._C._nn, "_parse_to", naming)
 
 
 def _place_subclasses() -> None:
@@ -41,13 +48,42 @@ def _place_subclasses() -> None:
     torch.Tensor._make_wrapper_subclass = staticmethod(for_wrappers)  # type: ignore[method-assign]
 
 
+def _place_gradients() -> None:
+    """`torch.autograd.grad` gets its results from this function."""
+
+    def placing(real: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            gradients = real(*args, **kwargs)
+            return gradients and tuple(map(gradient_for, args[4], gradients))
+
+        return run
+
+    wrap(torch.autograd, "_engine_run_backward", placing)
+
+
+def _pin_batches() -> None:
+    """Pinning copies a batch, which may be a view of the dataset. Without a GPU, a DataLoader leaves that out."""
+
+    def noting(real: Function) -> Function:
+        def init(self: Any, loader: Any) -> None:
+            real(self, loader)
+            self.is_to_pin = GPU.is_split and loader.pin_memory
+
+        return init
+
+    iterator, pin = torch.utils.data.dataloader._BaseDataLoaderIter, torch.utils.data._utils.pin_memory.pin_memory
+    wrap(iterator, "__init__", noting)
+    wrap(iterator, "__next__", lambda real: lambda self: pin(real(self)) if self.is_to_pin else real(self))
+
+
 def _place_by_default(module: Any) -> None:
     """For both `set_default_device` and `with torch.device(...)`."""
 
     def placing(real: Function) -> Function:
         def init(self: Any, device: Any) -> None:
-            real(self, device := placed(device))
-            self.device = device if device is GPU.real or device is HOST else self.device
+            is_current = GPU.is_split and names_cuda(device)  # the current index is read for each tensor
+            self.asked_for = Device(device) if is_current and type(device) is not int else placed(device)
+            real(self, GPU.real if is_current else self.asked_for)
 
         return init
 
@@ -71,9 +107,8 @@ def _script_the_replacements() -> None:
 
 
 def _serve_torch_cuda() -> None:
-    # `with torch.cuda.device(...)` in compiled code, where nothing depends on the index.
-    for name in "_exchange_device", "_maybe_exchange_device":
-        for_all(torch.cuda, name, lambda index: GPU.current)
+    for name in "_exchange_device", "_maybe_exchange_device":  # `with torch.cuda.device(...)` in compiled code
+        for_all(torch.cuda, name, lambda index: (GPU.current, GPU.enter(index))[0])
     # Megatron sets its generators' states through these, and `checkpoint` saves the device's only if it is initialised.
     for_program(torch.cuda, "_lazy_call", lambda function, **options: function())
     show(torch.cuda, {"_initialized": True, "_lazy_init": GPU.start})

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .callers import Function, has_a_host, program_asks, show, wrap
-from .gpu import GPU
-from .host import settle
-from .placement import is_on_cuda
+from .gpu import GPU, HOST
+from .marks import at_home, settle
+from .placement import is_on_cuda, true_device
 
 _NAMES = [f"{kind}Tensor" for kind in "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()]  # noqa: SIM905
 _ON_THE_CPU = {name: getattr(torch, name) for name in _NAMES if hasattr(torch, name)}
@@ -18,9 +18,11 @@ class _LegacyType(type(Tensor)):  # type: ignore[misc]
     """Its classes derive from `Tensor` for the sake of TorchScript, which reads them in annotations."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
-        kwargs.pop("device", None)  # the type has named its kind
-        result = cls.on_the_cpu(*args, **kwargs)
-        return settle(result, True).to("cuda") if cls.is_cuda and not _holds_tensor(args) else _made(result, args)
+        device = kwargs.pop("device", None)
+        if _holds_tensor(args):
+            return args[0].view_as(cls.on_the_cpu(at_home(args[0]), *args[1:], **kwargs))
+        result = settle(cls.on_the_cpu(*args, **kwargs), HOST)
+        return result.cuda(device) if cls.is_cuda else result
 
     def __instancecheck__(cls, x: Any) -> bool:
         """PyTorch's own check goes by the dispatch keys, and so would refuse the host's tensors."""
@@ -43,14 +45,10 @@ def _holds_tensor(args: Any) -> bool:
     return bool(args) and isinstance(args[0], Tensor)
 
 
-def _made(result: Tensor, args: Any) -> Tensor:
-    return result if _holds_tensor(args) else settle(result, True)
-
-
 def _init(self: Tensor, *args: Any, **kwargs: Any) -> None:
     """For `torch.Tensor(2, 3)`."""
-    if type(self) is Tensor and not torch.compiler.is_compiling() and has_a_host() and not GPU.is_default:
-        _made(self, args)
+    if type(self) is Tensor and not torch.compiler.is_compiling() and not _holds_tensor(args):
+        settle(self, GPU.place("cuda") if GPU.is_default else HOST if has_a_host() else GPU.real)
 
 
 def _name(kind: Any) -> str:
@@ -74,6 +72,7 @@ def _type(real: Function) -> Function:
         if dtype is None:
             return _type_name(self) if program_asks() else real(self)
         device, kind = _parsed(dtype)
+        device = true_device(self) if device == "cuda" and is_on_cuda(self) else device
         return self.to(device, kind.dtype, non_blocking) if kind else real(self, dtype, non_blocking, **kwargs)
 
     return type_

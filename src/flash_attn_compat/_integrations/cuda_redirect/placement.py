@@ -3,41 +3,35 @@
 import sys
 import warnings
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from . import host
 from .callers import Function, for_all, for_program, has_a_host, nothing, on_import, program_asks, show, stand_in, wrap
-from .gpu import GPU, Device, names_cuda
-from .host import can_cross, on_host, seen_from, settle
-from .private import default_device
+from .gpu import GPU, HOST, Device, names_cuda
+from .marks import arrived, at_home, place_of, settle
+from .private import ByStorage, default_device, map_tensors, wrapped_in
 
 # Each takes `device` by keyword, and most take `pin_memory`.
 _FROM_NOTHING = """
     arange bartlett_window blackman_window empty empty_permuted empty_strided eye from_file full hamming_window
     hann_window kaiser_window linspace logspace ones range scalar_tensor tril_indices triu_indices zeros
-    sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
+    empty_quantized _empty_affine_quantized _empty_per_channel_affine_quantized
 """
+_SPARSE = " ".join(f"sparse_{layout}_tensor" for layout in ("bsc", "bsr", "compressed", "coo", "csc", "csr"))
 _RANDOM = "normal rand randint randn randperm"
 _LIKE = "empty_like full_like ones_like rand_like randint_like randn_like zeros_like"
 _FROM_DATA = "as_tensor asarray tensor"
 FACTORIES: dict[Any, str] = {
-    torch: f"{_FROM_NOTHING} {_RANDOM} {_LIKE} {_FROM_DATA}",
+    torch: f"{_FROM_NOTHING} {_RANDOM} {_LIKE} {_FROM_DATA} {_SPARSE}",
     torch.fft: "fftfreq rfftfreq",
     torch.nested: "as_nested_tensor nested_tensor",
     Tensor: "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros",
 }
 
-# Code that is told the truth reads the CPU as every tensor's device. It gets either this object or `GPU.real`, so that
-# what it makes with `device=x.device` lands on the side of `x`.
-HOST = Device("cpu")
 _TensorBase: Any = Tensor.__base__
 _real_device = _TensorBase.device.__get__
-_pinned: WeakSet[torch.UntypedStorage] = WeakSet()
-_arrived = WeakIdKeyDictionary()  # the tensors without a side that a move to the device has made
+_pinned = ByStorage()
 
 
 def patch() -> None:
@@ -54,14 +48,14 @@ def patch() -> None:
     for_all(Tensor, "pin_memory", lambda self, device=None: self if _is_pinned(self) else _pin(self.clone()))
     for_all(Tensor, "record_stream", nothing)
     for_program(Tensor, "is_pinned", _is_pinned)
-    for_program(Tensor, "get_device", lambda self: _shown(self).index if is_on_cuda(self) else -1)
+    for_program(Tensor, "get_device", lambda self: GPU.shown(true_device(self)).index if is_on_cuda(self) else -1)
     _replace_attribute("device", _device)
     _replace_attribute("is_cuda", lambda x: _program_reads() and is_on_cuda(x))
     _replace_attribute("is_cpu", _is_cpu)
     _replace_attribute("grad", _grad)
 
     real_default = torch.get_default_device
-    for_program(torch, "get_default_device", lambda: HOST if _default() is HOST else GPU.shown(real_default()))
+    for_program(torch, "get_default_device", lambda: GPU.shown(default_place() if GPU.is_split else real_default()))
     show(torch, {"device": stand_in(torch.device, _new_device)})
     warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")
 
@@ -74,26 +68,20 @@ def _replace_attribute(name: str, read: Function) -> None:
 
 def placed(device: Any) -> Any:
     """`GPU.place`, which gives `HOST` for the CPU too, unless the caller's caller has no notion of a host."""
-    if device is GPU.real or device is HOST:
-        return device
     if names_cuda(device):
         return GPU.place(device)
     if GPU.is_split and isinstance(device, str | Device) and str(device).partition(":")[0] == "cpu":
-        return HOST if has_a_host() else GPU.real
+        return device if GPU.holds(device) else HOST if has_a_host() else GPU.real
     return device
 
 
 def is_on_cuda(x: Tensor) -> bool:
-    return _real_device(x).type == GPU.real.type and not on_host(x)
+    return (device := true_device(x)) is not HOST and device.type == GPU.real.type
 
 
-def _shown(x: Tensor) -> Device:
-    return HOST if on_host(x) else GPU.shown(_real_device(x))
-
-
-def _true_device(x: Tensor) -> Device:
+def true_device(x: Tensor) -> Device:
     device = _real_device(x)
-    return device if device != HOST or not GPU.is_split else HOST if on_host(x) else GPU.real
+    return place_of(x) if GPU.is_split and device == HOST else device
 
 
 def _program_reads() -> bool:
@@ -102,7 +90,7 @@ def _program_reads() -> bool:
 
 
 def _device(x: Tensor) -> Device:
-    return _shown(x) if _program_reads() else _true_device(x)
+    return GPU.shown(true_device(x)) if _program_reads() else true_device(x)
 
 
 def _is_cpu(x: Tensor, real: Function = _TensorBase.is_cpu.__get__) -> bool:
@@ -110,8 +98,12 @@ def _is_cpu(x: Tensor, real: Function = _TensorBase.is_cpu.__get__) -> bool:
 
 
 def _grad(x: Tensor, real: Function = _TensorBase.grad.__get__) -> Tensor | None:
-    """Some derivatives are built on zeros that have lost the host's keys."""
-    return settle(real(x), True) if on_host(x) else real(x)
+    return gradient_for(x, real(x))
+
+
+def gradient_for(x: Any, gradient: Any) -> Any:
+    """Some derivatives are built on zeros that have no mark."""
+    return settle(gradient, place) if isinstance(x, Tensor) and (place := place_of(x)) is not GPU.real else gradient
 
 
 def _new_device(*args: Any, **kwargs: Any) -> Device:
@@ -119,24 +111,26 @@ def _new_device(*args: Any, **kwargs: Any) -> Device:
     return Device("cuda", *args) if args and type(args[0]) is int else Device(*args, **kwargs)
 
 
-def _default() -> Any:
-    return default_device() or (HOST if has_a_host() and not GPU.is_default else GPU.real)
+def default_place() -> Any:
+    if device := default_device():
+        return GPU.place(device)
+    return GPU.real if not has_a_host() else GPU.place("cuda") if GPU.is_default else HOST
 
 
 def _is_pinned(x: Tensor, device: Any = None) -> bool:
-    return not is_on_cuda(x) and x.layout == torch.strided and x.untyped_storage() in _pinned
+    return not is_on_cuda(x) and x.layout == torch.strided and bool(_pinned.get(x.untyped_storage()))
 
 
 def _pin(x: Tensor) -> Tensor:
     if x.layout == torch.strided:
-        _pinned.add(settle(x, True).untyped_storage())
+        _pinned.set(settle(x, HOST).untyped_storage(), True)
     return x
 
 
 def _on_the_host(real: Function) -> Function:
     def create(*args: Any, **kwargs: Any) -> Tensor:
         result = real(*args, **kwargs)
-        return result if torch.compiler.is_compiling() else settle(result, has_a_host())
+        return result if torch.compiler.is_compiling() else settle(result, HOST if has_a_host() else GPU.real)
 
     return create
 
@@ -144,36 +138,43 @@ def _on_the_host(real: Function) -> Function:
 def _factory(real: Function) -> Function:
     name = real.__name__
     is_like, is_random, is_from_data = (name in names.split() for names in (_LIKE, _RANDOM, _FROM_DATA))
-    follows = is_like or is_from_data or name.startswith(("new", "normal"))  # the side of a tensor that it is given
-    may_share = name in ("as_tensor", "asarray")
+    is_sparse, may_share = name.startswith("sparse"), name in ("as_tensor", "asarray")
+    follows = is_like or is_from_data or is_sparse or name.startswith(("new", "normal"))  # a tensor that it is given
 
     def create(*args: Any, **kwargs: Any) -> Any:
         pinned, device = kwargs.pop("pin_memory", False), kwargs.get("device")
         if torch.compiler.is_compiling() or not GPU.is_split:
             return real(*args, **kwargs if device is None else {**kwargs, "device": GPU.place(device)})
-        source = next((x for x in (*args[:2], *kwargs.values()) if isinstance(x, Tensor)), None) if follows else None
+        source = next((x for x in (*args[:3], *kwargs.values()) if isinstance(x, Tensor)), None) if follows else None
         if device is not None:
             device = kwargs["device"] = placed(device)
         elif kwargs.get("out") is not None:
             return real(*args, **kwargs)
-        elif source is None or (is_from_data and default_device()):
-            device = _default()
+        elif source is not None and not ((is_from_data or is_sparse) and default_device()):
+            device = true_device(source)
+        elif name.endswith("nested_tensor"):
+            return real(*args, **kwargs)
         else:
-            device = _true_device(source)
+            device = default_place()
 
-        to_host = device is HOST
-        if is_random and to_host and kwargs.get("generator") is None:
-            kwargs["generator"] = host.generator
-        elif is_like and args:  # its side chooses the generator
-            args = seen_from(to_host, args[0]), *args[1:]
-        elif name in ("new", "new_tensor"):  # these would take the host's keys for a device
-            args = seen_from(False, args[0]), *args[1:]
+        if is_sparse:
+            args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs))
+        elif is_random and device is not GPU.real and GPU.holds(device) and kwargs.get("generator") is None:
+            kwargs["generator"] = GPU.generator(GPU.index(device))
+        elif is_like and name.startswith("rand") and args and true_device(args[0]) is not device:
+            args = torch.empty_like(args[0], device=device), *args[1:]  # its place chooses the generator
+        elif name in ("new", "new_tensor"):  # these would take the mark for a device
+            if name == "new" and source is not args[-1] and isinstance(args[-1], Tensor):
+                return args[-1].view_as(args[-1])
+            args = at_home(args[0]), *args[1:]
         result = real(*args, **kwargs)
-        if may_share and source is None and not to_host and can_cross(result):
-            result.data = result.detach().clone()  # NumPy's memory is the host's
-        elif may_share and source is not None:
+        if may_share and source is not None:
             return result.to(device)
-        return _pin(result) if pinned else settle(result, to_host)
+        if may_share and device is not HOST and type(result) is Tensor and result.is_cpu:
+            result.data = result.detach().clone()  # NumPy's memory is the host's
+        if name == "as_nested_tensor":
+            return result.to(device)
+        return _pin(result) if pinned else settle(result, device) if GPU.holds(device) else result
 
     return create
 
@@ -186,29 +187,23 @@ def _to(real: Function) -> Function:
             args = device, *args[1:]
         elif (device := kwargs.get("device")) is not None:
             device = kwargs["device"] = place(device)
+        else:
+            device = kwargs.get("tensor")
         if isinstance(device, torch.dtype | None) or torch.compiler.is_compiling() or not GPU.is_split:
             return real(self, *args, **kwargs)
 
-        device = _true_device(device) if isinstance(device, Tensor) else device
-        may_be_the_hosts = _has_no_side(self) and self not in _arrived
-        crosses = device is (GPU.real if on_host(self) else HOST) or (may_be_the_hosts and device is GPU.real)
-        if not crosses or torch.overrides.has_torch_function_unary(self):  # which calls this again
+        device = true_device(device) if isinstance(device, Tensor) else device
+        if device is place_of(self) or not GPU.holds(device):
             return real(self, *args, **kwargs)
-        if device is HOST and not (kwargs.get("non_blocking") or True in args[1:3]):
+        if torch.overrides.has_torch_function_unary(self) and not wrapped_in(self):  # which calls this again
+            return real(self, *args, **kwargs)
+        if device is HOST and not (kwargs.get("non_blocking") or any(x is True for x in args[1:3])):
             GPU.wait("copying a tensor to the host")
-        # The device makes the copy in both directions, so that a graph captures it.
-        source = seen_from(False, self)
+        source = at_home(self)  # a device makes the copy in both directions, so that a graph captures it
         result = real(source, *args, **kwargs)
-        result = result.clone() if result is source else result
-        if device is GPU.real and _has_no_side(result):
-            _arrived[result] = True
-        return seen_from(device is HOST, result)
+        return arrived(result.clone() if result is source else result, device)
 
     return to
-
-
-def _has_no_side(x: Tensor) -> bool:
-    return x.layout is not torch.strided or x.is_quantized or x.is_nested
 
 
 def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **memory_format: Any) -> Tensor:
@@ -220,4 +215,4 @@ def _cpu(self: Tensor, memory_format: torch.memory_format = torch.preserve_forma
 
 
 def _beside(x: Tensor, other: Tensor) -> Tensor:
-    return x if torch.compiler.is_compiling() or on_host(x) == on_host(other) else x.to(other)
+    return x if torch.compiler.is_compiling() or place_of(x) is place_of(other) else x.to(other)

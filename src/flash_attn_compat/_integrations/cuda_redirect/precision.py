@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .callers import Function, always, for_program, program_asks, wrap
-from .gpu import GPU, converting, names_cuda
-from .host import AUTOCAST
+from .gpu import GPU, HOST, converting, names_cuda
+from .marks import MARKED, meeting, place_of
 from .private import aten_operators, has_kernel, map_tensors, operators_with_kernel, override, tensors_in
 
 # CUDA's autocast casts the arguments of these, and the CPU's does not. Without that, fp16 would overflow here where it
@@ -28,6 +28,7 @@ _IN_WIDEST_DTYPE = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_a
 _LEFT_ALONE = "cat stack"
 # The CPU's autocast runs these in fp32, and CUDA's keeps their dtype.
 _LEFT_ALONE += " avg_pool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d"
+AUTOCAST = "ipu"  # an absent backend, under whose name the state of the host's autocast is kept
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
 
@@ -39,19 +40,23 @@ def patch() -> None:
     wrap(torch.GradScaler, "__init__", _scaler)
     for name in "custom_fwd", "custom_bwd":
         wrap(torch.amp, name, converting(GPU.kind, "device_type"))
-    if GPU.is_split:
-        _keep_the_hosts_apart()
     if GPU.real.type == "cpu":
+        the_hosts = operators_with_kernel("AutocastCPU")
         _follow_cudas_rules()
+        if GPU.is_split:
+            _keep_the_hosts_apart(the_hosts)
 
 
-def _keep_the_hosts_apart() -> None:
-    """The CPU's autocast is the device's. The host's is that of its tensors' keys, and borrows the CPU's kernels."""
-    key, cpu_key = f"Autocast{AUTOCAST.upper()}", torch._C.DispatchKey.AutocastCPU
+def _keep_the_hosts_apart(the_hosts: set[str]) -> None:
+    """The CPU's autocast is CUDA's. That of the marks is on with either, and borrows the CPU's kernels."""
+    key, cpu_key = f"Autocast{MARKED.upper()}", torch._C.DispatchKey.AutocastCPU
 
     def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        with _state("cpu", True, torch.get_autocast_dtype(AUTOCAST)), _state(AUTOCAST, False):
-            return aten_operators(name)[0]._op_dk(cpu_key, *args, **kwargs)
+        (operator,) = aten_operators(name)
+        side = AUTOCAST if meeting([(place_of(x), x.dim()) for x in tensors_in(args)]) is HOST else "cpu"
+        enabled = torch.is_autocast_enabled(side) and (side == "cpu" or name in the_hosts)
+        with _state("cpu", enabled, torch.get_autocast_dtype(side)), _state(MARKED, False):
+            return operator._op_dk(cpu_key, *args, **kwargs) if enabled else operator(*args, **kwargs)
 
     _libraries.extend([everywhere := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
     everywhere.fallback(torch.library.fallthrough_kernel, key)
@@ -60,7 +65,7 @@ def _keep_the_hosts_apart() -> None:
     torch.set_autocast_dtype(AUTOCAST, torch.bfloat16)
     for verb in "is_autocast{}_enabled", "get_autocast{}_dtype", "set_autocast{}_enabled", "set_autocast{}_dtype":
         real = getattr(torch, verb.format(""))
-        for_program(torch, verb.format("_cpu"), partial(real, AUTOCAST))
+        for_program(torch, verb.format("_cpu"), partial(_for_its_side, real, "cpu"))
         for_program(torch, verb.format(""), partial(_for_its_side, real))
 
 
@@ -70,7 +75,15 @@ def _for_its_side(real: Function, /, *args: Any, **kwargs: Any) -> Any:
     kind, *value = args if args and isinstance(args[0], str) else ("cuda", *args)
     if kind == "cuda" and value:
         real("cpu", *value)
-    return real(AUTOCAST if kind == "cpu" else kind, *value)
+    result = real(AUTOCAST if kind == "cpu" else kind, *value)
+    if value:
+        _let_the_marks_follow()
+    return result
+
+
+def _let_the_marks_follow() -> None:
+    if GPU.is_split:
+        torch.set_autocast_enabled(MARKED, torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(AUTOCAST))
 
 
 @contextmanager
@@ -119,6 +132,7 @@ def _enter(real: Function) -> Function:
         result = real(self)
         if self.device == GPU.real.type:
             _set_state("cuda", torch.is_autocast_enabled(self.device), self.fast_dtype)
+        _let_the_marks_follow()
         return result
 
     return enter
@@ -127,7 +141,9 @@ def _enter(real: Function) -> Function:
 def _exit(real: Function) -> Function:
     def leave(self: Any, *error: Any) -> Any:
         _set_state("cuda", *self.cuda_state)
-        return real(self, *error)
+        result = real(self, *error)
+        _let_the_marks_follow()
+        return result
 
     return leave
 

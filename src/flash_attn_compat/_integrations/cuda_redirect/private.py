@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .callers import Function
 from .gpu import GPU
@@ -40,10 +41,10 @@ def has_kernel(operator: Any, dispatch_key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), dispatch_key)
 
 
-def override(library: torch.library.Library, operator: Any, kernel: Function, dispatch_key: str) -> None:
+def override(library: torch.library.Library, operator: Any, kernel: Function, key: str, **options: Any) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(operator, kernel, dispatch_key)
+        library.impl(operator, kernel, key, **options)
 
 
 def before_backend(library: torch.library.Library, operator: Any, kernel: Function) -> None:
@@ -54,6 +55,34 @@ def before_backend(library: torch.library.Library, operator: Any, kernel: Functi
         return kernel(partial(operator.redispatch, keys.remove(own_key)), *args, **kwargs)
 
     library.impl(operator, select, "BackendSelect", with_keyset=True)
+
+
+def around_kernel(library: torch.library.Library, operator: Any, key: str, kernel: Function) -> None:
+    """Run `kernel(real, keys, *arguments)` in the place of one kernel, which `real(keys, *arguments)` calls.
+
+    Before torch 2.9, a kernel that is replaced cannot be called, so `kernel` goes around all of the operator's.
+    """
+    if hasattr(torch.library, "get_kernel"):
+        real = torch.library.get_kernel(operator, key).call_boxed
+        return override(library, operator, partial(kernel, real), key, with_keyset=True)
+
+    def backend(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+    def select(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A scalar that C++ has put in a tensor comes as a number, which only a few operators take back.
+        if not torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+            args = tuple(map(_as_declared, operator._schema.arguments, args))
+        return kernel(backend, keys, *args, **kwargs)
+
+    if operator.name() == "aten::_to_copy" or not has_kernel(operator, "BackendSelect"):
+        with suppress(RuntimeError):  # another layout has it
+            override(library, operator, select, "BackendSelect", with_keyset=True)
+
+
+def _as_declared(argument: Any, x: Any) -> Any:
+    is_number = isinstance(argument.type, torch.TensorType) and isinstance(x, int | float | complex)
+    return torch.tensor(x, dtype=type(x), device=GPU.real) if is_number else x  # type: ignore[arg-type]
 
 
 def fall_back(library: torch.library.Library, operator: Any, kernel: Function) -> None:
@@ -89,12 +118,41 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return found
 
 
+def wrapped_in(x: Any) -> list[torch.Tensor]:
+    """The tensors inside one of `torch.func`'s, or inside a subclass such as DTensor."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return [torch._C._functorch.get_unwrapped(x)]
+    names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
+    inner = [getattr(x, name) for name in names]
+    return [y for y in inner[: 1 if x.is_nested else None] if isinstance(y, torch.Tensor)]  # copies share offsets
+
+
+class ByStorage:
+    """A value for each storage that is alive. In older releases, garbage collection clears a storage's attributes."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[StorageWeakRef, Any]] = {}  # the reference keeps its address from being reused
+        self._limit = 64
+
+    def get(self, storage: Any) -> Any:
+        return self._entries.get(storage._cdata, (None, None))[1]
+
+    def set(self, storage: Any, value: Any) -> None:
+        if value is not self.get(storage):
+            self._entries[storage._cdata] = StorageWeakRef(storage), value
+        if len(self._entries) > self._limit:
+            for address, (reference, _) in self._entries.copy().items():
+                if reference.expired():
+                    self._entries.pop(address, None)
+            self._limit = 64 + 2 * len(self._entries)
+
+
 def default_device() -> torch.device | None:
     """That of `set_default_device` or `with torch.device(...)`. The public function finds it by making a tensor."""
     with suppress(AttributeError):
         for place in reversed(range(torch._C._len_torch_function_stack())):
             if type(mode := torch._C._get_function_stack_at(place)).__name__ == "DeviceContext":
-                return mode.device
+                return getattr(mode, "asked_for", mode.device)
     return None
 
 

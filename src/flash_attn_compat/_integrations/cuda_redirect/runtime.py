@@ -10,7 +10,7 @@ import torch
 import torch.cuda.nccl
 
 from .callers import Function, always, for_all, for_program, nothing, show, stand_in
-from .gpu import GPU
+from .gpu import GPU, OnDevice
 from .memory import Memory
 from .streams import Event, Stream, synchronize
 
@@ -34,19 +34,7 @@ def _name(device: Any = None) -> str:
     return f"{GPU.real.type} (redirected from CUDA)"
 
 
-class _OnDevice:
-    def __init__(self, device: Any) -> None:
-        self.idx = GPU.index(device)
-
-    def __enter__(self) -> None:
-        self.before = GPU.current
-        GPU.select(self.idx)
-
-    def __exit__(self, *error: Any) -> None:
-        GPU.select(self.before)
-
-
-class _OnDeviceOf(_OnDevice):
+class _OnDeviceOf(OnDevice):
     def __init__(self, x: torch.Tensor) -> None:
         super().__init__(x.device)
 
@@ -121,7 +109,7 @@ def patch() -> None:
                 for_program(torch.accelerator, name, pretended)
 
     classes = {"Event": Event, "Stream": Stream, "device_of": _OnDeviceOf}
-    classes |= {"device": _OnDevice, "device_index": _OnDevice, "MemPool": _MemoryPool}
+    classes |= {"device": OnDevice, "device_index": OnDevice, "MemPool": _MemoryPool}
     classes["ExternalStream"] = stand_in(Stream, lambda stream_ptr, device=None, **options: Stream(device))
     for owner in torch.cuda, torch.cuda.memory, torch.cuda.streams, torch.accelerator:
         show(owner, dict(classes))

@@ -32,6 +32,14 @@ def test_generation(llama, device_map):
     assert torch.equal(tokens, llama("eager").generate(TOKENS, max_new_tokens=4).cuda())
 
 
+def test_generation_on_two_devices(llama):
+    device_map = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers": 1, "model.norm": 1, "lm_head": 0}
+    model = llama("flash_attention_2", device_map=device_map)
+    assert [x.weight.device.index for x in (model.model.norm, model.lm_head)] == [1, 0]
+    tokens = model.generate(TOKENS.cuda(), max_new_tokens=4)
+    assert tokens.device.index == 0 and tokens.tolist() == llama("eager").generate(TOKENS, max_new_tokens=4).tolist()
+
+
 @pytest.mark.parametrize("options", [{"bf16": True, "tf32": True}, {"fp16": True, "gradient_checkpointing": True}])
 def test_trainer(llama, tmp_path, options):
     arguments = TrainingArguments(tmp_path, max_steps=1, report_to=[], **options)
