@@ -134,3 +134,9 @@ def test_the_example(monkeypatch, capsys):
     printed = capsys.readouterr().out
     topk_error, mask_error = (float(part.split("%")[0]) for part in printed.split("error ")[1:])
     assert topk_error < mask_error and printed.count("speed-up") == 2 and "█" in printed
+
+
+def test_topk_takes_offsets_that_start_above_zero():
+    (q, k), offsets = torch.randn(2, 30, 1, 8), torch.tensor([5, 30])
+    chosen = topk_block_indices(q, k, 2, 4, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    assert (chosen[:5] == -1).all() and torch.equal(chosen[5:], topk_block_indices(q[None, 5:], k[None, 5:], 2, 4)[0])

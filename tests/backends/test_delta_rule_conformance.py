@@ -51,6 +51,15 @@ def test_a_split_anywhere_changes_nothing(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", PER_TOKEN)
+def test_a_nan_reaches_its_token_and_no_earlier_one(backend, name):
+    call = prepare(Case("nan", batch=1, seqlen=20))
+    call[name][0, 9] = torch.nan
+    out, _ = chunk_gated_delta_rule(**call, backend=backend)
+    assert out[0, :9].isfinite().all() and out[0, 9].isnan().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_prefill_then_decode_equals_one_call(backend):
     call = prepare(Case("generate", seqlen=90, heads=4, l2norm=True)) | {"output_final_state": True, "backend": backend}
     whole, final = chunk_gated_delta_rule(**call)

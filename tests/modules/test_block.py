@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from flash_attn_compat.layers.patch_embed import PatchEmbed
 from flash_attn_compat.modules.block import Block, ParallelBlock, StochasticDepth
 from flash_attn_compat.modules.embedding import BertEmbeddings
 from flash_attn_compat.modules.mha import MHA
@@ -34,8 +35,11 @@ def test_the_residual_stream_stays_in_fp32(fused):
 def test_the_gradients_of_16_bit_parameters_are_summed_in_fp32():
     block, embeddings = Block(8, nn.Identity, nn.Identity).bfloat16(), BertEmbeddings(8, 1, 1, 1).bfloat16()
     (x, dout), ids = (1 + torch.randn(2, 1, 4096, 8)).bfloat16(), torch.zeros(1, 4096, dtype=torch.long)
-    outs, parameters = [block(x)[0], embeddings(ids, ids, ids)], [block.norm1.bias, *embeddings.parameters()]
-    for gradient in torch.autograd.grad(outs, parameters, [dout, dout]):
+    patches = PatchEmbed(64, 1, 8, 8, nn.LayerNorm).bfloat16()
+    outs = block(x)[0], embeddings(ids, ids, ids), patches(x.view(1, 8, 64, 64))
+    for gradient in torch.autograd.grad(
+        outs, [block.norm1.bias, patches.norm.bias, *embeddings.parameters()], [dout] * 3
+    ):
         assert_close(gradient.flatten(), dout.double().sum((0, 1)).bfloat16())
 
 

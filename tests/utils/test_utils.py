@@ -72,3 +72,7 @@ def test_benchmarks_run_both_passes():
     timings = benchmark.benchmark_all(torch.mul, x, other=2, grad=torch.ones(3), repeats=3, verbose=False)
     assert [measurement.number_per_run for _, measurement in timings] == [3, 3, 3]
     assert x.grad.tolist() == [2, 2, 2]
+
+
+def test_a_low_temperature_does_not_overflow_fp16_logits():
+    assert generation.sample(torch.tensor([[1.0, 30000.0]]).half(), top_k=0, temperature=0.1).tolist() == [1]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_shape, check_tensor
 from ..ops.fused_dense import FusedDense
+from ._fp32_sums import call
 
 __all__ = ["PatchEmbed"]
 
@@ -44,4 +45,4 @@ class PatchEmbed(nn.Module):
         check_shape("x", x, batch=None, in_chans=None, height=self.img_size[0], width=self.img_size[1])
         height, width = self.patch_size
         tokens = self.proj(rearrange(x, "b c (row h) (column w) -> b row column (c h w)", h=height, w=width))
-        return self.norm(tokens.flatten(1, 2) if self.flatten else tokens)
+        return call(self.norm, tokens.flatten(1, 2) if self.flatten else tokens)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers._fp32_sums import call
 from ..ops.triton.layer_norm import RMSNorm, layer_norm_fn
-from ._fp32_sums import call
 from .mha import MHA
 from .mlp import Mlp
 

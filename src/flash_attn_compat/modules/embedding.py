@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_shape, check_tensor
 from .._core.mirror.left_out import TENSOR_PARALLEL, left_out
-from ._fp32_sums import call
+from ..layers._fp32_sums import call
 
 __all__ = [
     "BertEmbeddings",

@@ -95,14 +95,6 @@ def test_a_nan_in_the_output_gradient_reaches_earlier_tokens_of_its_sequence_alo
         assert found[name][0, :31].isnan().all() and found[name][0, 40:].isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "g", "beta"])
-def test_a_nan_reaches_its_token_and_no_earlier_one(name):
-    call = prepare(Case("nan", batch=1, seqlen=20))
-    call[name][0, 9] = torch.nan
-    out, _ = chunk_gated_delta_rule(**call, backend="cpu")
-    assert out[0, :9].isfinite().all() and out[0, 9].isnan().all()
-
-
 @pytest.mark.parametrize("seqlen", [1, 20])
 def test_broadcast_inputs(seqlen):
     call, dout, dstate = with_output_gradients(Case("broadcast", seqlen=seqlen, initial_state=True))

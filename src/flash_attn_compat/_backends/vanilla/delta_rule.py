@@ -42,7 +42,9 @@ def forward(request: Request) -> Result:
         for span in spans:
             chunk = _solve(request, span, state)
             carried = chunk.from_start * einsum(chunk.q, state, "b h i k, b h k v -> b h i v")
-            _scatter(out, span, carried + einsum(chunk.scores, chunk.updates, "b h i j, b h j v -> b h i v"))
+            # A score of zero would let a later token's NaN through, so NaN is left out, and added from its token on.
+            own = einsum(chunk.scores, chunk.updates.nan_to_num(0, 0, 0), "b h i j, b h j v -> b h i v")
+            _scatter(out, span, carried + own + (0 * chunk.updates).cumsum(2))
             state = _advance(chunk, state)
         states[rows] = state
     return Result(out, states)
@@ -77,7 +79,7 @@ def _solve(request: Request, span: slice, state: Tensor) -> Chunk:
     decay = g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(2).exp().tril()
     from_start, to_end = g.cumsum(2).exp(), decay[:, :, -1, :, None]
     overlap = (einsum(k, k, "b h i k, b h j k -> b h i j") * decay).tril(-1)
-    scores = einsum(q, k, "b h i k, b h j k -> b h i j") * decay
+    scores = (einsum(q, k, "b h i k, b h j k -> b h i j") * decay).tril()
     residual = v - from_start * einsum(k, state, "b h i k, b h k v -> b h i v")
     updates = torch.linalg.solve_triangular(beta * overlap, beta * residual, upper=False, unitriangular=True)
     return Chunk(q, k, beta, decay, from_start, to_end, overlap, scores, residual, updates)
