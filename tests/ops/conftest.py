@@ -7,4 +7,3 @@ from flash_attn_compat.ops import _blocks
 def any_size(request, monkeypatch):
     """Small inputs also take the path of large ones."""
     monkeypatch.setattr(_blocks, "CPU_BLOCK", request.param)
-    monkeypatch.setattr(_blocks, "SMALL", request.param)

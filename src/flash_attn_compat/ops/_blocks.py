@@ -4,8 +4,6 @@ A function that does so also has a formula in ordinary operators. That one serve
 derivatives, which cannot follow writes to a reused buffer.
 """
 
-import ctypes
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -15,12 +13,10 @@ from .._core.dispatch.tensors import is_traced, runs_eagerly
 
 # Elements in a block. A CPU thread's share stays in its caches, and each share outweighs the cost of starting kernels.
 CPU_BLOCK, _ACCELERATOR_BLOCK = 2**19, 2**26
-SMALL = 2**18  # up to this many elements, the formula is faster
-_HUGE_PAGE = 2**21
 
 
 def repays_blocks(x: Tensor, *others: Tensor | None) -> bool:
-    return not is_traced() and x.numel() > SMALL and runs_eagerly(t for t in (x, *others) if t is not None)
+    return not is_traced() and x.numel() > CPU_BLOCK and runs_eagerly(t for t in (x, *others) if t is not None)
 
 
 def rows_per_block(x: Tensor, width: int) -> int:
@@ -29,21 +25,11 @@ def rows_per_block(x: Tensor, width: int) -> int:
     return -(-_ACCELERATOR_BLOCK // width)
 
 
-def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A large tensor is freshly mapped, and faulting it in by 4 KiB takes longer than computing its values."""
-    x = like.new_empty(shape, dtype=dtype)
-    if x.nbytes >= 2 * _HUGE_PAGE and x.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -x.data_ptr() % _HUGE_PAGE
-        size = (x.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.pythonapi.madvise(ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return x
-
-
 def widened(x: Tensor, dtype: torch.dtype, result: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
     """A copy of each block of x (rows, width) to work on. It lies in the `result` to be, if that has the dtype."""
     rows, width = x.shape
     step = rows_per_block(x, width)
-    buffer = result if result is not None and result.dtype == dtype else empty(x, (min(step, rows), width), dtype)
+    buffer = result if result is not None and result.dtype == dtype else x.new_empty(x[:step].shape, dtype=dtype)
     for start in range(0, rows, step):
         block = slice(start, start + step)
         yield block, buffer[block if buffer is result else slice(rows - start)].copy_(x[block])

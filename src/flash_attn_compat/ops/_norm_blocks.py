@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._blocks import cast, empty, formula_gradients, needs_formula, widened
+from ._blocks import cast, formula_gradients, needs_formula, widened
 
 
 def formula(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rms_norm: bool) -> Tensor:
@@ -35,13 +35,13 @@ class AddNorm(torch.autograd.Function):
         dtype: torch.dtype,
         sum_dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor | None]:
-        total = None if sum_dtype is None else empty(x, x.shape, sum_dtype)
+        total = None if sum_dtype is None else x.new_empty(x.shape, dtype=sum_dtype)
         if not is_rms_norm and None is residual is total and x.dtype == dtype and _has_mixed_kernel(x, weight):
             out, means, scales = torch.native_layer_norm(x, weight.shape, weight, bias, eps)
         else:
-            out, (means, scales) = empty(x, x.shape, dtype), weight.new_empty(2, len(x), 1)
+            out, (means, scales) = x.new_empty(x.shape, dtype=dtype), weight.new_empty(2, len(x), 1)
             residuals = None if residual is None else widened(residual, weight.dtype)
-            for rows, block in widened(x, weight.dtype, out):
+            for rows, block in widened(x, weight.dtype, out if is_rms_norm or total is None else total):
                 if residuals is not None:
                     block.add_(next(residuals)[1])
                 if total is not None:
@@ -91,7 +91,7 @@ def _backward(ctx: Any, dout: Tensor, dtotal: Tensor | None, *saved: Any) -> tup
 
     at_once = not is_rms_norm and dtotal is None and total.dtype == dout.dtype and _has_mixed_kernel(total, weight)
     if not at_once:
-        dx = empty(total, total.shape, ctx.dx_dtype)
+        dx = total.new_empty(total.shape, dtype=ctx.dx_dtype)
     else:
         dx = layer_norm_backward(dout.contiguous(), total, slice(None), True, False, False)[0]
         if not any(ctx.needs_input_grad[2:4]):

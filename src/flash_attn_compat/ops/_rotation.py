@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.attention.rotary import rotate
-from ._blocks import cast, empty, needs_formula, repays_blocks, rows_per_block, wide
+from ._blocks import cast, needs_formula, repays_blocks, rows_per_block, wide
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -24,14 +24,14 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.interleaved = interleaved
-        out, width = empty(x, x.shape, x.dtype), 2 * cos.shape[-1]
+        out, width = x.new_empty(x.shape), 2 * cos.shape[-1]
         dtype = wide(torch.promote_types(x.dtype, cos.dtype))
         out[..., width:] = x[..., width:]
         cos, sin = cast(cos, dtype), cast(sin, dtype)
         tables = [torch.complex(cos, sin)] if interleaved else [torch.cat([cos, cos], -1), sin]
         tables = [table.expand(*x.shape[:-2], -1).unsqueeze(-2) for table in tables]
         size, shape = min(rows_per_block(x, x.shape[-2] * width), x.shape[:-2].numel()), None
-        buffers = empty(x, (2, size * x.shape[-2] * width), dtype)
+        buffers = x.new_empty(2, size * x.shape[-2] * width, dtype=dtype)
         for block, target, *table in _token_blocks(size, x[..., :width], out[..., :width], *tables):
             if block.shape != shape:
                 shape = block.shape

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor
 from ...utils.distributed import all_reduce
-from .._blocks import cast, empty, formula_gradients, is_readable, needs_formula, repays_blocks, wide, widened
+from .._blocks import cast, formula_gradients, is_readable, needs_formula, repays_blocks, wide, widened
 
 __all__ = ["CrossEntropyLoss", "cross_entropy_loss"]
 
@@ -127,7 +127,7 @@ class _RowSums(torch.autograd.Function):
 
             return *formula_gradients(formula, [logits], gradients), None, None, None, None
         d_log_sum, d_chosen, d_total = (scale * gradient[:, None] for gradient in gradients)
-        d_logits = empty(logits, logits.shape, logits.dtype)
+        d_logits = logits.new_empty(logits.shape)
         for rows, x in widened(logits, shift.dtype, d_logits):
             x = _exp_((x if scale == 1 else x.mul_(scale)).sub_(shift[rows]))
             x.mul_(d_log_sum[rows] / (sums[rows] if lse is None else x.sum(1, keepdim=True)))
