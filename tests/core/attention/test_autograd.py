@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3
@@ -26,6 +27,16 @@ def test_checkpointing(name):
     torch.manual_seed(0)
     checkpoint(lambda *args: loss(call.fn(*args)), *inputs, use_reentrant=True).backward()
     assert_close([x.grad for x in inputs if is_float(x)], want[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_checkpoint_may_trace_its_first_pass_and_not_its_second(name):
+    def counted(*args):
+        with FlopCounterMode(display=False):
+            return checkpoint(call.fn, *args, use_reentrant=False)
+
+    call = CALLS[name]
+    assert_close(observe(counted, call.inputs(19, True)), observe(call.fn, call.inputs(19, True)))
 
 
 def test_compiled_checkpointing_repeats_dropout():

@@ -47,6 +47,10 @@ def frozen(name):
     return spoil
 
 
+def queries_in(cache, q):
+    return cache.view(-1).view(q.dtype)[: q.shape[-1]].expand_as(q)
+
+
 def not_finite(call):
     call["v"] /= 0
     call["q"][:] = torch.nan
@@ -62,6 +66,7 @@ FAULTS = {
     "freed values": lambda call: call["v"].untyped_storage().resize_(0),
     "an expanded cache": expanded_v_cache,
     "one tensor as both caches": lambda call: call.update(v_cache=call["k_cache"]),
+    "queries that lie in a cache": lambda call: call.update(q=queries_in(call["k_cache"], call["q"])),
     "a cache from inference mode": frozen("v_cache"),
     "failed verification": not_finite,
 }

@@ -14,7 +14,8 @@ from ..dispatch.buffers import check_writable, overlaps, shared_memory
 
 def check_caches(request: Request) -> dict[str, Tensor]:
     """Returns the tensors that will be written: the caches, and those scales that new tokens set."""
-    written, read = {"k_cache": request.k, "v_cache": request.v}, {}
+    written = {"k_cache": request.k, "v_cache": request.v}
+    read = {"q": request.q, "qv": request.qv}  # attention reads these after the write
     storage = request.storage
     for name, cache, scale in ("k_scale", request.k, storage.k_scale), ("v_scale", request.v, storage.v_scale):
         if scale is not None and (own := own_scales(cache, scale)) is not None:

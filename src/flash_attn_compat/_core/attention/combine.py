@@ -19,7 +19,7 @@ def combine(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     lse = logits.logsumexp(0)
     # Weights taken from a large LSE would carry its rounding, and would not add up to 1.
     weights = logits.softmax(0)[..., None]
-    # Masking is the slowest step, and most calls have no empty part.
-    if not (lses.is_cpu and runs_eagerly([lses])) or empty.any():
+    # Masking is the slowest step, and most calls have no empty part. A checkpoint must save the same each time.
+    if outs.requires_grad or not (lses.is_cpu and runs_eagerly([lses])) or empty.any():
         outs = outs.masked_fill(empty[..., None], 0)
     return (outs * weights).sum(0).contiguous(), lse.masked_fill(nothing, -torch.inf)

@@ -100,14 +100,19 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
         scores, values = (2 * pairs * request.heads * size for size in (request.head_dim, request.head_dim_v))
         return scores + values * (1 if request.qv is None else 2), 3 * scores + 2 * values
 
-    def keep(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return outputs
+    def keep(self, request: Request, outputs: Sequence[Any]) -> Sequence[Tensor | None]:
+        out, lse, seed = outputs
+        if not request.options.needs_grad:
+            lse = None
+        elif lse is None:  # the kernel's backward pass does not read it
+            lse = out.new_empty(request.lse_shape, dtype=request.compute_dtype)
+        return out, lse, request.scores.seed if seed is None or request.scores.seed is None else seed
 
     def gradients(
         self, request: Request, needed: Collection[str], kept: Sequence[Tensor], doutputs: Sequence[Tensor | None]
     ) -> dict[str, Tensor]:
         (out, lse, seed), (dout, dlse, _) = kept, doutputs
-        if request.scores.seed is not None and seed is not None:
+        if seed is not None:
             request = request._replace(seed=seed)
         if not request.options.needs_grad:
             # The forward pass kept no LSE. Compiled inference must still trace, so the operator raises for it, later.
@@ -118,8 +123,6 @@ class Attention(DifferentiableOp[Request, Facts, Result]):
                 lse = self.forward(request)[1] if request.options.needs_grad else out.new_empty(0)
         if request.options.needs_grad and request.options.needs_bias_grad != ("attn_bias" in needed):
             request = self.with_gradients(request, needed)
-        if lse is None:  # the kernel's backward pass does not read it
-            lse = out.new_empty(request.lse_shape, dtype=request.compute_dtype)
         dout = torch.zeros_like(out) if dout is None else dout
         dlse = dlse if request.options.needs_lse else None
         found = dict(zip(_WITH_GRADIENTS, self.backward_pass(Saved(out, lse, dout), request), strict=False))

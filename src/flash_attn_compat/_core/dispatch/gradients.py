@@ -45,8 +45,8 @@ class DifferentiableOp(Op[Request, Facts, Result]):
     def run_backward(self, kernel: Any, saved: Any, request: Request) -> tuple[Tensor, ...]:
         """The body of `backward_pass`, on both paths."""
 
-    def keep(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Which outputs `gradients` needs."""
+    def keep(self, request: Request, outputs: Sequence[Any]) -> Sequence[Tensor | None]:
+        """Which outputs `gradients` needs. They are alike on both paths, since a checkpoint may repeat on the other."""
         return ()
 
     def is_inference_only(self, request: Request) -> bool:
@@ -82,7 +82,7 @@ class DifferentiableOp(Op[Request, Facts, Result]):
 
     def _save(self, ctx: Any, outputs: Sequence[Tensor], request: Request, tensors: Any = None) -> None:
         tensors = tensors or self.tensors(request)
-        ctx.save_for_backward(*tensors.values(), *self.keep(outputs))
+        ctx.save_for_backward(*tensors.values(), *self.keep(request, outputs))
         ctx.fields, ctx.options = list(tensors), replaced(request, **dict.fromkeys(tensors))
         ctx.set_materialize_grads(False)
 
