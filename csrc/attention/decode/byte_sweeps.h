@@ -37,8 +37,7 @@ FAC_INLINE Ints join_sums(Ints high, Ints low) { return Ints((Words(high) << 8) 
 
 // As dot_step. The two bytes of a query count as two rows.
 template <class Format, int Rows, class Word = typename Format::Word>
-__attribute__((noinline)) void dot_bytes_step(const void* const* rows, const char* const* tokens, Ahead ahead,
-                                              Index offset, Index channels, float* lines) {
+FAC_INLINE void dot_bytes_step(const void* const* rows, Step step, Index channels, float* lines) {
   constexpr int kKeys = Rows > 2 ? 2 : 4;
   const char* queries[Rows];
   FAC_UNROLL
@@ -46,10 +45,10 @@ __attribute__((noinline)) void dot_bytes_step(const void* const* rows, const cha
   _Pragma("GCC unroll 1") for (Index first = 0; first < kStreams; first += kKeys) {
     const char* keys[kKeys];
     FAC_UNROLL
-    for (int n = 0; n < kKeys; ++n) keys[n] = tokens[first + n] + offset;
-    for (Index byte = 0; ahead.tokens && byte < channels * Format::kBits / 8; byte += 64) {
+    for (int n = 0; n < kKeys; ++n) keys[n] = step.tokens[first + n] + step.offset;
+    for (Index byte = 0; step.ahead && byte < channels * Format::kBits / 8; byte += 64) {
       FAC_UNROLL
-      for (int n = 0; n < kKeys; ++n) ahead.fetch(first + n, byte);
+      for (int n = 0; n < kKeys; ++n) step.fetch(first + n, byte);
     }
     Ints sums[2 * Rows][kKeys] = {};
     for (Index c = 0; c < channels; c += kVectorBytes) {
@@ -72,10 +71,9 @@ __attribute__((noinline)) void dot_bytes_step(const void* const* rows, const cha
 
 template <class Format>
 void dot_bytes(const Sweep& sweep, const void* const* queries, void* lines) {
-  for_each_step(sweep, 1,
-                [&, tokens = sweep.tokens, channels = sweep.channels](auto rows, Index row, Index column, Index offset,
-                                                                      Ahead ahead) FAC_LAMBDA {
-                  dot_bytes_step<Format, rows()>(queries + row, tokens + column, ahead, offset, channels,
+  for_each_step(sweep, kStreams,
+                [=, channels = sweep.channels](auto rows, Index row, Index column, Step step) FAC_LAMBDA {
+                  dot_bytes_step<Format, rows()>(queries + row, step, channels,
                                                  static_cast<float*>(lines) + row * kDecodeLine + column);
                 });
 }
@@ -97,16 +95,16 @@ FAC_INLINE void load_quads(const char* const* tokens, Index offset, Packed<Word>
 
 // Adds 4 * Quads tokens to the sums of one head's rows. The transposed values stay in registers for all the rows.
 template <class Format, int Quads, class Word = typename Format::Word>
-__attribute__((noinline)) void weigh_bytes_step(const char* weights, Index rows, const char* const* tokens, Ahead ahead,
-                                                Index offset, Index channels, TileSums sums) {
+__attribute__((noinline)) void weigh_bytes_step(const char* weights, Index rows, Step step, Index channels,
+                                                TileSums sums) {
   for (Index c = 0; c < channels; c += kVectorBytes) {
-    const Index byte = offset + (std::min(c, channels - kVectorBytes) >> (Format::kBits == 4));
-    if (ahead.tokens && std::size_t(c) * Format::kBits % 512 == 0) {
-      for (int n = 0; n < 4 * Quads; ++n) ahead.fetch(n, byte - offset);
+    const Index byte = step.offset + (std::min(c, channels - kVectorBytes) >> (Format::kBits == 4));
+    if (step.ahead && std::size_t(c) * Format::kBits % 512 == 0) {
+      for (int n = 0; n < 4 * Quads; ++n) step.fetch(n, byte - step.offset);
     }
     Packed<Word> values[Quads][4];
     FAC_UNROLL
-    for (int quad = 0; quad < Quads; ++quad) load_quads<Format>(tokens + 4 * quad, byte, values[quad]);
+    for (int quad = 0; quad < Quads; ++quad) load_quads<Format>(step.tokens + 4 * quad, byte, values[quad]);
     for (Index row = 0; row < rows; ++row) {
       const char* line = weights + row * kDecodeLine * sizeof(Word);
       const Packed<Word> high{read<Words>(line)}, low{read<Words>(line + kVectorBytes)};
@@ -128,11 +126,12 @@ __attribute__((noinline)) void weigh_bytes_step(const char* weights, Index rows,
 
 template <class Format>
 void weigh_bytes(const Sweep& sweep, const void* weights, TileSums sums) {
-  static_assert(Format::kBits && kWeighedSteps * kStreams == 16, "one vector holds a byte of each weight");
-  for_each_head(sweep, kWeighedSteps, [&](Index row, Index column, Index offset, Ahead ahead) FAC_LAMBDA {
-    const auto step = column + kStreams < sweep.columns ? weigh_bytes_step<Format, 4> : weigh_bytes_step<Format, 2>;
-    step(static_cast<const char*>(weights) + row * kDecodeLine * sizeof(float) + 2 * column, sweep.rows,
-         sweep.tokens + column, ahead, offset, sweep.channels, {sums.at(row, 0), sums.rows});
+  constexpr Index kWidth = 16;  // one vector holds a byte of each weight
+  static_assert(Format::kBits && kWidth == 2 * kStreams);
+  for_each_head(sweep, kWidth, [&, rows = sweep.rows](Index row, Index column, Step step) FAC_LAMBDA {
+    const auto add = step.columns == kWidth ? weigh_bytes_step<Format, 4> : weigh_bytes_step<Format, 2>;
+    add(static_cast<const char*>(weights) + row * kDecodeLine * sizeof(float) + 2 * column, rows, step, sweep.channels,
+        {sums.at(row, 0), sums.rows});
   });
 }
 

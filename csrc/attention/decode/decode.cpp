@@ -61,7 +61,7 @@ class DecodePass {
         most_listed_(heads_ * std::min(head_rows_, kMostListedRows)),
         rows_(scratch_.take<DecodeRow>(heads_ * head_rows_)),
         listed_(scratch_.take<Index>(most_listed_ + 2 * head_rows_)),
-        rescale_(scratch_.take<float>(most_listed_)),
+        rescale_(scratch_.take<float>(most_listed_ + kLanes)),
         keys_(problem, task, problem.k, problem.k_scale, problem.head_dim(), scratch_),
         values_(problem, task, problem.v, problem.v_scale, problem.head_dim_v(), scratch_),
         scores_(problem, problem.q, keys_, heads_ * head_rows_, most_listed_, scratch_),
@@ -174,26 +174,44 @@ class DecodePass {
     }
   }
 
-  void run_rows(const Listed& listed, ColumnKeys keys, bool prefetches) {
+  void run_rows(const Listed& listed, const ColumnKeys& keys, bool prefetches) {
     scores_.multiply(listed, prefetches);
     if (value_scores_) value_scores_->multiply(listed, prefetches);
-    for (Index head = 0; head < listed.heads; ++head) {
-      const Range rows = listed.of_head(head);
-      scores_.finish_head(listed, head);
-      if (value_scores_) value_scores_->finish_head(listed, head);
-      for (Index i = rows.first; i < rows.end; ++i) score(i, keys, listed.columns);
-      for (Index i = rows.first; i < rows.end; ++i) {
-        rows_[listed_[i]].rules->coarse ? exponentiate<true>(i, keys, listed.columns)
-                                        : exponentiate<false>(i, keys, listed.columns);
+    // Few heads at a time, whose lines stay in L1.
+    for (Index first = 0, step = ceil_div(kLanes, listed.per_head); first < listed.heads; first += step) {
+      const Range heads{first, std::min(first + step, listed.heads)};
+      for (Index head = heads.first; head < heads.end; ++head) {
+        scores_.finish_head(listed, head);
+        if (value_scores_) value_scores_->finish_head(listed, head);
       }
-      outputs_.set_weights(listed, head, scores_.line(0));
+      for (Index i = heads.first * listed.per_head, end = heads.end * listed.per_head; i < end; i += kLanes)
+        softmax({i, std::min<Index>(i + kLanes, end)}, keys, listed.columns);
+      for (Index head = heads.first; head < heads.end; ++head) outputs_.set_weights(listed, head, scores_.line(0));
     }
     outputs_.multiply(listed, scores_.line(0), rescale_, prefetches && !value_scores_);
   }
 
-  // Turns a listed row's products into scores, and raises its maximum.
-  __attribute__((noinline)) void score(Index i, ColumnKeys keys, Index columns) {
-    DecodeRow& row = rows_[listed_[i]];
+  // Turns the products of up to kLanes listed rows into weights. One vector holds all their maxima.
+  __attribute__((noinline)) void softmax(Range listed, const ColumnKeys& keys, Index columns) {
+    Floats peaks[kLanes];
+    alignas(64) float before[kLanes] = {}, to_log2[kLanes] = {}, after[kLanes];
+    for (Index n = 0; n < listed.size(); ++n) {
+      const DecodeRow& row = rows_[listed_[listed.first + n]];
+      before[n] = row.max, to_log2[n] = row.rules->to_log2;
+    }
+    for (Index n = 0; n < kLanes; ++n) peaks[n] = n < listed.size() ? score(listed.first + n, keys, columns) : Floats{};
+    store(after, maximum(fold_each(peaks, kMaximum), load(before)));
+    store(rescale_ + listed.first, exp2((load(before) - load(after)) * load(to_log2)));
+    for (Index i = listed.first; i < listed.end; ++i) {
+      DecodeRow& row = rows_[listed_[i]];
+      row.max = after[i - listed.first];
+      row.rules->coarse ? exponentiate<true>(i, keys, columns) : exponentiate<false>(i, keys, columns);
+    }
+  }
+
+  // Turns a listed row's products into scores, and returns the largest in each lane.
+  FAC_INLINE Floats score(Index i, ColumnKeys keys, Index columns) const {
+    const DecodeRow& row = rows_[listed_[i]];
     float* line = scores_.line(i);
     for (Index j = 0; value_scores_ && j < columns; j += kLanes)
       store(line + j, load(line + j) + load(value_scores_->line(i) + j));
@@ -203,17 +221,15 @@ class DecodePass {
       for (Index j = 0; j < columns; j += kLanes)
         store(line + j, Words(load(keys.listed + j)) - first < count ? load(line + j) : -kInfinity);
     }
-    Floats even = splat(row.max), odd = even;
+    Floats even = splat(-kInfinity), odd = even;
     for (Index j = 0; j < columns; j += 2 * kLanes)
       even = maximum(load(line + j), even), odd = maximum(load(line + j + kLanes), odd);
-    const float max = fold(maximum(even, odd), kMaximum);
-    rescale_[i] = exp2(splat((row.max - max) * row.rules->to_log2))[0];
-    row.max = max;
+    return maximum(even, odd);
   }
 
   // Turns a listed row's scores into weights.
   template <bool Coarse>
-  __attribute__((noinline)) void exponentiate(Index i, ColumnKeys keys, Index columns) {
+  FAC_INLINE void exponentiate(Index i, ColumnKeys keys, Index columns) {
     DecodeRow& row = rows_[listed_[i]];
     const ScoreRules& rules = *row.rules;
     float* line = scores_.line(i);

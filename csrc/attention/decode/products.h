@@ -8,25 +8,22 @@ namespace fac {
 // A tile's tokens are visited as this many ascending streams, one token of each at a step, and through all of a task's
 // heads. The hardware's prefetchers follow that order, and lose track of one head of consecutive tokens after another.
 constexpr Index kStreams = 8;
-constexpr Index kWeighedSteps = 2;               // for which the sums of values stay in registers
 constexpr Index kDecodeKeys = 256;               // in a tile
 constexpr Index kDecodeLine = kDecodeKeys + 16;  // rows a power of two apart would share cache sets
 
-// How far each stream's prefetches run ahead of the arithmetic.
-constexpr Index kLeadBytes = 1024;
-
-FAC_INLINE Index lead_columns(Index token_bytes) {
-  return round_up(ceil_div(kLeadBytes, token_bytes), kWeighedSteps) * kStreams;
-}
+// How far each stream's prefetches run ahead of the arithmetic, and the most columns that this may be.
+constexpr Index kLeadBytes = 1024, kMostLead = 16 * kStreams;
 
 // One visit to a tile's keys or values. A column is a token's place in the order of that visit.
 struct Sweep {
-  const char* const* tokens;  // by column, and then the lead_columns of whatever is read next
+  const char* const* tokens;  // by column, and then kMostLead of whatever is read next
   Index columns;              // a multiple of kStreams
   Range heads;
   Index head_bytes, channels;
   Index rows;  // of each head. Every array that goes with a sweep holds one head's rows after another's
   bool prefetches;
+
+  FAC_INLINE Index token_bytes() const { return heads.size() * head_bytes; }
 };
 
 // The weighted values of one tile, as [panel of channels][row][kSumsPanel], so that rows lie a constant apart.

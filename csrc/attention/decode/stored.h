@@ -91,15 +91,13 @@ class Stored {
   static FAC_INLINE uintptr_t distance(const char* from, const char* to) { return uintptr_t(to) - uintptr_t(from); }
 
   static FAC_INLINE void shift(const char* const* from, Index count, uintptr_t bytes, const char** to) {
-    using Addresses = uintptr_t __attribute__((vector_size(sizeof(Words))));
-    for (Index n = 0; n < count; n += sizeof(Addresses) / sizeof *to) store(to + n, read<Addresses>(from + n) + bytes);
+    for (Index n = 0; n < count; n += kAddresses) store(to + n, read<Addresses>(from + n) + bytes);
   }
 
   void follow(const char* const* tokens, Index count, Index offset) {
-    const Index wanted = std::min(columns_ + kStreams, lead_columns(heads_.size() * head_bytes_));
-    count = std::min(count, wanted);
+    count = std::min(count, kMostLead);
     shift(tokens, count, offset, tokens_ + columns_);
-    std::fill(tokens_ + columns_ + count, tokens_ + columns_ + wanted, tokens_[0]);
+    for (Index n = count; n < kMostLead; n += kStreams) std::copy_n(tokens_, kStreams, tokens_ + columns_ + n);
   }
 
   bool by_token() const { return !scale_.stride[3] && (scale_.stride[0] || scale_.stride[1]); }
@@ -110,8 +108,8 @@ class Stored {
   char* const zeros_;  // only for a careful task, which has one head
   float* const channel_scales_;
   Index columns_ = 0, padded_columns_ = 0;
-  const char* tokens_[2 * kDecodeKeys + 4 * kStreams];  // this tile's, and then the first that are read after them
-  const char* scales_[kDecodeKeys + kStreams];
+  const char* tokens_[kDecodeKeys + kMostLead];  // this tile's, and then the first that are read after them
+  const char* scales_[kDecodeKeys];
 };
 
 }  // namespace fac::FAC_ISA

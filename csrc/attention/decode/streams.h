@@ -7,6 +7,9 @@
 
 namespace fac::FAC_ISA {
 
+using Addresses = uintptr_t __attribute__((vector_size(sizeof(Words))));
+constexpr Index kAddresses = sizeof(Addresses) / sizeof(uintptr_t);
+
 // Column `step * kStreams + stream` holds token `stream * steps + step`.
 class Streams {
  public:
@@ -43,20 +46,19 @@ class Streams {
   // Each column's address in x, under its first head. Where there is no token it is `filler`, or else the first token.
   __attribute__((noinline)) void list(const Tensor& x, const char* filler, const char** addresses) const {
     const Index row_bytes = x.stride[0], token_bytes = x.stride[1], length = steps();
-    const char* const base = x.data;
-    const char** next = addresses;
-    Index room = length;  // in the current stream
-    const auto add = [&](const char* address, Index stride, Index count) FAC_LAMBDA {
-      while (count) {
-        const Index taken = std::min(count, room);
-        _Pragma("GCC unroll 4") for (Index n = 0; n < taken; ++n, next += kStreams, address += stride)* next = address;
-        count -= taken;
-        if (!(room -= taken)) room = length, next -= length * kStreams - 1;
-      }
-    };
-    for (Index r = 0; r < runs_; ++r)
-      add(base + slots_[r].row * row_bytes + slots_[r].token * token_bytes, token_bytes, lengths_[r]);
-    if (count_) add(filler ? filler : addresses[0], 0, columns() - count_);
+    Addresses spacing;
+    for (Index n = 0; n < kAddresses; ++n) spacing[n] = n * token_bytes;
+    const char *in_order[kDecodeKeys + kStreams], **next = in_order;
+    for (Index r = 0; r < runs_; next += lengths_[r++]) {
+      Addresses run = uintptr_t(x.data + slots_[r].row * row_bytes + slots_[r].token * token_bytes) + spacing;
+      for (Index n = 0, end = lengths_[r]; n < end; n += kAddresses, run += kAddresses * token_bytes)
+        store(next + n, run);
+    }
+    if (count_) std::fill_n(next, kStreams, filler ? filler : in_order[0]);
+    for (Index step = 0; step < length; ++step) {
+      FAC_UNROLL
+      for (Index n = 0; n < kStreams; ++n) *addresses++ = in_order[n * length + step];
+    }
   }
 
   // Those of k, without a filler.
@@ -66,7 +68,7 @@ class Streams {
   Index first_key_ = 0, count_ = 0, runs_ = 0;
   Slot slots_[kDecodeKeys];  // of each run's first token
   int32_t lengths_[kDecodeKeys];
-  const char* in_k_[kDecodeKeys + kStreams];
+  const char* in_k_[kDecodeKeys];
 };
 
 }  // namespace fac::FAC_ISA
