@@ -66,16 +66,17 @@ class ScoreRules {
     if (changes(row, keys)) change_lines(&one, 1, keys, columns, derivatives);
   }
 
-  // The same for up to kLanes rows, whose lines are `stride` apart.
+  // The same for up to kLanes rows, whose lines are `stride` apart. Returns whether any line changed.
   template <class AnyRow>
-  FAC_INLINE void score(AnyRow* const* rows, Index count, ColumnKeys keys, Range columns, float* first,
+  FAC_INLINE bool score(AnyRow* const* rows, Index count, ColumnKeys keys, Range columns, float* first,
                         Index stride) const {
-    if (plain && problem_.dense_masks.empty()) return;
+    if (plain && problem_.dense_masks.empty()) return false;
     Line lines[kLanes], *end = lines;
     for (Index i = 0; i < count; ++i) {
       if (changes(*rows[i], keys)) *end++ = {rows[i], first + i * stride};
     }
     if (end != lines) change_lines(lines, end - lines, keys, columns, nullptr);
+    return end != lines;
   }
 
   Dropout dropout;

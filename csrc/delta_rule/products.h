@@ -35,8 +35,8 @@ void product(Rows out, Left left, Rows right, ProductSizes sizes, Start start = 
                           FAC_LAMBDA { store(out[i] + j, start.plus(i, j, sums)); };
   constexpr int kTall = 8;  // with one vector of columns, the usual tile has too few sums to hide their latency
   if (sizes.columns == kLanes && sizes.rows % kTall == 0) {
-    multiply_in_registers<kTall, 1, float>({0, sizes.rows}, 0, sizes.depth, operand(left), operand(right), finish,
-                                           [] {});
+    multiply_in_registers<kTall, 1, float>({0, sizes.rows}, 0, sizes.depth, operand(left), operand(right),
+                                           each_vector(finish), [] {});
   } else {
     multiply(sizes.rows, {0, sizes.columns}, sizes.depth, operand(left), operand(right), finish);
   }

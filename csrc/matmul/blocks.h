@@ -15,7 +15,7 @@ struct BlockEngine : RegisterEngine {
     if (pays) multiply_tiles<Word>(done, columns.first, depth, left, right, finish, before_tile);
     RegisterEngine::multiply_panel<Word>(
         rows - done, columns, depth, left.from(done, 0), right,
-        [finish, done](Index i, Index j, Floats sums) FAC_LAMBDA { finish(done + i, j, sums); }, before_tile);
+        [finish, done](Index i, Index j, const auto& sums) FAC_LAMBDA { finish(done + i, j, sums); }, before_tile);
   }
 
  private:
@@ -96,12 +96,14 @@ struct BlockEngine : RegisterEngine {
       }
       FAC_UNROLL
       for (int i = 0; i < kDown; ++i) {
+        Floats upper[kTileVectors], lower[kTileVectors];
         FAC_UNROLL
         for (int j = 0; j < kTileVectors; ++j) {
           const Floats a = sums[i][2 * j], b = sums[i][2 * j + 1];
-          finish(row + 2 * i, column + j * kLanes, shuffle<joined<0>>(a, b));
-          finish(row + 2 * i + 1, column + j * kLanes, shuffle<joined<1>>(a, b));
+          upper[j] = shuffle<joined<0>>(a, b), lower[j] = shuffle<joined<1>>(a, b);
         }
+        finish(row + 2 * i, column, upper);
+        finish(row + 2 * i + 1, column, lower);
       }
     }
   }

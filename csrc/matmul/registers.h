@@ -59,10 +59,7 @@ __attribute__((noinline)) void multiply_in_registers(Range rows, Index column, I
           [&](int j) FAC_LAMBDA { return load(right.at(k, j * kLanes)); });
     }
     FAC_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      FAC_UNROLL
-      for (int j = 0; j < Vectors; ++j) finish(row + i, column + j * kLanes, sums[i][j]);
-    }
+    for (int i = 0; i < Rows; ++i) finish(row + i, column, sums[i]);
   }
 }
 

@@ -25,10 +25,12 @@ struct TileEngine {
           });
         });
       }
-      for (Index i = 0; i < count; ++i) {
-        if (i % kTileRows == 0) before_tile();
-        for (Index j = 0; j < columns.size(); j += kLanes) finish(row + i, columns.first + j, load(sums[i] + j));
-      }
+      with_constant<kTileVectors>(columns.size() / kLanes, [&](auto vectors) FAC_LAMBDA {
+        for (Index i = 0; i < count; ++i) {
+          if (i % kTileRows == 0) before_tile();
+          finish(row + i, columns.first, reinterpret_cast<const Floats(&)[vectors()]>(sums[i]));
+        }
+      });
     }
   }
 };

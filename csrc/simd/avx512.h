@@ -16,7 +16,7 @@ using Fast = WordList<>;  // on Skylake, vpmaddwd and its addition share the two
 constexpr int kRegisters = 32;
 constexpr bool kScalesByExponent = true;
 
-FAC_INLINE Floats fraction_of(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+FAC_INLINE Floats fraction_of(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 FAC_INLINE Floats times_exp2(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
 
 FAC_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }

@@ -57,7 +57,7 @@ struct TileRegisters;
 template <class Word>
 inline constexpr bool kMultipliesBlocks = false;
 
-// An instruction set with kScalesByExponent defines these: x less the nearest integer, and x * 2^n for a whole n.
+// An instruction set with kScalesByExponent defines these: x - floor(x), and x * 2^floor(n).
 Floats fraction_of(Floats x);
 Floats times_exp2(Floats x, Floats n);
 

@@ -20,18 +20,18 @@ FAC_INLINE void set_each(Floats (&x)[Count], Value value) {
   }
 }
 
-// (2^f - 1) / f, for f from -1/2 to 1/2. These are minimax fits.
-template <bool Coarse, int Count>
-FAC_INLINE void exp2_slope(const Floats (&f)[Count], Floats (&slope)[Count]) {
-  if constexpr (Coarse) {
-    set_each(slope, [&](int i) FAC_LAMBDA { return f[i] * 0.05500896f + 0.24221103f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.69328293f; });
-  } else {
-    set_each(slope, [&](int i) FAC_LAMBDA { return f[i] * 0.00133335385f + 0.00966624542f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.0555050021f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.240223513f; });
-    set_each(slope, [&](int i) FAC_LAMBDA { return slope[i] * f[i] + 0.693147144f; });
-  }
+// Minimax fits of (2^f - 1) / f, the highest power first: for f from -1/2 to 1/2, and for f from 0 to 1.
+constexpr float kCentredFit[] = {0.00133335385f, 0.00966624542f, 0.0555050021f, 0.240223513f, 0.693147144f};
+constexpr float kCoarseCentredFit[] = {0.05500896f, 0.24221103f, 0.69328293f};
+constexpr float kUnitFit[] = {0.00186713021f, 0.00901703002f, 0.0557999133f, 0.24016445f, 0.693151312f};
+constexpr float kCoarseUnitFit[] = {0.0770670512f, 0.227644981f, 0.695116789f};
+
+template <int Terms, int Count>
+FAC_INLINE void evaluate(const float (&fit)[Terms], const Floats (&f)[Count], Floats (&value)[Count]) {
+  set_each(value, [&](int i) FAC_LAMBDA { return f[i] * fit[0] + fit[1]; });
+  FAC_UNROLL
+  for (int term = 2; term < Terms; ++term)
+    set_each(value, [&](int i) FAC_LAMBDA { return value[i] * f[i] + fit[term]; });
 }
 
 // Turns x into its fraction f, so that 2^x = power * 2^f.
@@ -49,19 +49,19 @@ FAC_INLINE void split_exp2(Floats (&x)[Count], Floats (&power)[Count]) {
 // Coarse is within 1.1e-4, which is 1/35 of the rounding of a bf16.
 template <bool Coarse = false, int Count>
 FAC_INLINE void exp2_each(Floats (&x)[Count]) {
-  Floats whole[Count], slope[Count];
+  Floats slope[Count];
   if constexpr (kScalesByExponent) {
     Floats fraction[Count];
     set_each(fraction, [&](int i) FAC_LAMBDA { return fraction_of(x[i]); });
-    set_each(whole, [&](int i) FAC_LAMBDA { return x[i] - fraction[i]; });
-    exp2_slope<Coarse>(fraction, slope);
-    set_each(x, [&](int i) FAC_LAMBDA { return fraction[i] * slope[i] + 1.0f; });
-    set_each(x, [&](int i) FAC_LAMBDA { return times_exp2(x[i], whole[i]); });
+    Coarse ? evaluate(kCoarseUnitFit, fraction, slope) : evaluate(kUnitFit, fraction, slope);
+    set_each(fraction, [&](int i) FAC_LAMBDA { return fraction[i] * slope[i] + 1.0f; });
+    set_each(x, [&](int i) FAC_LAMBDA { return times_exp2(fraction[i], x[i]); });
   } else {
-    split_exp2(x, whole);
-    exp2_slope<Coarse>(x, slope);
+    Floats power[Count];
+    split_exp2(x, power);
+    Coarse ? evaluate(kCoarseCentredFit, x, slope) : evaluate(kCentredFit, x, slope);
     set_each(x, [&](int i) FAC_LAMBDA { return x[i] * slope[i] + 1.0f; });
-    set_each(x, [&](int i) FAC_LAMBDA { return x[i] * whole[i]; });
+    set_each(x, [&](int i) FAC_LAMBDA { return x[i] * power[i]; });
   }
 }
 
@@ -76,7 +76,7 @@ FAC_INLINE Floats tanh(Floats x) {
   const Words sign = bits_as<Words>(x) & 0x80000000u;
   Floats fraction[] = {bits_as<Floats>(bits_as<Words>(x) ^ sign) * (-2 * kLog2E)}, power[1], slope[1];
   split_exp2(fraction, power);
-  exp2_slope<false>(fraction, slope);
+  evaluate(kCentredFit, fraction, slope);
   const Floats below_one = fraction[0] * slope[0] * power[0] + (power[0] - 1.0f);
   return bits_as<Floats>(bits_as<Words>(below_one / (-2.0f - below_one)) ^ sign);
 }

@@ -16,7 +16,21 @@ constexpr Index spread_stride(Index words) { return (ceil_div(words, 16) | 1) * 
 template <class Word>
 constexpr Index kTileKeys = std::min(kMostTileKeys, 8192 / kPanel * kPerWord<Word>);
 
-constexpr Index kLine = spread_stride(kMostTileKeys);
+// A row's line holds its products with a tile's keys, and after them the largest of those in each lane.
+constexpr Index kPeaks = kMostTileKeys, kLine = spread_stride(kPeaks + kLanes);
+
+// Stores product(n) as the nth vector from `column` on. The comparisons run beside the next products, on other ports.
+template <int Count, class Product>
+FAC_INLINE void store_products(float* line, Index column, Product product) {
+  Floats peaks = load(line + kPeaks);
+  FAC_UNROLL
+  for (int n = 0; n < Count; ++n) {
+    const Floats x = product(n);
+    store(line + column + n * kLanes, x);
+    peaks = maximum(x, peaks);
+  }
+  store(line + kPeaks, peaks);
+}
 
 struct PrefillRow : Row {
   enum { kWaiting, kStarted, kFinished } stage;  // only a started row has the fields below

@@ -63,9 +63,12 @@ class PackedKeys {
  private:
   void multiply_queries(RowBlock& block, Index count, Matrix<Word, Index, Fixed<1>> queries,
                         float* const* lines) const {
-    multiply(
+    multiply_panels(
         count, widened(block.columns, kLanes), depth_, queries, keys_,
-        [lines](Index i, Index j, Floats sum) FAC_LAMBDA { store(lines[i] + j, sum); }, block.prefetching());
+        [lines](Index i, Index j, const auto& sums) FAC_LAMBDA {
+          store_products<sizeof sums / sizeof *sums>(lines[i], j, [&](int n) FAC_LAMBDA { return sums[n]; });
+        },
+        block.prefetching());
   }
 
   const Reader& reader_;

@@ -110,6 +110,7 @@ class PrefillPass {
       block_.rows[i] = &row;
       block_.seen[i] = seen;
       block_.max[i] = row.max;
+      store(block_.line(i) + kPeaks, splat(-kInfinity));
     }
     block_.count = listed.size();
     block_.keys = keys_of(tile);

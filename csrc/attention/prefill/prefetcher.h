@@ -23,31 +23,24 @@ struct TokenRows {
   const Index token_stride, head_stride, bytes;
 };
 
-// Cache lines to be fetched a few at a time, while arithmetic hides the wait.
+// Rows to be fetched a few at a time, while arithmetic hides both the wait and the work of finding their cache lines.
 class Prefetcher {
  public:
-  void clear() { next_ = count_ = 0; }
+  void clear() { next_ = end_ = rows_; }
 
   FAC_INLINE void add(const void* row, Index bytes) {
-    using Addresses = uintptr_t __attribute__((vector_size(kTogether * sizeof(uintptr_t))));
-    const uintptr_t first = reinterpret_cast<uintptr_t>(row);
-    const Index count = count_, end = std::min<Index>(count + (first % 64 + bytes + 63) / 64, kMostLines);
-    Addresses lines = first + Addresses{0, 64, 128, 192};
-    for (Index i = count; i < end; i += kTogether, lines += 64 * kTogether)
-      std::memcpy(lines_ + i, &lines, sizeof lines);
-    count_ = end;
+    if (end_ < std::end(rows_)) *end_++ = {uintptr_t(row), uintptr_t(row) + bytes};
   }
 
   void add_keys(const Problem& problem, const Sequence& sequence, Index head_k, Range keys) {
-    Slot slots[kMostTileKeys];
-    problem.locate(sequence, keys, slots);
-    add_slots(problem, head_k, slots, keys.size());
+    problem.for_each_run(sequence, keys,
+                         [&](Slot slot, Index count) FAC_LAMBDA { add_run(problem, head_k, slot, count); });
   }
 
   void add_keys(const Problem& problem, const Sequence& sequence, Index head_k, const int32_t* keys, Index count) {
     Slot slots[kMostTileKeys];
     problem.locate(sequence, keys, count, slots);
-    add_slots(problem, head_k, slots, count);
+    for (Index n = 0; n < count; ++n) add_run(problem, head_k, slots[n], 1);
   }
 
   // The heads of a GQA group often share their entries.
@@ -59,27 +52,38 @@ class Prefetcher {
     }
   }
 
-  // Sets the pace so that `steps` calls of step() fetch everything, within what the memory system can keep in flight.
-  void spread_over(Index steps) { pace_ = std::min<Index>(ceil_div(count_, steps), 24); }
+  // Sets the pace so that `steps` calls of step() fetch everything.
+  void spread_over(Index steps) { pace_ = ceil_div(end_ - rows_, steps); }
 
   FAC_INLINE void step() {
-    const Index end = std::min(next_ + pace_, count_);
-    for (Index i = next_; i < end; ++i) __builtin_prefetch(lines_[i], 0, 2);
-    next_ = end;
+    const Bytes *row = next_, *const end = next_ + std::min(pace_, end_ - next_);
+    for (Index lines = 0; row < end && lines < kMostInFlight; ++row) {
+      for (uintptr_t line = row->first & -64; line < row->end; line += 64, ++lines)
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    }
+    next_ = row;
   }
 
  private:
-  void add_slots(const Problem& problem, Index head_k, const Slot* slots, Index count) {
-    for (const Tensor* stored : {&problem.k, &problem.v}) {
-      const Tensor x = *stored;  // a copy cannot be aliased by the list
-      for (Index n = 0; n < count; ++n) add(x.at(slots[n].row, slots[n].token, head_k), prefetched_bytes(x));
+  struct Bytes {
+    uintptr_t first, end;
+  };
+
+  FAC_INLINE void add_run(const Problem& problem, Index head_k, Slot slot, Index count) {
+    for (const Tensor* x : {&problem.k, &problem.v}) {
+      const Index stride = x->stride[1], bytes = prefetched_bytes(*x);
+      uintptr_t row = uintptr_t(x->at(slot.row, slot.token, head_k));
+      Bytes* next = end_;
+      end_ += std::min(count, std::end(rows_) - end_);
+      for (const Bytes* const end = end_; next < end; row += stride) *next++ = {row, row + bytes};
     }
   }
 
-  static constexpr Index kMostLines = 1536, kTogether = 4;
-  const char* lines_[kMostLines + kTogether];
+  static constexpr Index kMostInFlight = 24;  // cache lines
+  Bytes rows_[3 * kMostTileKeys], *end_ = rows_;
+  const Bytes* next_ = rows_;
   const char* last_entries_ = nullptr;
-  Index next_ = 0, count_ = 0, pace_ = 0;
+  Index pace_ = 0;
 };
 
 }  // namespace fac::FAC_ISA

@@ -92,10 +92,13 @@ class RoundedKeys {
       lines[i] = block.line(subset[i]);
       steps[i] = step_of(row);
     }
-    multiply(
+    multiply_panels(
         subset.count, widened(block.columns, kLanes), depth_, by_rows(staged_, stride_), keys_,
-        [&lines, &steps, key_steps = steps_](Index i, Index j, Ints sum)
-            FAC_LAMBDA { store(lines[i] + j, to_floats(sum) * steps[i] * load(key_steps + j)); },
+        [&lines, &steps, key_steps = steps_](Index i, Index j, const auto& sums) FAC_LAMBDA {
+          store_products<sizeof sums / sizeof *sums>(lines[i], j, [&, step = steps[i]](int n) FAC_LAMBDA {
+            return to_floats(sums[n]) * step * load(key_steps + j + n * kLanes);
+          });
+        },
         block.prefetching());
   }
 

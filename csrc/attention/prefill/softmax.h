@@ -13,8 +13,9 @@ FAC_INLINE Range weighted_columns(const RowBlock& block) {
 }
 
 // Hides what lies outside a row's range, and returns its largest scores, lane by lane.
-FAC_INLINE Floats prepare_line(const RowBlock& block, Index i, Range columns) {
+FAC_INLINE Floats prepare_line(const RowBlock& block, Index i, Range columns, bool changed) {
   float* const line = block.line(i);
+  if (!changed && block.seen[i].holds(columns)) return load(line + kPeaks);
   mask(line, columns, block.seen[i], -kInfinity);
   Floats even = splat(-kInfinity), odd = even;
   Index j = columns.first;
@@ -45,7 +46,7 @@ FAC_INLINE Floats exponentiate(const ScoreRules& rules, const RowBlock& block, I
         weights[i] = rules.dropout.kept(block.rows[row]->dropout_hash, block.keys.from(j)) ? weights[i] : 0;
       }
       if constexpr (std::is_same_v<Word, Bf16Pair>) {
-        if (i % 2) store(line + (j - kLanes) / 2, to_pairs<Word>(weights[i - 1], weights[i]));
+        if (i % 2) store(line + ((j - kLanes) >> 1), to_pairs<Word>(weights[i - 1], weights[i]));
       } else {
         store(line + j, weights[i]);
       }
@@ -64,9 +65,10 @@ __attribute__((noinline)) void softmax_as(const ScoreRules& rules, RowBlock& blo
   // kLanes rows at a time, so that one vector holds all their maxima.
   for (Index first = 0; first < block.count; first += kLanes) {
     const Index count = std::min<Index>(kLanes, block.count - first);
-    rules.score(block.rows + first, count, block.keys, columns, block.line(first), kLine);
+    const bool changed = rules.score(block.rows + first, count, block.keys, columns, block.line(first), kLine);
     Floats lanes[kLanes];
-    for (Index i = 0; i < kLanes; ++i) lanes[i] = i < count ? prepare_line(block, first + i, columns) : Floats{};
+    for (Index i = 0; i < kLanes; ++i)
+      lanes[i] = i < count ? prepare_line(block, first + i, columns, changed) : Floats{};
     const Floats before = load(block.max + first), after = maximum(fold_each(lanes, kMaximum), before);
     store(block.max + first, after);
     store(block.rescale + first, exp2((before - after) * rules.to_log2));

@@ -34,15 +34,15 @@ union Parts {
 FAC_EMULATED __m512 max_ps(__m512 a, __m512 b) { return simde_mm512_max_ps(a, b); }
 FAC_EMULATED __m512 min_ps(__m512 a, __m512 b) { return simde_mm512_min_ps(a, b); }
 
-// Only as the kernels use them: to the nearest integer, and with a whole exponent.
+// Only as the kernels use them: rounding down.
 FAC_EMULATED __m512 reduce_ps(__m512 a, int) {
-  for (int i = 0; i < 16; ++i) a[i] = __builtin_isinf(a[i]) ? 0 : a[i] - __builtin_rintf(a[i]);
+  for (int i = 0; i < 16; ++i) a[i] = __builtin_isinf(a[i]) ? 0 : a[i] - __builtin_floorf(a[i]);
   return a;
 }
 
 FAC_EMULATED __m512 scalef_ps(__m512 a, __m512 n) {
   for (int i = 0; i < 16; ++i)
-    a[i] = n[i] != n[i] ? n[i] : __builtin_ldexpf(a[i], n[i] < -999 ? -999 : n[i] > 999 ? 999 : n[i]);
+    a[i] = n[i] != n[i] ? n[i] : __builtin_ldexpf(a[i], n[i] < -999 ? -999 : n[i] > 999 ? 999 : __builtin_floorf(n[i]));
   return a;
 }
 
