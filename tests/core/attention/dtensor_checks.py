@@ -136,6 +136,7 @@ def check_dropout_differs_between_shards_only(mesh):
     assert not torch.equal(out[:, :, 0], out[:, :, 1])
     kept = weights.clamp(min=0) / weights.abs().sum(-1, keepdim=True) / 0.5
     assert_close(out[0].transpose(0, 1), kept @ x[0].transpose(0, 1))
+    torch.manual_seed(mesh.get_rank())
     replica = fa.flash_attn_func(*[shard(mesh, x, WHOLE)] * 3, 0.5).to_local()
     assert torch.equal(*DTensor.from_local(replica, mesh, [BATCH]).full_tensor())
 
@@ -144,7 +145,7 @@ def check_shards_avoid_kernels_that_draw_their_own_dropout(mesh):
     x = torch.randn(1, 9, 2, 16)
     for placement in HEADS, WHOLE:
         request = make_request(*[shard(mesh, x, placement)] * 3, dropout_p=0.5)
-        assert sharding_of(request).localize().options.needs_dropout_mask == (placement is HEADS)
+        assert sharding_of(request).localize().options.needs_dropout_mask
 
 
 def check_two_mesh_axes(mesh):

@@ -1,4 +1,4 @@
-"""DTensor inputs. Sequences and heads are independent, so each rank attends to its own shard, with no communication."""
+"""DTensor inputs. Sequences and heads are independent, so each rank attends to its own shard."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ class Sharding:
     def localize(self) -> Request:
         """This rank's part of the request."""
         local = mapped(self.request, self._localize)
-        if local.scores.dropout_p and self.parts != [1, 1]:
+        if local.scores.dropout_p and self.mesh.size() > 1:
             # A vendor's kernel would draw from the rank's generator, and never see the shard's own seed.
             return replaced(local, needs_dropout_mask=True)
         return local
@@ -104,7 +104,9 @@ class Sharding:
         return tuple(placements)
 
     def _own_seed(self, seed: Tensor) -> Tensor:
-        """Ranks that were seeded alike drop the same weights where they are replicas, and different ones otherwise."""
+        """Replicas drop the same weights and shards different ones, however the ranks were seeded."""
+        agreed = [Partial("max") if split is None else Replicate() for split in self.splits]
+        seed = DTensor.from_local(seed, self.mesh, agreed, run_check=False).full_tensor()
         shard = 0
         for axis, split in enumerate(self.splits):
             if split is not None:
