@@ -9,7 +9,7 @@ from flash_attn_compat._backends.npu import delta_rule_chain as npu_chain
 from flash_attn_compat._backends.npu import vendor
 from flash_attn_compat._core.attention.op import ATTENTION
 from flash_attn_compat._core.delta_rule.op import DELTA_RULE
-from flash_attn_compat._core.dispatch import buffers, first_use, planner, tensors
+from flash_attn_compat._core.dispatch import buffers, first_use, tensors
 from tests.vendors.npu.simulation import device, fla_npu, releases
 from tests.vendors.npu.simulation.machine import MACHINE
 
@@ -45,7 +45,7 @@ def boot(monkeypatch):
         ATTENTION.forget_plans()
         DELTA_RULE.forget_plans()
 
-    for module in buffers, planner, tensors:
+    for module in buffers, tensors:
         monkeypatch.setattr(module, "PLAIN", (*module.PLAIN, device.NpuTensor))  # as real NPU tensors are
     start()
     return start
