@@ -38,6 +38,15 @@ def test_generating_reaches_our_kernels_only_if_asked(models, calls):
 
 
 @pytest.mark.parametrize("name", PACKINGS)
+def test_a_recurrence_that_we_lack_refuses_packed_samples(implementation, name):
+    mixed = {"layer_types": SETTINGS["layer_types"], "num_local_experts": 2}
+    (ours, eager), tokens = pair(implementation, "minimax", **GQA, **mixed), batch(["1" * 13] * 2)["input_ids"]
+    assert_close(ours(tokens).logits, eager(tokens).logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(NotImplementedError, match="MiniMaxLightningAttention cannot keep these packed samples apart"):
+        ours(tokens, **{name: PACKINGS[name]})
+
+
+@pytest.mark.parametrize("name", PACKINGS)
 def test_packed_samples_train_apart(models, name):
     (ours, eager), tokens = models, batch(["1" * 13] * 2)["input_ids"]
     with torch.no_grad():

@@ -1,6 +1,7 @@
 """Our gated delta rule and causal convolution in the hybrid models whose attention is ours."""
 
 import inspect
+import re
 import threading
 from collections.abc import Callable
 from functools import wraps
@@ -20,8 +21,12 @@ from .patterns import Sequences
 
 _ASKED = "flash_attn_compat_layers"  # a keyword argument, by which a model tells its layers to use our functions
 _FORGET = -100.0  # a log decay that leaves nothing of the state
-# Layers that we lack. Their models refuse packed input, and our convolution alone must not let it through.
-_OTHER_LAYERS = {"mamba2_chunk_scan", "mamba_selective_scan", "chunk_kimi_delta_attention", "dynamic_causal_conv1d_fn"}
+# Recurrences that we lack. Given seq_idx, these functions keep samples apart or raise.
+_TAKING_SEQ_IDX = {"mamba2_chunk_scan", "chunk_kimi_delta_attention", "dynamic_causal_conv1d_fn"}
+_OTHER_LAYERS = {*_TAKING_SEQ_IDX, "mamba_selective_scan"}
+_OTHER_CLASSES = re.compile(
+    r"(amba2?Mixer|H1Mixer|MambaLayer|(Lightning|Delta|Glm5NextTextLinear)Attention|DynamicShortConvolution|Rglru)$"
+)
 
 
 class _RunningLayer(threading.local):
@@ -92,19 +97,44 @@ _OURS: dict[str, Callable[..., Any]] = {
 def serve_linear_layers(module: ModuleType, classes: list[Any]) -> None:
     """transformers has no switch for these layers: they call functions of their module, and do not keep the config."""
     names = vars(module)
+    others = tuple(kind for kind in classes if _OTHER_CLASSES.search(kind.__name__))
+    for kind in classes if others else ():
+        if kind.__name__.endswith("Model") and "layers" in _code(kind).co_names:
+            by_signature = all("seq_idx" in _code(other).co_varnames for other in others)
+            kind.forward = _refusing_packed(kind.forward, others, by_signature or bool(_TAKING_SEQ_IDX & names.keys()))
     in_module = callable(names.get("causal_conv1d_fn")) and "torch_causal_conv1d_update" not in names
     if "torch_chunk_gated_delta_rule" not in names and (not in_module or _OTHER_LAYERS & names.keys()):
         return
     for name in _OURS.keys() & names.keys() if in_module else ():
         names[name] = _switch(_OURS[name], names[name])
     for kind in classes:
-        uses = inspect.unwrap(kind.forward).__code__.co_names
+        uses = _code(kind).co_names
         if any(base.__name__ == "GradientCheckpointingLayer" for base in kind.__mro__):
             kind.forward = _listening(kind.forward)
         elif "layers" in uses and any(name.startswith("create_") and name.endswith("_mask") for name in uses):
             kind.forward = _announcing(kind.forward, indexed="create_compression_mask" in uses)
         for name in _OURS.keys() & uses if not in_module else ():
             setattr(kind, name, _switched_attribute(name))
+
+
+def _code(kind: Any) -> Any:
+    return inspect.unwrap(kind.forward).__code__
+
+
+def _refusing_packed(forward: Callable[..., Any], others: tuple[type, ...], takes_seq_idx: bool) -> Callable[..., Any]:
+    """The state of a layer of those kinds would run on from one packed sample into the next."""
+    positional = list(inspect.signature(forward).parameters)[1:]
+
+    @wraps(forward)
+    def run_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        is_told = takes_seq_idx and given.get("seq_idx") is not None
+        if is_served(self.config) and not (is_told or tracing()) and _seq_idx(given) is not None:
+            for name in (type(layer).__name__ for layer in self.modules() if isinstance(layer, others)):
+                raise NotImplementedError(f"{name} cannot keep these packed samples apart; pad them instead")
+        return forward(self, *args, **kwargs)
+
+    return run_model
 
 
 def _switch(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
