@@ -49,10 +49,17 @@ def test_equal_parts_combine_to_their_mean_however_large_the_lse(lse):
     assert_close(fa3.flash_attn_combine(parts, torch.full(parts.shape[:-1], lse))[0], parts.mean(0))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vanilla"])
+@pytest.mark.parametrize("backend", ["cpu", "torch", "vanilla"])
 @pytest.mark.parametrize("equal_keys", [False, True])
 def test_the_weights_add_up_to_one_however_large_the_scores(equal_keys, backend):
     q, k, v = (x.bfloat16() for x in torch.randn(3, 1, 48, 1, 128) * torch.tensor([1e4, 1e4, 1]).view(3, 1, 1, 1, 1))
     k = k[:, :1].expand_as(k) if equal_keys else k
     (dv,) = torch.autograd.grad(fa.flash_attn_func(q, k, v.requires_grad_(), backend=backend).sum(), v)
     assert_close(dv.float().sum(1), torch.full((1, 1, 128), 48.0))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch", "vanilla"])
+def test_a_row_of_the_lowest_bias_has_the_gradient_of_an_average(backend):
+    (q, k, v), bias = torch.randn(3, 1, 8, 1, 4), torch.full((8, 8), torch.finfo(torch.float32).min)
+    (dv,) = torch.autograd.grad(fa.flash_attn_func(q, k, v.requires_grad_(), attn_bias=bias, backend=backend).sum(), v)
+    assert_close(dv, torch.ones_like(v))

@@ -122,8 +122,24 @@ def test_a_view_from_split_is_rotated_like_the_returned_tensor(run, source):
 def test_going_on_with_the_owner_of_a_rotated_view_raises(uses_view):
     qk = (leaf(2, 5, 24) * 1).unflatten(2, (2, 2, 6))
     q = rotary.apply_rotary_emb(qk.unbind(2)[0], COS, SIN, inplace=True)
-    with pytest.raises(RuntimeError, match="the tensor that it views is used as well"):
+    with pytest.raises(RuntimeError, match="use only the tensor that the call returns"):
         (qk.sum() + q.sum() if uses_view else qk.sum()).backward()
+
+
+@pytest.mark.parametrize(
+    "rotate",
+    [
+        lambda x: rotary.apply_rotary_emb_qkv_(x, COS, SIN, num_heads_q=1),
+        lambda x: rotary.apply_rotary_emb(x, COS, SIN, inplace=True),
+        lambda x: rotary.apply_rotary_emb(x[:1], COS, SIN, inplace=True),
+    ],
+)
+def test_going_on_with_a_rotated_leaf_raises(rotate):
+    x = leaf(2, 5, 3, 6)
+    rotate(x)
+    rotate(x).sum().backward()  # the call before it had no backward pass
+    with pytest.raises(RuntimeError, match="use only the tensor that the call returns"):
+        (rotate(x).sum() + x.sum()).backward()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.checks import check_shape, check_tensor
 from .._core.dispatch.tensors import runs_eagerly
 from .._core.mirror.earlier_releases import earlier_order
-from ..ops._overwrite import overwrite
+from ..ops._overwrite import overwrite, watched
 from ..ops._rotation import rotated
 from ..ops.triton.rotary import angles, apply_rotary
 from ._derived_buffers import DerivedBuffers
@@ -83,13 +83,13 @@ def apply_rotary_emb_qkv_(
     check_tensor("qkv", qkv)
     if qkv.dim() != 4:
         check_shape("qkv", qkv, batch=None, seqlen=None, three=3, heads=None, head_dim=None)
-        q, k, v = qkv.unbind(2)
+        q, k, v = watched(qkv).unbind(2)
     else:
         heads = qkv.shape[2]
         if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
             raise ValueError(f"num_heads_q is {num_heads_q}; it must leave k and v equal shares of qkv's {heads} heads")
         heads_k = (heads - num_heads_q) // 2
-        q, k, v = qkv.split([num_heads_q, heads_k, heads_k], dim=2)
+        q, k, v = watched(qkv).split([num_heads_q, heads_k, heads_k], dim=2)
     angles_q = angles_k = angles(q, cos, sin, seqlen_offsets)
     if cos_k is not None or sin_k is not None:
         angles_k = angles(k, cos if cos_k is None else cos_k, sin if sin_k is None else sin_k, seqlen_offsets)
@@ -102,7 +102,7 @@ def apply_rotary_emb_kv_(
     """Rotate the k of kv (batch, seqlen, 2, heads, head_dim) in place."""
     check_tensor("kv", kv)
     check_shape("kv", kv, batch=None, seqlen=None, two=2, heads=None, head_dim=None)
-    k, v = kv.unbind(2)
+    k, v = watched(kv).unbind(2)
     return _repack(kv, [(k, apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved))], v)
 
 
@@ -192,7 +192,7 @@ class RotaryEmbedding(DerivedBuffers):
         assert cos is not None and sin is not None and cos_k is not None and sin_k is not None
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
-        q = apply_rotary_emb(qkv, cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
+        q = apply_rotary_emb(watched(qkv), cos, sin, self.interleaved, seqlen_offsets=seqlen_offset)
         kv = apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
         return overwrite(qkv, q), kv  # last, so that a bad kv leaves q as it was
 

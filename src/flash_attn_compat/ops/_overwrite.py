@@ -4,12 +4,23 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core.dispatch import torch_private
-from .._core.dispatch.tensors import is_capturing
+from .._core.dispatch.tensors import is_capturing, runs_eagerly
 from ._blocks import has_values
 
-_UNRECORDED = "autograd cannot record an in-place write to an output of split or unbind, or to a view of a leaf,"
+_UNRECORDED = "autograd cannot record an in-place write to a leaf, or to an output of split or unbind"
+_hooks = WeakIdKeyDictionary()  # for each owner, by the part of it that was overwritten
+
+
+def watched(x: Tensor) -> Tensor:
+    """What to compute x's new values from. A leaf's gradient must come through them."""
+    if not (x.requires_grad and torch.is_grad_enabled() and runs_eagerly([x]) and x.is_leaf):
+        return x
+    source = x.view_as(x)
+    _refuse_other_uses(source, x)
+    return source
 
 
 def overwrite(x: Tensor, values: Tensor) -> Tensor:
@@ -45,9 +56,8 @@ def _take_over(x: Tensor, owner: Tensor, values: Tensor) -> None:
     try:
         torch.utils.swap_tensors(x, view)
     except RuntimeError as error:
-        raise RuntimeError(f"{_UNRECORDED} that a backward pass needs; pass a clone") from error
-    if not owner.is_leaf:
-        _refuse_other_uses(view, owner)
+        raise RuntimeError(f"{_UNRECORDED}, and a backward pass needs this one; pass a clone") from error
+    _refuse_other_uses(view, owner)
     if not _may_be_recomputed():
         memory = view.data
         original = memory.clone()
@@ -61,6 +71,8 @@ def _take_over(x: Tensor, owner: Tensor, values: Tensor) -> None:
 
 def _refuse_other_uses(view: Tensor, owner: Tensor) -> None:
     """A gradient that reaches the view's part of its owner by another way may have skipped the write."""
+    if torch_private.in_backward() and _may_be_recomputed():  # this graph is not the one in use
+        return
     whole = owner.shape, owner.stride()
     part = (view.shape, view.stride(), view.storage_offset() - owner.storage_offset())
     through_view: list[Tensor | None] = [None]
@@ -71,10 +83,13 @@ def _refuse_other_uses(view: Tensor, owner: Tensor) -> None:
         if gradient is not None and has_values(gradient) and not is_capturing(gradient.device):
             found = gradient.new_empty_strided(*whole).copy_(gradient.detach()).as_strided(*part)
             if ((found if expected is None else found - expected).abs() > 0).any():
-                raise RuntimeError(f"{_UNRECORDED} if the tensor that it views is used as well; pass a clone")
+                raise RuntimeError(f"{_UNRECORDED}; use only the tensor that the call returns, or pass a clone")
 
     view.register_hook(lambda gradient: through_view.append(gradient) if through_view else None)
-    hook = owner.register_hook(check)
+    hook, hooks = owner.register_hook(check), _hooks.setdefault(owner, {})
+    if part in hooks:  # a leaf outlives its graphs, some of which have no backward pass
+        hooks[part].remove()
+    hooks[part] = hook
 
 
 def _may_be_recomputed() -> bool:

@@ -18,6 +18,7 @@ from . import cudnn, decode, mps, nvidia_efficient, nvidia_flash, operators
 from .operands import Method, Operands
 from .packing import MAX_BATCH
 from .pieces import MAX_SCORES, Pieces, Whole
+from .products import Products
 
 _NEED_AN_LSE = ("lse", "sinks", "backward")
 _NEED_PIECES = frozenset({"attention_chunk", "seqused_q"})
@@ -115,9 +116,17 @@ class Kernel(backend.Kernel):
 
     def backward(self, request: Request, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         call = _with_positive_scale(request)
-        dq, *others = self.method.backward(call, out, lse, dout)
+        method = self.method
+        if isinstance(method, (Whole, Pieces)) and isinstance(method.operator, operators.Cpu) and _is_large(lse):
+            method = Pieces(Products(), method.operands)
+        dq, *others = method.backward(call, out, lse, dout)
         dq = dq if call is request else dq * (request.scores.softmax_scale / call.scores.softmax_scale)
         return finished_gradients(request, dq, *others)
+
+
+def _is_large(lse: Tensor) -> bool:
+    """Such an LSE has lost its fraction, so the operator's weights, exp(score - lse), would not add up to 1."""
+    return bool((lse.nan_to_num(0, 0, 0).abs() > 256).any())
 
 
 def _with_positive_scale(request: Request) -> Request:

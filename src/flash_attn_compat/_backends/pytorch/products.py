@@ -11,6 +11,8 @@ from ..common.matmul import long_matmul
 from .operands import Inputs
 from .operators import Operator, Scores
 
+_ROUNDING = 2**-21  # of an LSE, relative to it and to the terms of its scores
+
 
 @dataclass(frozen=True)
 class Products(Operator):
@@ -33,7 +35,11 @@ class Products(Operator):
         heads, heads_k = inputs[0].shape[2], inputs[1].shape[2]
         q, k, v, out, dout = (_stacked(x, heads_k) for x in (*inputs, out, dout))
         logits = _logits(q, k, heads, scores)
-        weights = logits.sub_(lse.unsqueeze(-1)).exp_() if self.given_lse else logits.softmax(-1)
+        weights = logits.softmax(-1)
+        if self.given_lse:  # it may cover more keys. A gap as small as its own rounding says nothing, though
+            terms = (q.norm(dim=-1) * k.norm(dim=-1).amax(-1, keepdim=True) * scores.scale).view(lse.shape)
+            gap = logits.logsumexp(-1) - lse
+            weights.mul_(gap.masked_fill_(gap.abs() < (lse.abs() + terms) * _ROUNDING, 0).exp_().unsqueeze(-1))
         weights = weights.view(*q.shape[:-1], -1)
         delta = reduce(out * dout, "batch kv rows d -> batch kv rows 1", "sum")
         dlogits = (dout @ v.mT).sub_(delta).mul_(weights)

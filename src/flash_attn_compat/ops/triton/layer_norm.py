@@ -80,6 +80,8 @@ def _check_buffers(x: Tensor, **buffers: Tensor | None) -> None:
     for name, buffer in given.items():
         check_like(name, buffer, x)
         check_dtype(name, buffer, FLOATS)
+        if buffer.requires_grad and buffer.is_leaf and torch.is_grad_enabled():
+            raise ValueError(f"{name} is a leaf that requires a gradient; it cannot be written in place")
     if runs_eagerly(given.values()):
         for name, buffer in given.items():
             check_writable(name, buffer)

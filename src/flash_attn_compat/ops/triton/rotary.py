@@ -8,7 +8,7 @@ from ..._core.attention.request import batch_size
 from ..._core.attention.sequences import lengths_between, locate_tokens, padding_of
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_offsets_shape, check_shape, check_tensor, integer
 from .._blocks import is_readable
-from .._overwrite import overwrite
+from .._overwrite import overwrite, watched
 from .._rotation import rotated
 
 __all__ = ["apply_rotary"]
@@ -27,11 +27,12 @@ def apply_rotary(
 ) -> Tensor:
     """`layers.rotary.apply_rotary_emb` in upstream's other argument order. `conjugate` negates the angles."""
     cos, sin = angles(x, cos, sin, seqlen_offsets, cu_seqlens)
-    result = rotated(x, cos, -sin if conjugate else sin, interleaved)
+    source = watched(x) if inplace else x
+    result = rotated(source, cos, -sin if conjugate else sin, interleaved)
     if cu_seqlens is not None:  # tokens outside the sequences stay as they are
         padding = padding_of(x, cu_seqlens.to(x.device))
         if not is_readable(padding) or padding.any():
-            result = x.where(padding[:, None, None], result)
+            result = source.where(padding[:, None, None], result)
     return overwrite(x, result) if inplace else result
 
 
