@@ -88,12 +88,14 @@ def local_global_mask(
 def prepare_blocks(blocks: Tensor) -> Tensor:
     """A copy of a `block_mask` or `block_indices` that many calls will share, such as every layer of a model.
 
-    The GPU's kernels build their tables once for the copy, and not in every call. It must not be written to.
+    The GPU's kernels build their tables once for the copy, and again only after it is written to.
     """
     check_readable("blocks", blocks)
-    copy = blocks.clone()
-    if not torch.compiler.is_compiling():
-        prepared[copy] = {}
+    if torch.compiler.is_compiling():
+        return blocks.clone()
+    with torch.inference_mode(False):  # an inference tensor does not count its writes
+        copy = blocks.clone()
+    prepared[copy] = {}
     return copy
 
 

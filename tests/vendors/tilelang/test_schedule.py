@@ -102,3 +102,5 @@ def test_a_prepared_mask_has_its_tables_built_once_and_in_proportion_to_what_it_
     with Kernels() as kernels:
         Schedule(request, None).for_queries(), Schedule(request, None).for_keys()
     assert kernels.count == 0
+    request.mask.block_mask.zero_()
+    assert not any(batch.ranges.diff().any() for batch in Schedule(request, launch).for_queries())

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._core.attention.prepared import prepared
+from ..._core.attention.prepared import kept_for, prepared
 from ..._core.attention.request import AnyCall, Request
 from ..._core.checks import MAX_SEQLEN
 from ..common.layouts import is_dense
@@ -71,7 +71,7 @@ class Schedule:
         self.request, self.launch, self.grain = request, launch, grain_of(request)
         self.masked, self.choosers = request.mask.block_mask is not None, _choosers(request)
         self.given = choice_of(request)
-        self.kept = prepared.get(self.given, {})
+        self.kept = kept_for(self.given)
         self.query_blocks = _count_blocks(request, request.q, request.layout.cu_seqlens_q, self.grain.span)
         # Offsets and lengths may be refilled between calls, so only a dense call's tables can serve another.
         self.reusable = self.given in prepared and is_dense(request)
