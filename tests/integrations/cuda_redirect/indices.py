@@ -34,8 +34,9 @@ def test_a_tensor_keeps_its_index_when_the_current_one_changes():
     finally:
         torch.cuda.set_device(0)
         torch.set_default_device(None)
-    with torch.cuda.device_of(second):
-        assert torch.cuda.current_device() == 1
+    for selection in torch.cuda.device_of(second), torch.cuda.stream(torch.cuda.Stream(1)), torch.cuda.Stream(1):
+        with selection:
+            assert places(first.cuda(), torch.cuda.current_stream()) == ["cuda:1"] * 2
 
 
 def test_each_index_has_a_generator():
@@ -122,6 +123,21 @@ def test_a_tensor_that_is_sent_to_a_process_shares_its_memory(place):
     assert (places(x, y), type(y), x.item()) == ([place] * 2, nn.Parameter, 1)
 
 
+@every_place
+def test_results_that_pytorch_builds_on_new_tensors(place):
+    x, rnn = torch.ones(2, 3, 4, device=place), nn.utils.rnn
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True, device=place), 1).eval()
+    with torch.no_grad():  # where it makes a nested tensor
+        encoded = encoder(x, src_key_padding_mask=torch.tensor([[0, 0, 1]] * 2, device=place).bool())
+    results = [
+        encoded, rnn.pad_sequence(list(x)), rnn.pad_packed_sequence(rnn.pack_sequence(list(x)))[0], F.max_pool1d(x, 2),
+        nn.LSTM(4, 2, bias=False, device=place)(x)[0], torch.sparse.mm(x[0].to_sparse(), x[0].T),
+        x[0].to_sparse_csr() @ x[0].T, torch.nested.nested_tensor([[1.0]], device=place),
+        torch.nested.nested_tensor(list(x.cuda(2)), layout=torch.jagged).to(place).offsets(),
+    ]  # fmt: skip
+    assert places(*results) == [place] * len(results)
+
+
 LAYOUTS = {
     "coo": (torch.Tensor.to_sparse, lambda x: (x * 2).coalesce().t().to_dense()),
     "csr": (torch.Tensor.to_sparse_csr, lambda x: (x * 2).to_dense()),
@@ -156,15 +172,24 @@ def test_sparse_tensors_from_parts_and_from_gradients(place):
     embedding = nn.Embedding(2, 2, sparse=True, device=place)
     embedding(torch.tensor([0], device=place)).sum().backward()
     assert (places(x, x._values(), embedding.weight.grad.to_dense()), values.item()) == ([place] * 3, 1)
-    assert places(torch.sparse_coo_tensor([[0]], values)) == ["cuda:2"]
+    assert places(torch.sparse_coo_tensor(torch.tensor([[0]]), values)) == ["cuda:2"]
 
 
 @every_place
 def test_gradients_are_beside_their_inputs(place):
     x = torch.rand(3, 3, device=place, requires_grad=True)
-    for compute in torch.trace, torch.diagonal, lambda x: x[0], lambda x: x.topk(1).values, lambda x: x.to(2):
+    for compute in (
+        torch.trace,
+        lambda x: x.index_put((torch.tensor([0]),), x[1]),
+        lambda x: x.topk(1)[0],
+        lambda x: x.to(2),
+    ):
         (gradient,) = torch.autograd.grad(compute(x).sum(), x)
         assert places(gradient, torch.func.grad(lambda x: compute(x).sum())(x)) == [place] * 2  # noqa: B023
+    (y := x * 2).register_hook(lambda gradient: seen.extend(places(gradient)))
+    seen = []
+    y.trace().backward()
+    assert seen == [place]
     assert places(torch.vmap(lambda row: row.to(2).zero_())(x.detach())) == ["cuda:2"] and x.all()
 
 

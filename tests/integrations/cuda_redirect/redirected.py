@@ -559,4 +559,10 @@ def test_torchscript():
     def shifted(x: torch.Tensor, device: torch.device):
         return x.to(x.device) + torch.arange(2, device=x.device) + torch.zeros(2, device="cuda")
 
-    assert shifted(torch.ones(2).cuda(), torch.device("cuda")).tolist() == [1, 2]
+    class Halve(nn.Module):
+        def forward(self, x: torch.Tensor):
+            return x.cpu().div_(2)
+
+    x = torch.ones(2).cuda()
+    assert torch.jit.script(nn.Sequential(Halve()))(x).tolist() == [0.5, 0.5]
+    assert shifted(x, torch.device("cuda")).tolist() == [1, 2]

@@ -279,6 +279,8 @@ def test_each_side_has_an_autocast(on_host, on_device):
         assert host.dtype == host.softmax(0).dtype == (torch.bfloat16 if on_host else torch.float32)
         assert device.dtype == (torch.float16 if on_device else torch.float32)
         assert (host.is_cuda, device.is_cuda) == (False, True)
+        for x in host, device:
+            assert flash_attn_func(*torch.ones(3, 1, 1, 1, 8, device=x.device)).dtype == x.dtype
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -333,6 +335,7 @@ def test_the_host_works_once_during_a_capture():
     with torch.cuda.graph(graph):
         assert count.add_(2).item() == 2
         y = F.one_hot(staging.to("cuda", torch.long, non_blocking=True), 2) * count
+        y += torch.zeros(1, pin_memory=True).add_(1).cuda(non_blocking=True) - 1
     staging[0], _ = 1, count.add_(1)
     graph.replay()
     assert (count.item(), y.tolist()) == (3, [[0, 2], [2, 0]])

@@ -9,6 +9,7 @@ import torch
 
 from flash_attn_compat import install
 from flash_attn_compat._integrations import cuda_redirect, options
+from flash_attn_compat._integrations.cuda_redirect.gpu import Gpu
 from flash_attn_compat._tools.cli import run
 from tests.support.programs import python, write
 
@@ -68,6 +69,18 @@ def test_install_reaches_children_and_speaks_once(tmp_path):
     """
     result = python(write(tmp_path, "main.py", program))
     assert (result.returncode, result.stderr.count("what is put on cuda goes to cpu")) == (0, 1), result.stderr
+
+
+def test_a_ranks_index_has_no_mark_and_a_second_needs_the_cpu(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    cpu, mps = Gpu(), Gpu()
+    cpu.is_split, mps.real = True, torch.device("mps")
+    with torch.random.fork_rng([]):
+        assert cpu.place("cuda:0") is not cpu.real and cpu.place("cuda:1") is cpu.real
+    assert mps.place(1) is mps.real and mps.shown(torch.device("mps:0")) == torch.device("cuda:1")
+    with pytest.raises(NotImplementedError, match=r"cuda:0 cannot be redirected to mps.*--redirect-cuda=cpu"):
+        mps.place("cuda:0")
 
 
 @pytest.mark.parametrize(

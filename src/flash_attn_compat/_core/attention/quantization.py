@@ -74,7 +74,7 @@ def _unpack_on_cpu(stored: Tensor) -> Tensor:
         pairs = codes.short()
         pairs = (pairs & 15) << 4 | (pairs >> 4) << 12
         return (pairs.view(torch.int8) >> 4).view(unpacked_shape(stored))
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(stored.dtype).float()
+    table = torch.arange(256, dtype=torch.uint8, device=stored.device).view(stored.dtype).float()
     return table.index_select(0, codes.int()).view(stored.shape)
 
 

@@ -86,14 +86,17 @@ def check_readable(name: str, x: Any) -> None:
         check_dense(name, x)
 
 
+def autocast_name(q: Tensor) -> str:
+    """Whose autocast applies. The redirection of CUDA replaces this, because there the CPU has two."""
+    return "cpu" if q.is_cpu else q.device.type
+
+
 def autocast_dtype(q: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives attention on q's device, or None if autocast is off there."""
-    if q.is_cpu:
-        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    device_type = q.device.type
+    name = autocast_name(q)
     # torch 2.6 cannot compile the question. Of the devices that a compiler meets, only meta has no autocast.
-    available = not q.is_meta if is_compiling() else torch.amp.is_autocast_available(device_type)
-    return torch.get_autocast_dtype(device_type) if available and torch.is_autocast_enabled(device_type) else None
+    available = name == "cpu" or (not q.is_meta if is_compiling() else torch.amp.is_autocast_available(name))
+    return torch.get_autocast_dtype(name) if available and torch.is_autocast_enabled(name) else None
 
 
 def autocast_to(dtype: torch.dtype, name: str, x: Any) -> Any:
@@ -108,8 +111,8 @@ def without_autocast(q: Tensor, function: Callable[..., Returned], *arguments: A
     """Autocast would demote the fp32 scores of a kernel that is written in PyTorch."""
     if autocast_dtype(q) is None:
         return function(*arguments)
-    torch.set_autocast_enabled(q.device.type, False)
+    torch.set_autocast_enabled(name := autocast_name(q), False)
     try:
         return function(*arguments)
     finally:
-        torch.set_autocast_enabled(q.device.type, True)
+        torch.set_autocast_enabled(name, True)

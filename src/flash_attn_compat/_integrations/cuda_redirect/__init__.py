@@ -15,8 +15,8 @@ from .callers import attempt
 
 _PREFERENCE = ("npu", "xpu", "mps", "cpu")
 _PARTS = """
-    marks placement legacy_types loading generators runtime graphs precision operators kernels extensions distributed
-    parallel internals compiled
+    interception placement legacy_types loading generators runtime graphs precision operators kernels extensions
+    distributed parallel internals torchscript compiled
 """
 
 _target: str | None = None

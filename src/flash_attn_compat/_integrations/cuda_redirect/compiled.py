@@ -10,7 +10,8 @@ import torch
 from .callers import PRETENDED, REPLACED, Function, is_program, nothing, on_import, wrap
 from .flex import modules_of, unfused
 from .gpu import GPU, HOST, Device, names_cuda
-from .marks import arrived, meeting, place_of
+from .interception import meeting
+from .marks import arrived, place_of
 from .placement import FACTORIES
 from .precision import AUTOCAST
 from .private import default_device
@@ -126,9 +127,7 @@ def _is_away(node: Any) -> bool:
 def _as_traced(graph: Any) -> Function:
     """Its source spells out the places, and then counts as the program."""
     for node in (node for module in modules_of(graph) for node in module.graph.nodes):
-        arguments: Any = torch.fx.node.map_aggregate(
-            (node.args, node.kwargs), lambda x: GPU.shown(x) if GPU.holds(x) else x
-        )
+        arguments: Any = torch.fx.node.map_aggregate((node.args, node.kwargs), _spelled_out)
         node.args, node.kwargs = arguments
     unfused(graph)
     for module in modules_of(graph):
@@ -137,12 +136,16 @@ def _as_traced(graph: Any) -> Function:
     return graph.forward
 
 
+def _spelled_out(x: Any) -> Any:
+    return GPU.shown(x) if GPU.holds(x) else x
+
+
 def _name(node: Any) -> str:
     return getattr(node.target, "__name__", node.target)
 
 
 def _place(node: Any) -> Device:
-    """Follows marks.py's rule through a traced graph. The answers are kept on the nodes, in the graph's order."""
+    """Follows interception.py's rule through a traced graph. The nodes keep the answers, in the graph's order."""
     if "place" not in node.meta:
         earlier = [node]
         while earlier[-1].prev.op != "root" and "place" not in earlier[-1].prev.meta:

@@ -1,12 +1,14 @@
 """The random generators: one for each index, and the host's."""
 
 import warnings
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .callers import for_all, nothing, show, stand_in
+from .callers import Function, for_all, nothing, show, stand_in
 from .gpu import DEFAULT_GENERATOR, GPU, HOST, Device, OnDevice, names_cuda
 from .marks import settle
 
@@ -38,6 +40,11 @@ class _DeviceGenerator(_Generator):
 
 
 class _DefaultGenerators:
+    __len__ = staticmethod(GPU.count)
+
+    def __iter__(self) -> Iterator[torch.Generator]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, index: int) -> torch.Generator:
         GPU.place(index)  # home's is another object until home is chosen
         return GPU.generator(index)
@@ -53,7 +60,7 @@ def patch() -> None:
         _seed_all(DEFAULT_GENERATOR.initial_seed())
         show(torch.cuda, {"default_generators": _DefaultGenerators()})
 
-    functions = {
+    functions: dict[str, Function] = {
         "manual_seed": lambda seed: _seed(int(seed)),
         "manual_seed_all": lambda seed: _seed_all(int(seed)),
         "seed": lambda: _seed(_Generator().seed()),
@@ -62,7 +69,7 @@ def patch() -> None:
         "get_rng_state": _get_state,
         "set_rng_state": _set_state,
         "get_rng_state_all": lambda: [_get_state(index) for index in range(GPU.count())],
-        "set_rng_state_all": lambda new_states: nothing([_set_state(x, i) for i, x in enumerate(new_states)]),
+        "set_rng_state_all": lambda new_states: nothing(*map(_set_state, new_states, count())),
     }
     for name, function in functions.items():
         for owner in torch.cuda, torch.cuda.random:

@@ -81,12 +81,15 @@ class Gpu:
         index = device if isinstance(device, int) else getattr(device, "index", None)
         return next((i for i, x in self.others.items() if x is device), self.current) if index is None else index
 
-    def enter(self, index: int) -> None:
+    def enter(self, index: int) -> int:
+        """Makes it the thread's current index, and returns the one before."""
+        before = self.current
         if index >= 0:
             self.start()
             self.thread.current = index
             if self.indexed:
                 self.module.set_device(index)
+        return before
 
     def select(self, device: Any) -> None:
         if (index := self.index(device)) >= 0:
@@ -146,6 +149,8 @@ class Gpu:
         return self.real.type if isinstance(device_type, str) and names_cuda(device_type) else device_type
 
     def shown(self, device: Device) -> Device:
+        if device is self.real and self.home is not None:
+            return Device("cuda", self.home)
         if device is HOST or device.type != self.real.type:
             return device
         return Device("cuda", self.index(device if self.indexed or self.holds(device) else self.real))
@@ -161,8 +166,7 @@ class OnDevice:
         self.idx = GPU.index(device)
 
     def __enter__(self) -> None:
-        self.before = GPU.current
-        GPU.enter(self.idx)
+        self.before = GPU.enter(self.idx)
 
     def __exit__(self, *error: Any) -> None:
         GPU.enter(self.before)

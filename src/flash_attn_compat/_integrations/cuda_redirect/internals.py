@@ -1,6 +1,7 @@
 """The replacements of PyTorch's private names. A name that is gone costs only the step that uses it."""
 
 import sys
+from functools import wraps
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from ..pytorch import serve_flex_attention
 from .callers import REPLACED, Function, attempt, for_all, for_program, nothing, on_import, show, wrap
 from .flex import unfused_in_training
 from .gpu import GPU, Device, converting, names_cuda
+from .marks import place_of, settle
 from .placement import gradient_for, placed, true_device
 
 
 def patch() -> None:
-    steps = _move_modules, _place_subclasses, _pass_for_the_originals, _script_the_replacements, _serve_torch_cuda
+    steps = _move_modules, _place_subclasses, _pass_for_the_originals, _serve_torch_cuda
     for step in *steps, _place_gradients, _pin_batches:
         attempt(step)
     # An optimizer that is to be captured in a graph computes its step size on the device, which any device can do.
@@ -49,7 +51,7 @@ def _place_subclasses() -> None:
 
 
 def _place_gradients() -> None:
-    """`torch.autograd.grad` gets its results from this function."""
+    """For hooks, and for `torch.autograd.grad`, which gets its results from the engine."""
 
     def placing(real: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -58,6 +60,14 @@ def _place_gradients() -> None:
 
         return run
 
+    def hooking(real: Function) -> Function:
+        def register_hook(self: torch.Tensor, hook: Function) -> Any:
+            place = place_of(self)
+            return real(self, hook if place is GPU.real else wraps(hook)(lambda x: hook(settle(x, place))))
+
+        return register_hook
+
+    wrap(torch.Tensor, "register_hook", hooking)
     wrap(torch.autograd, "_engine_run_backward", placing)
 
 
@@ -72,6 +82,7 @@ def _pin_batches() -> None:
         return init
 
     iterator, pin = torch.utils.data.dataloader._BaseDataLoaderIter, torch.utils.data._utils.pin_memory.pin_memory
+    iterator.is_to_pin = False  # type: ignore[attr-defined]
     wrap(iterator, "__init__", noting)
     wrap(iterator, "__next__", lambda real: lambda self: pin(real(self)) if self.is_to_pin else real(self))
 
@@ -99,16 +110,9 @@ def _pass_for_the_originals() -> None:
     lazy._allowed_methods += [getattr(torch.Tensor, name) for name in ("cpu", "cuda", "to", "get_device")]
 
 
-def _script_the_replacements() -> None:
-    if builtins := sys.modules.get("torch.jit._builtins"):  # which goes with TorchScript
-        for new, real in REPLACED.items():
-            if operator := builtins._find_builtin(real):
-                builtins._register_builtin(new, operator)
-
-
 def _serve_torch_cuda() -> None:
     for name in "_exchange_device", "_maybe_exchange_device":  # `with torch.cuda.device(...)` in compiled code
-        for_all(torch.cuda, name, lambda index: (GPU.current, GPU.enter(index))[0])
+        for_all(torch.cuda, name, GPU.enter)
     # Megatron sets its generators' states through these, and `checkpoint` saves the device's only if it is initialised.
     for_program(torch.cuda, "_lazy_call", lambda function, **options: function())
     show(torch.cuda, {"_initialized": True, "_lazy_init": GPU.start})

@@ -47,7 +47,7 @@ def _holds_tensor(args: Any) -> bool:
 
 def _init(self: Tensor, *args: Any, **kwargs: Any) -> None:
     """For `torch.Tensor(2, 3)`."""
-    if type(self) is Tensor and not torch.compiler.is_compiling() and not _holds_tensor(args):
+    if type(self).__new__ is Tensor.__new__ and not torch.compiler.is_compiling() and not _holds_tensor(args):
         settle(self, GPU.place("cuda") if GPU.is_default else HOST if has_a_host() else GPU.real)
 
 
@@ -72,8 +72,8 @@ def _type(real: Function) -> Function:
         if dtype is None:
             return _type_name(self) if program_asks() else real(self)
         device, kind = _parsed(dtype)
-        device = true_device(self) if device == "cuda" and is_on_cuda(self) else device
-        return self.to(device, kind.dtype, non_blocking) if kind else real(self, dtype, non_blocking, **kwargs)
+        place = true_device(self) if device == "cuda" and is_on_cuda(self) else device  # it keeps its index
+        return self.to(place, kind.dtype, non_blocking) if kind else real(self, dtype, non_blocking, **kwargs)
 
     return type_
 

@@ -20,7 +20,6 @@ _exported: dict[int, Device] = {}  # the places of the tensors in DLPack's capsu
 def patch() -> None:
     # Serves both `map_location="cuda"` and a checkpoint that was saved on CUDA. PyTorch's own handler has priority 20.
     torch.serialization.register_package(19, lambda storage: None, _restore)
-    wrap(torch.jit, "load", _loading_a_script)
     wrap(UntypedStorage, "to", _to)
     for_all(UntypedStorage, "cuda", lambda self, device=None, non_blocking=False: self.to(device=device or "cuda"))
     if not GPU.is_split:
@@ -35,11 +34,12 @@ def patch() -> None:
     # A quantised tensor is saved without metadata, but with its attributes.
     wrap(torch._utils, "_get_obj_state", _with_an_attribute)
     setattr(Tensor, _ON_DEVICE, property(fset=_arrive))
-    for kind in Tensor, torch.nn.Parameter, *torch._tensor_classes:
+    for kind in Tensor, torch.nn.Parameter:
         ForkingPickler.register(kind, _sent)
     for owner in torch, torch.utils.dlpack:
         wrap(owner, "to_dlpack", _exporting)
         wrap(owner, "from_dlpack", _importing)
+    wrap(Tensor, "__dlpack__", _exporting)
 
 
 def _device(real: Function, storage: UntypedStorage) -> Device:
@@ -52,7 +52,7 @@ def _noting_home(real: Function) -> Function:
     def untyped_storage(x: Tensor) -> Any:
         storage = real(x)
         # PyTorch also asks for the storages of unmarked tensors that it has just read from a file.
-        if (program_asks() or x.is_quantized) and is_on_cuda(x) and not PLACES.get(storage):
+        if (program_asks() or x.is_quantized) and not PLACES.get(storage) and is_on_cuda(x) and storage.device == HOST:
             PLACES.set(storage, GPU.real)
         return storage
 
@@ -129,16 +129,6 @@ def _arrive(x: Tensor, saved_from: str) -> None:
         settle(x, placed(names.get(saved_from, saved_from)))
 
 
-def _loading_a_script(real: Function) -> Function:
-    def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        module = real(f, place := placed(map_location), *args, **kwargs)
-        for x in (*module.parameters(), *module.buffers()) if GPU.holds(place or HOST) else ():
-            settle(x, place or HOST)
-        return module
-
-    return load
-
-
 def _sent(x: Tensor) -> Any:
     """As on CUDA, the two processes share its memory."""
     reduced = torch.multiprocessing.reductions.reduce_tensor(x)
@@ -151,7 +141,8 @@ def _received(rebuild: Function, args: Any, device: Device) -> Tensor:
 
 def _exporting(real: Function) -> Function:
     def to_dlpack(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        _exported[x.data_ptr()] = place_of(x)
+        if program_asks():
+            _exported[x.data_ptr()] = place_of(x)
         return real(x, *args, **kwargs)
 
     return to_dlpack
@@ -160,7 +151,9 @@ def _exporting(real: Function) -> Function:
 def _importing(real: Function) -> Function:
     def from_dlpack(ext_tensor: Any, *, device: Any = None, **options: Any) -> Tensor:
         x = real(ext_tensor, **options)
-        default = place_of(ext_tensor) if isinstance(ext_tensor, Tensor) else placed("cpu")
-        return settle(x, _exported.pop(x.data_ptr(), default)).to(device=device)
+        place = place_of(ext_tensor) if isinstance(ext_tensor, Tensor) else placed("cpu")
+        if not hasattr(ext_tensor, "__dlpack__"):
+            place = _exported.pop(x.data_ptr(), place)
+        return settle(x, place).to(device=device)
 
     return from_dlpack

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .callers import Function, nothing
-from .gpu import GPU, converting
+from .gpu import GPU
+from .marks import settle
 from .private import (
+    aten_operator,
     aten_operators,
     before_backend,
     map_tensors,
@@ -39,7 +41,7 @@ def patch() -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     # Every allocation ends in one of these, also where "cuda" is given to `torch.ops` or inside TorchScript.
     for operator in aten_operators("empty.memory_format empty_strided"):
-        override(library, operator, converting(GPU.place, "device")(operator), "CUDA")
+        override(library, operator, partial(_allocating, operator), "CUDA")
     if GPU.real.type != "cpu":
         return
     for names, wider in _WIDENED.items():
@@ -47,6 +49,10 @@ def patch() -> None:
             before_backend(library, operator, partial(_widening, wider, operator))
     for name in operators_without_kernel("CPU") - {"_nested_get_jagged_dummy"}:  # PyTorch registers it on first use
         library.impl(name, partial(_run, name), "CPU")
+
+
+def _allocating(operator: Any, /, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+    return settle(operator(*args, device=(place := GPU.place(device or "cuda")), **kwargs), place)
 
 
 def _overloads(operator: Any) -> list[Any]:
@@ -71,7 +77,7 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _kernel(name: str) -> Function:
     """Found on first use, because this file may be loading as part of the package's own import of torch."""
-    (operator,) = aten_operators(name)
+    operator = aten_operator(name)
     if out_arguments(operator):
         return partial(_through_the_plain_form, operator)
     if name.endswith("mm.dtype"):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .callers import Function, for_all, for_program, has_a_host, nothing, on_import, program_asks, show, stand_in, wrap
 from .gpu import GPU, HOST, Device, names_cuda
 from .marks import arrived, at_home, place_of, settle
-from .private import ByStorage, default_device, map_tensors, wrapped_in
+from .private import ByStorage, default_device, map_tensors, move_offsets, tensors_in, wrapped_in
 
 # Each takes `device` by keyword, and most take `pin_memory`.
 _FROM_NOTHING = """
@@ -138,22 +138,22 @@ def _on_the_host(real: Function) -> Function:
 def _factory(real: Function) -> Function:
     name = real.__name__
     is_like, is_random, is_from_data = (name in names.split() for names in (_LIKE, _RANDOM, _FROM_DATA))
-    is_sparse, may_share = name.startswith("sparse"), name in ("as_tensor", "asarray")
+    is_sparse, is_nested = name.startswith("sparse"), name.endswith("nested_tensor")
+    may_share = name in ("as_tensor", "asarray", "as_nested_tensor")
     follows = is_like or is_from_data or is_sparse or name.startswith(("new", "normal"))  # a tensor that it is given
 
     def create(*args: Any, **kwargs: Any) -> Any:
         pinned, device = kwargs.pop("pin_memory", False), kwargs.get("device")
         if torch.compiler.is_compiling() or not GPU.is_split:
             return real(*args, **kwargs if device is None else {**kwargs, "device": GPU.place(device)})
-        source = next((x for x in (*args[:3], *kwargs.values()) if isinstance(x, Tensor)), None) if follows else None
+        given = tensors_in(args[:1]) if is_nested else (*args[:3], *kwargs.values()) if follows else ()
+        source = next((x for x in given[:: -1 if is_sparse else 1] if isinstance(x, Tensor)), None)  # or its values
         if device is not None:
             device = kwargs["device"] = placed(device)
         elif kwargs.get("out") is not None:
             return real(*args, **kwargs)
         elif source is not None and not ((is_from_data or is_sparse) and default_device()):
             device = true_device(source)
-        elif name.endswith("nested_tensor"):
-            return real(*args, **kwargs)
         else:
             device = default_place()
 
@@ -164,16 +164,18 @@ def _factory(real: Function) -> Function:
         elif is_like and name.startswith("rand") and args and true_device(args[0]) is not device:
             args = torch.empty_like(args[0], device=device), *args[1:]  # its place chooses the generator
         elif name in ("new", "new_tensor"):  # these would take the mark for a device
-            if name == "new" and source is not args[-1] and isinstance(args[-1], Tensor):
-                return args[-1].view_as(args[-1])
+            if name == "new" and args[1:] and isinstance(args[1], Tensor):
+                return args[1].view_as(args[1])
             args = at_home(args[0]), *args[1:]
-        result = real(*args, **kwargs)
+        if GPU.capture is not None and device is HOST and source is None:
+            with torch._C._DisableTorchDispatch():  # a graph holds none of the host's work
+                result = real(*args, **kwargs)
+        else:
+            result = real(*args, **kwargs)
         if may_share and source is not None:
             return result.to(device)
-        if may_share and device is not HOST and type(result) is Tensor and result.is_cpu:
+        if may_share and device is not HOST and type(result) is Tensor and result.is_cpu and not is_nested:
             result.data = result.detach().clone()  # NumPy's memory is the host's
-        if name == "as_nested_tensor":
-            return result.to(device)
         return _pin(result) if pinned else settle(result, device) if GPU.holds(device) else result
 
     return create
@@ -201,7 +203,10 @@ def _to(real: Function) -> Function:
             GPU.wait("copying a tensor to the host")
         source = at_home(self)  # a device makes the copy in both directions, so that a graph captures it
         result = real(source, *args, **kwargs)
-        return arrived(result.clone() if result is source else result, device)
+        result = arrived(result.clone() if result is source else result, device)
+        if result.layout is torch.jagged:
+            move_offsets(result, device)
+        return result
 
     return to
 

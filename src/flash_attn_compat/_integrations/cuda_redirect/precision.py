@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from .callers import Function, always, for_program, program_asks, wrap
+from .callers import Function, always, for_program, on_import, program_asks, wrap
 from .gpu import GPU, HOST, converting, names_cuda
-from .marks import MARKED, meeting, place_of
-from .private import aten_operators, has_kernel, map_tensors, operators_with_kernel, override, tensors_in
+from .interception import meeting
+from .marks import BACKEND, place_of
+from .private import aten_operator, aten_operators, has_kernel, map_tensors, operators_with_kernel, override, tensors_in
 
 # CUDA's autocast casts the arguments of these, and the CPU's does not. Without that, fp16 would overflow here where it
 # does not there, and arguments of mixed dtypes would be refused.
@@ -28,6 +29,7 @@ _IN_WIDEST_DTYPE = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_a
 _LEFT_ALONE = "cat stack"
 # The CPU's autocast runs these in fp32, and CUDA's keeps their dtype.
 _LEFT_ALONE += " avg_pool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d"
+_MARKED = BACKEND.lower()
 AUTOCAST = "ipu"  # an absent backend, under whose name the state of the host's autocast is kept
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _libraries: list[torch.library.Library] = []  # a library's kernels last as long as it does
@@ -49,13 +51,13 @@ def patch() -> None:
 
 def _keep_the_hosts_apart(the_hosts: set[str]) -> None:
     """The CPU's autocast is CUDA's. That of the marks is on with either, and borrows the CPU's kernels."""
-    key, cpu_key = f"Autocast{MARKED.upper()}", torch._C.DispatchKey.AutocastCPU
+    key, cpu_key = f"Autocast{BACKEND}", torch._C.DispatchKey.AutocastCPU
 
     def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        (operator,) = aten_operators(name)
+        operator = aten_operator(name)
         side = AUTOCAST if meeting([(place_of(x), x.dim()) for x in tensors_in(args)]) is HOST else "cpu"
         enabled = torch.is_autocast_enabled(side) and (side == "cpu" or name in the_hosts)
-        with _state("cpu", enabled, torch.get_autocast_dtype(side)), _state(MARKED, False):
+        with _state("cpu", enabled, torch.get_autocast_dtype(side)), _state(_MARKED, False):
             return operator._op_dk(cpu_key, *args, **kwargs) if enabled else operator(*args, **kwargs)
 
     _libraries.extend([everywhere := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
@@ -63,10 +65,15 @@ def _keep_the_hosts_apart(the_hosts: set[str]) -> None:
     for name in operators_with_kernel("AutocastCPU") - {*_LEFT_ALONE.split()}:
         aten.impl(name, partial(kernel, name), key)
     torch.set_autocast_dtype(AUTOCAST, torch.bfloat16)
+    on_import("flash_attn_compat._core.dispatch.tensors", lambda module: wrap(module, "autocast_name", _by_side))
     for verb in "is_autocast{}_enabled", "get_autocast{}_dtype", "set_autocast{}_enabled", "set_autocast{}_dtype":
         real = getattr(torch, verb.format(""))
         for_program(torch, verb.format("_cpu"), partial(_for_its_side, real, "cpu"))
         for_program(torch, verb.format(""), partial(_for_its_side, real))
+
+
+def _by_side(real: Function) -> Function:
+    return lambda q: AUTOCAST if not torch.compiler.is_compiling() and place_of(q) is HOST else real(q)
 
 
 def _for_its_side(real: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +90,7 @@ def _for_its_side(real: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _let_the_marks_follow() -> None:
     if GPU.is_split:
-        torch.set_autocast_enabled(MARKED, torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(AUTOCAST))
+        torch.set_autocast_enabled(_MARKED, torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(AUTOCAST))
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import warnings
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ def aten_operators(names: str) -> list[Any]:
     parts = (name.partition(".") for name in names.split())
     found = (getattr(getattr(torch.ops.aten, name, None), overload or "default", None) for name, _, overload in parts)
     return [operator for operator in found if operator is not None]
+
+
+@cache
+def aten_operator(name: str) -> Any:
+    return aten_operators(name)[0]
 
 
 def operators_with_kernel(*dispatch_keys: str) -> set[str]:
@@ -125,6 +131,15 @@ def wrapped_in(x: Any) -> list[torch.Tensor]:
     names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
     inner = [getattr(x, name) for name in names]
     return [y for y in inner[: 1 if x.is_nested else None] if isinstance(y, torch.Tensor)]  # copies share offsets
+
+
+def move_offsets(jagged: Any, device: torch.device) -> None:
+    """The new offsets stand for the same ragged size as the old ones."""
+    sizes = import_module("torch.nested._internal.nested_tensor")
+    for name in "_offsets", "_lengths":
+        if (old := getattr(jagged, name)) is not None:
+            setattr(jagged, name, new := old.to(device))
+            sizes._tensor_symint_registry[new] = sizes.get_tensor_symint(old, coeff=1)
 
 
 class ByStorage:

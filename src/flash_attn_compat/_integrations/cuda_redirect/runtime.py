@@ -71,7 +71,7 @@ def patch() -> None:
         "max_memory_allocated max_memory_reserved max_memory_cached": memory.most_allocated,
         "memory_stats": memory.stats,
         "memory_stats_as_nested_dict": memory.nested_stats,
-        "current_stream default_stream": lambda device=None: stream(),
+        "current_stream default_stream": lambda device=None: stream(GPU.index(device)),
         "empty_cache": getattr(GPU.module, "empty_cache", nothing),
     }
     for_everyone: dict[str, Function] = {
@@ -83,7 +83,9 @@ def patch() -> None:
         "memory_summary": lambda device=None, abbreviated=False: f"{memory.allocated(device):,} bytes are in use",
         "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": memory.reset_peak,
         "synchronize": synchronize,
-        "stream use_mem_pool": lambda *args, **kwargs: nullcontext(),
+        "stream": lambda stream: OnDevice(stream and stream.device),
+        "set_stream": lambda stream: nothing(stream and GPU.enter(stream.device_index)),
+        "use_mem_pool": lambda *args, **kwargs: nullcontext(),
         "is_current_stream_capturing": lambda: GPU.capture is not None,
         "can_device_access_peer": always(False),
         "make_graphed_callables": lambda callables, *args, **kwargs: callables,
@@ -96,7 +98,7 @@ def patch() -> None:
         "cudart": always(SimpleNamespace(**dict.fromkeys(_CUDART, always(0)))),
         # These manage or annotate the GPU, and change no result.
         "init": nothing,
-        "ipc_collect set_stream set_per_process_memory_fraction set_sync_debug_mode": nothing,
+        "ipc_collect set_per_process_memory_fraction set_sync_debug_mode": nothing,
         "reset_accumulated_memory_stats range_push range_pop range_start range_end mark start stop": nothing,
     }
     owners = torch.cuda, torch.cuda.memory, torch.cuda.graphs, torch.cuda.nvtx, torch.cuda.profiler

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .callers import always, nothing
-from .gpu import GPU
+from .gpu import GPU, OnDevice
 
 
 def synchronize(device: Any = None) -> None:
@@ -39,23 +39,24 @@ class Event:
     wait = nothing
 
 
-class Stream:
+class Stream(OnDevice):
     cuda_stream = 0
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        super().__init__(device)
         GPU.start()
-        self.device, self.priority = torch.device("cuda", GPU.index(device)), priority
-        self.device_index = self.device.index
+        self.device, self.device_index, self.priority = torch.device("cuda", self.idx), self.idx, priority
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record()
         return event
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "Stream":  # type: ignore[override]
+        super().__enter__()
         return self
 
     priority_range = staticmethod(always((0, 0)))
     query = Event.query
     synchronize = synchronize
-    wait_event = wait_stream = __exit__ = nothing
+    wait_event = wait_stream = nothing
