@@ -49,7 +49,9 @@ def test_each_index_has_a_generator():
     assert (
         draws == [F.dropout(torch.rand(9, device=1)).tolist()] * 3 != [F.dropout(torch.rand(9, device=2)).tolist()] * 3
     )
-    assert torch.Generator("cuda:1").device == torch.device(1)
+    y = checkpoint(F.dropout, x := torch.ones(32, device=1, requires_grad=True), use_reentrant=True)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and torch.Generator("cuda:1").device == torch.device(1)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -64,7 +66,7 @@ def test_a_model_over_three_places_trains_as_on_one(reentrant):
                 x = layer(x.to(layer.weight.device))
                 x = x + checkpoint(flash_attn_func, x, x, x, use_reentrant=reentrant)
             assert places(x) == devices[-1:]
-            x.square().sum().backward()
+            (x[:, torch.tensor([0, 2])].square().sum() * torch.tensor(0.5)).backward()  # as a GPU allows
             nn.utils.clip_grad_norm_(layers.parameters(), 1)
             optimizer.step()
         assert places(*(layer.bias.grad for layer in layers)) == devices
@@ -100,6 +102,8 @@ def test_data_parallel_splits_the_batch(monkeypatch):
     assert out["y"].flatten().round().tolist() == [-1, 1, -1, 1]
     assert (out["index"].tolist(), model.module.running_mean.item(), model.module.bias.grad.item()) == ([0, 1], 3, 2)
     assert places(*out.values()) == ["cuda:0"] * 3 and data[0] == 1
+    with torch.autocast("cuda"):
+        assert nn.DataParallel(nn.Linear(1, 1).cuda())(data).dtype == torch.half
 
 
 @every_place

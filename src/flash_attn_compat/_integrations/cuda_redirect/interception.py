@@ -166,5 +166,7 @@ def meeting(operands: list[tuple[Device, int]]) -> Device:
     for place, _ in operands:
         if place is not HOST and place is not GPU.real:
             return place
-    on_host = [place is HOST for place, dim in operands if dim] or [place is HOST for place, _ in operands]
-    return HOST if any(on_host) and (all(on_host) or _C._current_autograd_node() is not None) else GPU.real
+    on_host = [place is HOST for place, dim in operands if dim]
+    if any(on_host) and _C._current_autograd_node() is not None:
+        return HOST
+    return HOST if operands and all(on_host or (place is HOST for place, _ in operands)) else GPU.real

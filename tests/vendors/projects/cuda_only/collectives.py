@@ -74,6 +74,7 @@ assert mine.to(mesh.device_type) is mine
 second = fully_shard(nn.Linear(4, 2), mesh=mesh)
 second(mine.cpu()).sum().backward()
 assert second.weight.to_local().is_cuda and second.weight.grad.full_tensor().tolist() == [[1, 2, 3, 4]] * 2
+assert second.weight.grad.cpu().zero_().to_local().is_cpu and second.weight.grad.to_local().all()
 
 batch, weights = torch.arange(30.0).view(5, 2, 3).sin().requires_grad_(), torch.arange(30.0).view(5, 2, 3).cos()
 whole, rows = nn.BatchNorm1d(2), slice(2) if rank == 0 else slice(2, 5)
