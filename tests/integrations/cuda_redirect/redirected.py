@@ -563,6 +563,11 @@ def test_torchscript():
         def forward(self, x: torch.Tensor):
             return x.cpu().div_(2)
 
+    @torch.jit.script
+    def zeroed(x: torch.Tensor, other: torch.Tensor):
+        return x.to(other.device).zero_()
+
     x = torch.ones(2).cuda()
+    assert zeroed(x, x.cpu()).is_cpu and zeroed(x, x.cuda(1)).device.index == 1
     assert torch.jit.script(nn.Sequential(Halve()))(x).tolist() == [0.5, 0.5]
     assert shifted(x, torch.device("cuda")).tolist() == [1, 2]

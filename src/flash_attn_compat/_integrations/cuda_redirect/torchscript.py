@@ -1,5 +1,6 @@
 """TorchScript, whose compiled code does not pass through the replacements."""
 
+import re
 import sys
 from typing import Any
 
@@ -10,11 +11,14 @@ from .gpu import GPU, HOST
 from .marks import settle
 from .placement import placed
 
+_MOVE = re.compile(r"\bDevice\b|aten::(cpu|cuda|type_as)\b")
+
 
 def patch() -> None:
     wrap(torch.jit, "load", _placing)
     if GPU.is_split:
-        wrap(torch.jit, "script", _copying_to_the_host)
+        wrap(torch.jit, "script", _serving_moves)
+        wrap(getattr(torch.jit, "ScriptFunction", None), "__call__", _preferring_the_source)
     if builtins := sys.modules.get("torch.jit._builtins"):  # which goes with TorchScript
         for new, real in REPLACED.items():
             if operator := builtins._find_builtin(real):
@@ -31,12 +35,14 @@ def _placing(real: Function) -> Function:
     return load
 
 
-def _copying_to_the_host(real: Function) -> Function:
-    """`x.cpu()` would return `x`. With a clone before it, the saved script still opens anywhere."""
+def _serving_moves(real: Function) -> Function:
+    """A function that names a device runs as Python. A module's `x.cpu()`, which would return `x`, gets a clone."""
 
     def script(obj: Any, optimize: Any = None, _frames_up: int = 0, *args: Any, **kwargs: Any) -> Any:
         result = real(obj, optimize, _frames_up + 1, *args, **kwargs)
         for graph in _graphs(result) if result is not obj else ():
+            if isinstance(result, torch.jit.ScriptFunction) and _MOVE.search(str(result.inlined_graph)):
+                vars(result)["source"] = obj
             for node in graph.findAllNodes("aten::cpu"):
                 if (source := node.inputsAt(0)).node().kind() != "aten::clone":
                     with graph.insert_point_guard(node):
@@ -44,6 +50,14 @@ def _copying_to_the_host(real: Function) -> Function:
         return result
 
     return script
+
+
+def _preferring_the_source(real: Function) -> Function:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        source = None if torch.jit.is_tracing() else vars(self).get("source")
+        return source(*args, **kwargs) if source else real(self, *args, **kwargs)
+
+    return call
 
 
 def _graphs(script: Any) -> list[Any]:
