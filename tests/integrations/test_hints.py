@@ -67,6 +67,7 @@ def raises(error):
         (["redirect_cuda"], lambda CUDA_HOME=None: CUDA_HOME + "/bin", "compiles CUDA code"),
         (["redirect_cuda"], raises(OSError("nvcc cannot be redirected")), None),
         (["redirect_cuda"], lambda: __import__("selective_scan_cuda"), "selective_scan_cuda is compiled for CUDA"),
+        (["redirect_cuda"], raises(OSError("libc10_cuda.so: cannot open")), "that package's CPU build"),
         (["redirect_cuda"], raises(ImportError("libcudart.so.12: cannot open")), "libcudart.so.12 is compiled"),
         (
             ["redirect_cuda"],
@@ -91,10 +92,26 @@ def test_a_crash_after_importing_fa3_names_the_option(monkeypatch):
     ("program", "hinted"),
     [
         ("sys.excepthook = print; 8 // torch.cuda.device_count()", True),
-        ("torch.cuda.is_available() or sys.exit('Type fp16 is not supported')", True),
+        ("torch.cuda.is_available(); raise SystemExit('Type fp16 is not supported')", True),
         ("torch.manual_seed(0); 8 // 0", False),
     ],
 )
 def test_any_failure_after_asking_for_cuda(program, hinted):
     result = python("-m", "flash_attn_compat", "run", "-c", f"import sys, torch; {program}")
     assert (result.returncode, "<string>:1 asked for CUDA" in result.stderr) == (1, hinted), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "hint"),
+    [
+        ("raise SystemExit('no GPU')", 1, "--redirect-cuda"),
+        ("from sys import exit; exit('no GPU')", 1, "--redirect-cuda"),
+        ("try: import xformers\nexcept ImportError: sys.exit(3)", 3, "--with xformers"),
+        ("try: import xformers\nexcept ImportError: raise SystemExit(0)", 0, None),
+        ("try: sys.exit('no GPU')\nexcept SystemExit as error: assert error.code == 'no GPU'", 0, None),
+        ("error = SystemExit('no GPU'); error.code = 2; raise error", 2, None),
+    ],
+)
+def test_an_exit_counts_if_it_ends_the_program_with_an_error(program, status, hint):
+    result = python("-m", "flash_attn_compat", "run", "-c", f"import sys\n{program}")
+    assert result.returncode == status and (hint in result.stderr if hint else not result.stderr), result.stderr

@@ -1,7 +1,6 @@
 """The next step, printed at the exit of a program that an option of `run` might have saved."""
 
 import atexit
-import builtins
 import re
 import sys
 import traceback
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .after_import import after_import
+from .exits import failure, watch_exits
 from .options import OPTIONS, current
 from .siblings import PACKAGES
 
@@ -47,6 +47,7 @@ _PLAIN_PATH = (
     "custom kernels off."
 )
 _LIMITS = {
+    r"(lib(?:c10|torch)_cuda\.so)": "a package needs {} of PyTorch's CUDA build. Install that package's CPU build.",
     rf"(?:Import|ModuleNotFound|OS)Error: [^\n]*?({_COMPILED})": f"{{}} is compiled for CUDA and {_PLAIN_PATH}",
     r"(nvcc|CUDA_HOME)": f"this program compiles CUDA code, which {_PLAIN_PATH}",
     r"Could not run '([\w:.]+)' with arguments from the '(?!CUDA)": "PyTorch has {} for CUDA, but not for this device.",
@@ -63,7 +64,6 @@ _BECAUSE_OF_FA3 = (
 
 class _Seen:
     question: str | None = None  # where the program first asked for CUDA and was told that there is none
-    failure: BaseException | None = None  # an exit with an error, which Python does not record as it does a crash
 
 
 @cache
@@ -71,6 +71,7 @@ def hint_on_crash() -> None:
     """At exit and not in `sys.excepthook`, because programs replace that, or catch their errors and exit."""
     if "redirect_cuda" not in current():
         after_import("torch", _note_questions)
+    watch_exits()
     atexit.register(_print_hints)
 
 
@@ -102,8 +103,7 @@ def hints(error: BaseException, options: Collection[str], question: str | None =
 
 
 def _print_hints() -> None:
-    error = _Seen.failure or getattr(sys, "last_value", None)
-    if error is not None and not isinstance(error, KeyboardInterrupt) and not hasattr(sys, "ps1"):
+    if (error := failure()) is not None:
         for hint in hints(error, current(), _Seen.question):
             print(f"flash_attn_compat: {hint}", file=sys.stderr)
 
@@ -121,20 +121,9 @@ def _noting_no(ask: Callable[[], Any]) -> Callable[[], Any]:
             caller = sys._getframe(1)
             if str(caller.f_globals.get("__name__")).partition(".")[0] not in ("torch", "flash_attn_compat"):
                 _Seen.question = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-                sys.exit = builtins.exit = _noting_failure(sys.exit)  # type: ignore[assignment]
         return result
 
     return answer
-
-
-def _noting_failure(leave: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @wraps(leave)
-    def exit(code: Any = None) -> Any:
-        if code not in (None, 0, 2):  # 2 is a mistake on the command line
-            _Seen.failure = sys.exc_info()[1] or SystemExit(code)
-        return leave(code)
-
-    return exit
 
 
 def _names_in_last_frame(error: BaseException) -> list[str]:
