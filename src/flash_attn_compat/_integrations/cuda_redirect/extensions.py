@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def patch() -> None:
     for name in "_create_jit_fn", "_create_multi_output_jit_fn":
         # The error waits for the call, since programs make these functions as they are imported.
         for_all(torch.cuda.jiterator, name, lambda *args, **kwargs: lambda *_, **__: _refuse("inline CUDA code"))
-    wrap(subprocess.Popen, "__init__", _without_nvcc)
+    wrap(subprocess.Popen, "__init__", _without_nvidias_tools)
     on_import(
         "deepspeed.ops.op_builder.builder", lambda module: wrap(module.OpBuilder, "jit_load", _refusing_its_sources)
     )
@@ -33,14 +34,19 @@ def _refuse(what: str, error: type[Exception] = NotImplementedError) -> None:
     )
 
 
-def _without_nvcc(real: Function) -> Function:
-    """The error is the one that a program expects, if it is only looking for the compiler."""
+def _without_nvidias_tools(real: Function) -> Function:
+    """The error is the one that a program expects, if it is only looking for the tool."""
 
     def init(self: Any, args: Any, *others: Any, **kwargs: Any) -> None:
-        command = args[0] if isinstance(args, list | tuple) and args else args
+        command, *arguments = args if isinstance(args, list | tuple) and args else [args]
         is_path = isinstance(command, str | os.PathLike) and not kwargs.get("shell")
-        if is_path and re.search(r"(^|[/\\])nvcc(\.exe)?$", str(command)) and not shutil.which(command):
-            _refuse(f"{command} is not installed, and the CUDA code that it would compile", FileNotFoundError)
+        tool = is_path and re.search(r"(?:^|[/\\])(nvcc|nvidia-smi)(\.exe)?$", str(command))
+        if tool and not shutil.which(command):
+            if tool[1] == "nvcc":
+                _refuse(f"{command} is not installed, and the CUDA code that it would compile", FileNotFoundError)
+            if arguments:
+                raise FileNotFoundError(f"a query of {command} cannot be redirected. Turn the program's monitor off.")
+            args = [sys.executable, "-Sc", f"print('CUDA is redirected to {GPU.real}.')"]  # its table is only logged
         real(self, args, *others, **kwargs)
 
     return init
