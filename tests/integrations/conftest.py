@@ -6,6 +6,7 @@ import pytest
 
 from flash_attn_compat._integrations import alias, installation, options
 from flash_attn_compat._integrations.after_import import _Watcher
+from flash_attn_compat._integrations.pip.placeholder import IN_BUILDS
 from tests.support.programs import TOP_LEVEL
 
 
@@ -18,7 +19,7 @@ def sandbox(monkeypatch):
     # Other tests need transformers as it is.
     monkeypatch.setattr(alias, "serve_transformers", lambda *generations: None)
     monkeypatch.setattr(installation, "hint_on_crash", lambda: None)
-    for name in "PYTHONPATH", options.ENVIRONMENT_VARIABLE:
+    for name in "PYTHONPATH", options.ENVIRONMENT_VARIABLE, IN_BUILDS:
         monkeypatch.setenv(name, os.environ.get(name, ""))
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] in TOP_LEVEL]:

@@ -12,7 +12,7 @@ from flash_attn_compat import install
 from flash_attn_compat._integrations import options
 from flash_attn_compat._integrations.alias.names import PACKAGE
 from flash_attn_compat._tools.cli import run
-from tests.support.programs import python, write
+from tests.support.programs import Environment, python, write
 
 
 def test_children_inherit_the_alias_cheaply_and_keep_their_own_sitecustomize(sandbox, tmp_path):
@@ -78,6 +78,9 @@ def test_run_takes_a_program_by_its_path(tmp_path):
     os.chmod(script := write(tmp_path, "train", "#!/bin/sh\nexit 7"), 0o755)
     for words in [script], [shutil.which("sh"), script]:
         assert python("-m", "flash_attn_compat", "run", *words).returncode == 7
+    other = Environment(tmp_path.resolve() / "other").python
+    os.chmod(tool := write(other.parent, "tool", f"#!{other}\nimport sys; print(sys.executable)"), 0o755)
+    assert python("-m", "flash_attn_compat", "run", tool).stdout == f"{other}\n"
 
 
 @pytest.mark.parametrize("option", ["--fa3", "--redirect-cuda", "--redirect-cuda=cpu"])
@@ -94,6 +97,15 @@ def test_the_summary_counts_beside_verify_mode(monkeypatch):
     )
     shown = python("-m", "flash_attn_compat", "run", "--summary", "-c", program).stderr
     assert "call 3 failed verification" in shown and "3 calls of attention on vanilla (cpu, float32)" in shown
+
+
+@pytest.mark.parametrize(
+    "child", ["pass", "import flash_attn_compat as f, torch; f.flash_attn_func(*torch.ones(3, 1, 2, 1, 8))"]
+)
+def test_a_launcher_says_that_nothing_was_served_only_if_that_holds_for_its_children(child):
+    launcher = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    (line,) = python("-m", "flash_attn_compat", "run", "--summary", "-c", launcher).stderr.splitlines()
+    assert ("no calls" if child == "pass" else "1 call of attention") in line
 
 
 def test_an_option_that_takes_names(sandbox, monkeypatch, capsys):

@@ -10,7 +10,7 @@ from . import options
 from .after_import import before_import
 from .alias.late import warn_if_late
 from .hints import hint_on_crash
-from .pip.placeholder import STARTUP, kept_options
+from .pip.placeholder import STARTUP, has_real_package, kept_options
 
 
 def install(
@@ -57,6 +57,8 @@ def start() -> None:
     options.turn_on(options.decode(kept, options.encode(options.current())))
     hint_on_crash()
     before_import("pip._internal.cli", lambda: import_module(".pip.wheel", __package__).offer_to_pip())
+    if kept and os.path.isfile("PKG-INFO") and not has_real_package():
+        import_module(".pip.backend", __package__).stand_in(kept)
 
 
 def is_our_command() -> bool:

@@ -20,6 +20,7 @@ done
 run .venvs/transformers-4.57.6 $here/test_{every_transformers,transformers}.py tests/integrations/transformers
 run .venvs/newest $here/test_{every_transformers,transformers,diffusers,hub_kernels}.py tests/integrations/transformers
 
+scripts/side-env poetry --no-compile poetry==2.5.4
 .venvs/newest/bin/python -m pytest -q $here/test_{launchers,placeholder}.py
 
 for env in .venvs/transformers-4.57.6 .venv; do

@@ -1,5 +1,6 @@
 """Reading what `provide` has installed. `wheel.py` writes it."""
 
+import re
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -8,10 +9,21 @@ STARTUP = Path(__file__).with_name("startup")
 MARKER = "PLACEHOLDER"  # a file in the placeholder's package, which holds the version that it stands for
 START = "_flash_attn_compat_start"
 KEPT = "_flash_attn_compat_options.txt"  # beside that module
+IN_BUILDS = "_FLASH_ATTN_COMPAT_PLACEHOLDER"  # `run` sets it to the options of a placeholder that a build may give
+
+
+def check_known(version: str) -> None:
+    if not re.match(r"(0\.2|1\.0|2\.[0-8])\b", version):
+        raise ValueError(f"we cannot behave as flash-attn {version}; the releases that we know are 0.2 to 2.8")
 
 
 def is_placeholder_package(spec: ModuleSpec | None) -> bool:
     return spec is not None and spec.origin is not None and Path(spec.origin).with_name(MARKER).is_file()
+
+
+def has_real_package() -> bool:
+    spec = PathFinder.find_spec("flash_attn")
+    return spec is not None and spec.origin is not None and not is_placeholder_package(spec)
 
 
 def placeholder_version() -> str | None:

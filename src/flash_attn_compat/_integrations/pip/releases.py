@@ -7,6 +7,8 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from .placeholder import check_known
+
 ON_PYPI = """
     0.2.0 0.2.1 0.2.2 0.2.3 0.2.4 0.2.5 0.2.6.post1 0.2.7 0.2.8
     1.0.0 1.0.1 1.0.2 1.0.3.post0 1.0.4 1.0.5 1.0.6 1.0.7 1.0.8 1.0.9
@@ -16,6 +18,7 @@ ON_PYPI = """
     2.6.0.post1 2.6.1 2.6.2 2.6.3 2.7.0.post2 2.7.1.post4 2.7.2.post1 2.7.3 2.7.4.post1
     2.8.0.post2 2.8.1 2.8.2 2.8.3 2.8.3.post1 2.8.3.post2
 """.split()  # noqa: SIM905
+LOCKS = "uv.lock", "poetry.lock"
 _LOCKED = r'(?m)^name = "flash-attn"\nversion = "(.+)"'
 _REQUIRED = r"""(?im)^(?:[^#\n]*["'])? *flash[-_]attn(?![\w.-])([^"'#;\\\n]*)"""
 
@@ -26,14 +29,13 @@ def checked(text: str) -> str:
         version = Version(text.strip().removeprefix("=="))
     except InvalidVersion:
         raise ValueError(f"{text!r} is not a version; give one such as 2.7.4.post1") from None
-    if not (0, 2) <= (version.major, version.minor) <= (2, 8) or version.epoch:
-        raise ValueError(f"we cannot behave as flash-attn {version}; the releases that we know are 0.2 to 2.8")
+    check_known(str(version))
     return str(version)
 
 
 def wanted_in(folder: Path) -> tuple[str, Path] | None:
     """The version that the project's installer will ask for, and the file that says so."""
-    for file in folder / "uv.lock", folder / "poetry.lock":
+    for file in (folder / name for name in LOCKS):
         if found := re.search(_LOCKED, _text(file)):
             return found[1], file
     for file in folder / "pyproject.toml", *sorted(folder.glob("requirements*.txt"), key=lambda file: file.stem):

@@ -1,4 +1,4 @@
-"""The distribution that `provide` installs, and that pip is offered in place of flash-attn's sources."""
+"""The distribution that `provide` installs, and that installers are given in place of flash-attn's sources."""
 
 import atexit
 import base64
@@ -10,10 +10,9 @@ import tempfile
 import uuid
 import zipfile
 from contextlib import suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
 
-from .placeholder import KEPT, MARKER, START, STARTUP, is_placeholder_package, kept_options
+from .placeholder import KEPT, MARKER, START, STARTUP, has_real_package, kept_options
 
 Files = dict[str, bytes]  # by path
 
@@ -36,7 +35,10 @@ from {START} import start
 if not any(hasattr(finder, "is_flash_attn_compat_alias") for finder in sys.meta_path):
     del sys.modules[__name__]
     if not start():
-        raise ImportError("flash_attn is a placeholder for flash_attn_compat, which is missing. Install that again.")
+        raise ImportError(
+            "flash_attn is a placeholder for flash_attn_compat, which is missing. Install that in this environment, "
+            "and give `uv sync` the option --inexact, or it removes it."
+        )
     __import__(__name__)
 '''
 
@@ -109,9 +111,11 @@ def _remove(record: list[list[str]], site: Path) -> None:
             (site / folder).rmdir()
 
 
-def has_real_package() -> bool:
-    spec = PathFinder.find_spec("flash_attn")
-    return spec is not None and spec.origin is not None and not is_placeholder_package(spec)
+def pack(version: str, options: str, folder: str) -> Path:
+    with zipfile.ZipFile(file := Path(folder, f"flash_attn-{version}-py3-none-any.whl"), "w") as archive:
+        for path, content in wheel(version, options).items():
+            archive.writestr(path, content)
+    return file
 
 
 def offer_to_pip() -> None:
@@ -125,7 +129,5 @@ def offer_to_pip() -> None:
     folder, options = tempfile.mkdtemp(prefix="flash_attn_compat-placeholders-"), kept_options() or "fa2"
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for version in ON_PYPI:
-        with zipfile.ZipFile(Path(folder, f"flash_attn-{version}-py3-none-any.whl"), "w") as archive:
-            for path, content in wheel(version, options).items():
-                archive.writestr(path, content)
+        pack(version, options, folder)
     sys.argv += ["--find-links", folder, "--only-binary", "flash-attn"]

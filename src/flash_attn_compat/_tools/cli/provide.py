@@ -9,7 +9,8 @@ from ..._core.real_flash_attn import import_real, real_version
 from ..._integrations.alias.names import FA2_VERSION
 from ..._integrations.options import Options, encode, flags
 from ..._integrations.pip import releases
-from ..._integrations.pip.wheel import Files, has_real_package, installed, replace_installed, wheel
+from ..._integrations.pip.placeholder import has_real_package
+from ..._integrations.pip.wheel import Files, installed, replace_installed, wheel
 from .install_options import add_options, chosen_options
 
 
@@ -48,7 +49,7 @@ def provide(version: str | None, options: Options) -> str:
         _check_real(real, version)
         version, done = None, "The installed flash-attn cannot be imported, and stays as it is."
     else:
-        wanted, file = (not version and releases.wanted_in(Path())) or (version or FA2_VERSION, None)
+        wanted, file = (not version and releases.wanted_in(Path())) or (version or _unnamed_version(), None)
         version = releases.checked(wanted)
         done = f"Installed the placeholder flash-attn {version}{f', which {file} asks for' if file else ''}."
     _write(wheel(version, encode(options)))
@@ -56,6 +57,12 @@ def provide(version: str | None, options: Options) -> str:
         f"{done} In this environment, `import flash_attn` now gives flash_attn_compat"
         f"{f', with {flags(options)}' if options else ''}. `python -m flash_attn_compat provide --undo` undoes this."
     )
+
+
+def _unnamed_version() -> str:
+    """A project that is still to be locked may need flash-attn indirectly, and would then get the newest."""
+    is_unlocked = Path("pyproject.toml").is_file() and not any(map(Path.is_file, map(Path, releases.LOCKS)))
+    return releases.ON_PYPI[-1] if is_unlocked else FA2_VERSION
 
 
 def _check_real(real: str | None, version: str | None) -> None:

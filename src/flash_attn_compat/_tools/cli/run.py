@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..._integrations.installation import pass_to_children
 from ..._integrations.options import ENVIRONMENT_VARIABLE, OPTIONS, decode, encode
-from ..._integrations.pip.placeholder import STARTUP, kept_options, placeholder_version
+from ..._integrations.pip.placeholder import IN_BUILDS, STARTUP, has_real_package, kept_options, placeholder_version
 from .install_options import add_options, chosen_options
 
 
@@ -39,6 +39,7 @@ def main(argv: list[str]) -> int:
         parser.error(str(error))
 
     os.environ[ENVIRONMENT_VARIABLE] = encode(options)
+    os.environ[IN_BUILDS] = "" if has_real_package() else kept_options() or encode({})
     pass_to_children()
     if sys.platform == "win32":  # exec there does not wait for the new program
         # The console sends Ctrl-C and Ctrl-Break to the program too, which may need time to save its work.
@@ -72,13 +73,15 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _is_script(path: Path) -> bool:
-    """Whether it is for Python to run, and not a program or a script of the shell's."""
+    """Whether it is for this Python to run, and not a program or a script of the shell's."""
     if not os.path.isfile(path) or path.suffix in (".py", ".pyc", ".pyz", ".zip"):
         return os.path.exists(path)
     with path.open("rb") as file:
         first = file.readline(200)
-    is_program = b"\0" in first or (first.startswith(b"#!") and b"python" not in first)
-    return not is_program and path.suffix.lower() not in (".exe", ".bat", ".cmd")
+    if first.startswith(b"#!"):  # a command that lies beside its own Python belongs to that environment
+        interpreter = Path(os.fsdecode(first[2:].strip()))
+        return b"python" in first and interpreter.parent.resolve() != path.resolve().parent
+    return b"\0" not in first and path.suffix.lower() not in (".exe", ".bat", ".cmd")
 
 
 def _for_python(command: list[str]) -> list[str]:
@@ -103,12 +106,11 @@ def _for_python(command: list[str]) -> list[str]:
 
 
 def _for_installer(command: list[str]) -> list[str]:
-    """uv and poetry build flash-attn unless the very version that they want is installed, so this provides it."""
+    """Provides the version that the project names, so that uv or poetry need not fetch it or prepare its build."""
     words = command[2:] if command[1:2] == ["-m"] else [Path(command[0]).stem, *command[1:]]
     if words[:1] not in (["uv"], ["poetry"]) or sys.prefix == sys.base_prefix:
         return command
     from ..._integrations.pip.releases import wanted_in
-    from ..._integrations.pip.wheel import has_real_package
     from .provide import provide
 
     if (wanted := wanted_in(Path())) and wanted[0] != placeholder_version() and not has_real_package():

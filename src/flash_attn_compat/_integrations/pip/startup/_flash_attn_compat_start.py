@@ -1,9 +1,11 @@
 """Starts flash_attn_compat's alias in a new Python, without waiting for torch.
 
 `python -m flash_attn_compat provide` installs a copy of this file, which outlives an upgrade of the package. So the
-one function that it calls there has to keep its name. Every Python imports the copy, which therefore imports nothing.
+one function that it calls there has to keep its name. Every Python imports the copy, which therefore imports nothing
+that `site` has not.
 """
 
+import os
 import sys
 
 
@@ -28,7 +30,7 @@ def start() -> bool:
 
 
 def start_when_needed() -> None:
-    if any(map(_concerns_us, sys.modules)):
+    if any(map(_concerns_us, sys.modules)) or os.path.isdir("flash_attn.egg-info"):  # a build without isolation
         start()
     elif _Trigger not in sys.meta_path:
         sys.meta_path.insert(0, _Trigger)  # type: ignore[arg-type]
