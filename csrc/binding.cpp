@@ -88,6 +88,13 @@ bool append(std::string_view, int threads, nb::handle request, Index precision, 
   return true;
 }
 
+void rotate(std::string_view instruction_set, int threads, nb::handle x, nb::handle cos, nb::handle sin,
+            bool interleaved, nb::handle out) {
+  const Tensor tensors[] = {tensor_from(x), tensor_from(cos), tensor_from(sin), result_from(out)};
+  const nb::gil_scoped_release release;
+  kernels_named(instruction_set).rotate(tensors[0], tensors[1], tensors[2], interleaved, tensors[3], threads);
+}
+
 bool backward(std::string_view instruction_set, int threads, nb::handle request, Index precision, nb::handle out,
               nb::handle lse, nb::handle dout, nb::handle dq, nb::handle dk, nb::handle dv, nb::handle dbias) {
   Problem problem = problem_from(request, precision, tensor_from(out), lse);
@@ -169,6 +176,7 @@ NB_MODULE(_kernels, module) {
   const auto optional = nb::arg().none();
   module.def("forward", forward, given, given, given, given, given, optional);
   module.def("append", append, given, given, given, given, optional);
+  module.def("rotate", rotate);
   module.def("backward", backward, given, given, given, given, given, given, given, given, given, given, optional);
   module.def("backward_task_costs", backward_task_costs);
   module.def("delta_rule", delta_rule, given, given, given, given, given, optional);

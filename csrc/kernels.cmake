@@ -27,6 +27,7 @@ set(SHARED_SOURCES
 )
 # Compiled once for each width of vector, because they use fp32 alone.
 set(FLOAT_SOURCES
+  attention/append/rotate.cpp
   attention/backward/backward.cpp
   delta_rule/backward.cpp
   delta_rule/forward.cpp
@@ -45,9 +46,10 @@ foreach(sources SHARED_SOURCES FLOAT_SOURCES VECTOR_SOURCES)
   list(TRANSFORM ${sources} PREPEND ${CSRC}/)
 endforeach()
 
-# An append uses the baseline's vectors. It must round each product, as PyTorch's operators do.
+# An append uses the baseline's vectors. A rotation must round each product, as PyTorch's operators do.
 set_source_files_properties(${CSRC}/attention/append/append.cpp PROPERTIES
   COMPILE_DEFINITIONS "FAC_ISA=baseline;FAC_BITS=128" COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing;-Wno-psabi")
+set_source_files_properties(${CSRC}/attention/append/rotate.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)

@@ -46,12 +46,14 @@ FAC_INLINE bool all_match(const char* entries, uint64_t pattern) {
   return !differences;
 }
 
-bool is_finite(const Tensor& x, const char* row) {
+// And stays so when it is multiplied by 2^headroom.
+bool is_finite(const Tensor& x, const char* row, int headroom) {
   const Bits bits = bits_of(x.dtype);
   if (!x || !bits.exponent) return true;
   // An exponent that is all ones carries into the sign.
   uint64_t carries = 0;
-  const auto add = [&](uint64_t word) { return carries |= (word & bits.exponent) + bits.lowest_of_exponent(); };
+  const uint64_t step = (1 + headroom) * bits.lowest_of_exponent();
+  const auto add = [&](uint64_t word) { return carries |= (word & bits.exponent) + step; };
   const Index per_word = 8 / bits.bytes;
   Index c = 0;
   for (; x.stride[3] == bits.bytes && c + per_word <= x.shape[3]; c += per_word)
@@ -224,8 +226,12 @@ Range MaskRow::others(Range keys, uint64_t pattern) const {
 }
 
 bool is_spoilt(const Problem& problem, Slot slot, Index head_k) {
-  const auto finite = [&](const Tensor& x) { return is_finite(x, x.at(slot.row, slot.token, head_k)); };
-  return !(finite(problem.k) && finite(problem.v) && finite(problem.k_scale) && finite(problem.v_scale));
+  const auto finite = [&](const Tensor& x, const Tensor& scale) {
+    const int headroom = scale.dtype == Dtype::float64 ? 9 + 1024 - 128 : 9;  // for a stored value, in fp32's range
+    return is_finite(x, x.at(slot.row, slot.token, head_k), 0) &&
+           is_finite(scale, scale.at(slot.row, slot.token, head_k), headroom);
+  };
+  return !(finite(problem.k, problem.k_scale) && finite(problem.v, problem.v_scale));
 }
 
 }  // namespace fac

@@ -45,7 +45,7 @@ class MaskRow {
   Range keys_;
 };
 
-// Whether a key, its value or their scales hold a NaN or an infinity.
+// Whether a key, its value or their scales hold a NaN or an infinity, or could give one when multiplied.
 bool is_spoilt(const Problem& problem, Slot slot, Index head_k);
 
 }  // namespace fac

@@ -24,6 +24,7 @@ void backward(const Problem& problem, int threads);
 namespace FAC_ROOT {
 void delta_rule(const DeltaProblem& problem, int threads);
 void delta_rule_backward(const DeltaProblem& problem, int threads);
+void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, const Tensor& out, int threads);
 }  // namespace FAC_ROOT
 
 }  // namespace fac

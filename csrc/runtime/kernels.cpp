@@ -14,6 +14,7 @@ const Kernels kernels{FAC_NAME(FAC_ISA),
                       peak_gflops,
                       read_bandwidth,
                       FAC_ROOT::delta_rule,
-                      FAC_ROOT::delta_rule_backward};
+                      FAC_ROOT::delta_rule_backward,
+                      FAC_ROOT::rotate};
 
 }  // namespace fac::FAC_ISA

@@ -14,6 +14,8 @@ struct Kernels {
   double (*read_bandwidth)(int threads);                // GB/s
   void (*delta_rule)(const DeltaProblem&, int threads);
   void (*delta_rule_backward)(const DeltaProblem&, int threads);
+  void (*rotate)(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, const Tensor& out,
+                 int threads);
 };
 
 std::vector<const Kernels*> built_kernels();

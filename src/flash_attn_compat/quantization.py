@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from ._core.attention.quantization import QUANTIZED, decode, encode, fit_scale, largest_magnitude, unpacked_shape
+from ._core.attention.quantization import (
+    QUANTIZED,
+    decode,
+    encode,
+    fit_scale,
+    largest_magnitude,
+    unpacked_shape,
+    without_storable_nan,
+)
 from ._core.checks import FLOATS, check_dtype, check_scale
 from ._core.dispatch import torch_private
 from ._core.dispatch.tensors import check_readable, runs_eagerly
@@ -15,10 +23,7 @@ _DTYPES = {form.name: dtype for dtype, form in QUANTIZED.items()}
 _SHARED_AXES = {"tensor": (-3, -2, -1), "head": (-3, -1), "channel": (-3,), "token": (-1,)}
 _PIECE, _MOST_PIECES = 2**19, 32  # in elements, and for a large cache
 _EMPTY = 'x is empty or all zeros, so no shared scale can be fitted to it; use granularity="token", or pass scale'
-_NOT_FINITE = (
-    'x holds NaN or infinity, which int8 and int4 can mark only with granularity="token"; '
-    "use that, or set unused slots to zero"
-)
+_NOT_FINITE = 'x holds NaN or infinity, which a shared scale cannot mark; use "token", or set unused slots to zero'
 
 
 def quantize_kv(
@@ -53,15 +58,16 @@ def quantize_kv(
         largest = x.new_zeros([1 if axis in shared else x.size(axis) for axis in range(-x.dim(), 0)], dtype=torch.float)
         targets = [largest] * count if along in shared else largest.tensor_split(count, along)
         for target, piece in zip(targets, pieces, strict=True):
-            piece = piece.nan_to_num(0, 0, 0) if storage.is_floating_point and granularity != "token" else piece
+            piece = piece if granularity == "token" else without_storable_nan(piece, storage)
             target.copy_(target.maximum(largest_magnitude(piece, shared)))
         if granularity != "token":
             _require(largest.isfinite().all(), _NOT_FINITE)
             _require(largest.any(), _EMPTY)
             largest = largest.where(largest > 0, largest.amax())  # later tokens may use what these leave at zero
         scale = fit_scale(largest, storage)
-    elif not storage.is_floating_point:
-        _require(torch.stack([piece.isfinite().all() for piece in pieces]).all(), _NOT_FINITE)
+    else:
+        finite = [without_storable_nan(piece, storage).isfinite().all() for piece in pieces]
+        _require(torch.stack(finite).all(), _NOT_FINITE)
     _check_scale(scale, x, x.shape)
     scales = scale.expand(*x.shape[:-1], -1 if scale.dim() else 1).tensor_split(count, along)
     stored = x.new_empty(*x.shape[:-1], x.shape[-1] // (8 if storage == torch.int32 else 1), dtype=storage)

@@ -116,6 +116,12 @@ void run(const CallHeader& call, Fields& fields) {
       Problem problem = attention_from(fields, call.threads);
       return append_and_forward(problem, call.threads, copy_queries);
     }
+    if (entry == "rotate") {
+      Problem problem;
+      GET(q), GET(rotary_cos), GET(rotary_sin), GET(rotary_interleaved), GET(out);
+      const Problem& p = problem;
+      return kernels->rotate(p.q, p.rotary_cos, p.rotary_sin, p.rotary_interleaved, p.out, call.threads);
+    }
     if (entry == "backward") return kernels->backward(attention_from(fields, call.threads), call.threads);
     if (entry == "delta_rule") return kernels->delta_rule(delta_rule_from(fields), call.threads);
     if (entry == "delta_rule_backward") return kernels->delta_rule_backward(delta_rule_from(fields), call.threads);

@@ -37,6 +37,10 @@ class Driver:
     def append(self, instruction_set, threads, request, precision, rotated):
         return self.forward(instruction_set, threads, request, precision, rotated, None, "append")
 
+    def rotate(self, instruction_set, _, q, cos, sin, interleaved, out):
+        inputs = {"q": q, "rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
+        self._call("rotate", instruction_set, inputs, {"out": out})
+
     def backward(self, instruction_set, _, request, precision, out, lse, dout, dq, dk, dv, dbias):
         inputs = {**flat(request), "precision": precision, "out": out, "lse": lse, "dout": dout}
         return self._call("backward", instruction_set, inputs, {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias})

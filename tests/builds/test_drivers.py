@@ -87,6 +87,13 @@ def test_appends(driver, seeds):
         test_append.test_random_appends(seed)
 
 
+@pytest.mark.parametrize("driver", ["address-avx2", "aarch64-baseline"], indirect=True)
+def test_rotations(driver, seeds):
+    for seed in seeds:
+        print(seed)
+        test_append.assert_rotates_alike(seed)
+
+
 def test_a_faulty_amx_steps_aside(monkeypatch):
     monkeypatch.setenv("EMULATE_FAULTY_AMX", "1")
     monkeypatch.setattr(cpu.extension, "kernels", driver := Driver(build("address")))

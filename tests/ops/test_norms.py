@@ -185,6 +185,7 @@ def test_norm_then_linear_and_the_earlier_module():
         ("rowscale", torch.ones(2)),
         ("dropout_p", 1.5),
         ("residual_out", torch.ones(3, 8)),
+        ("residual_out", torch.ones(SHAPE, requires_grad=True)),
         ("x", torch.ones(SHAPE, dtype=torch.int64)),
     ],
 )

@@ -4,14 +4,12 @@
 #include <optional>
 
 #include "attention/append/token.h"
-#include "runtime/threads.h"
 
 namespace fac {
 namespace {
 
+using FAC_ISA::for_each_token;
 using FAC_ISA::Token;
-
-constexpr Index kValuesPerTask = 1 << 14;
 
 Index bytes_of(Dtype dtype) { return dtype == Dtype::float64 ? 8 : FAC_ISA::element_bytes(dtype); }
 
@@ -63,15 +61,8 @@ std::vector<NewToken> list_new_tokens(const Problem& problem) {
   return tokens;
 }
 
-// Calls body(token, n) for each n below `count`, with a Token for x.
-template <class Body>
-void for_each_token(const Tensor& x, Index count, int threads, Body body) {
-  const Index step = ceil_div(kValuesPerTask, x.shape[2] * x.shape[3]);
-  parallel_for(ceil_div(count, step), threads, [&](Index task) {
-    Scratch scratch;
-    Token token(x, scratch);
-    for (Index n = task * step; n < std::min(count, (task + 1) * step); ++n) body(token, n);
-  });
+void rotate(Token& token, const Problem& problem, Index position) {
+  token.rotate(problem.rotary_cos, problem.rotary_sin, {0, position}, problem.rotary_interleaved);
 }
 
 // The new keys or the new values as they will be stored, with their scales if every slot has its own.
@@ -88,8 +79,9 @@ class Entries {
       const NewToken& places = tokens_[n];
       if (!rotates && !scale_) return stored_.each_piece(n, source, places.source, copy);
       token.load_from(places.source);
-      if (rotates) token.rotate(problem, places.position);
+      if (rotates) rotate(token, problem, places.position);
       if (!scale_) return token.store_in(stored_, {0, n});
+      if (rotates) token.round_to_source_type();
       if (!scales_) return token.quantize_into(stored_, {0, n}, scale_, places.target);
       token.fit_scales(*scales_, {0, n}, cache_.dtype);
       token.quantize_into(stored_, {0, n}, *scales_, {0, n});
@@ -130,7 +122,7 @@ Staged rotated_queries(const Problem& problem, int threads) {
   Staged rotated(problem.q, problem.q.shape[0], problem.q.shape[1]);
   for_each_token(problem.q, queries.size(), threads, [&](Token& token, Index n) {
     token.load_from(queries[n].source);
-    token.rotate(problem, queries[n].position);
+    rotate(token, problem, queries[n].position);
     token.store_in(rotated, queries[n].target);
   });
   return rotated;

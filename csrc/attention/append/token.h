@@ -7,6 +7,7 @@
 #include "attention/problem.h"
 #include "matmul/rounding.h"
 #include "runtime/scratch.h"
+#include "runtime/threads.h"
 #include "simd/formats.h"
 
 namespace fac::FAC_ISA {
@@ -31,6 +32,16 @@ FAC_INLINE Words to_float8(Floats x) {
 // Rounds to nearest even, and NaN to zero.
 FAC_INLINE Words to_integers(Floats x) { return x == x ? bits_as<Words>(x + kRounder) : 0; }
 
+// The lanes of two vectors of pairs that hold each pair's first or second channel, and the way back.
+template <int Side>
+constexpr int unzipped(int lane) {
+  return 2 * lane + Side;
+}
+template <int Half>
+constexpr int zipped(int lane) {
+  return lane % 2 * kLanes + (Half * kLanes + lane) / 2;
+}
+
 class Token {
  public:
   Token(const Tensor& source, Scratch& scratch)
@@ -38,7 +49,7 @@ class Token {
         heads_(source.shape[2]),
         channels_(source.shape[3]),
         floats_(round_up(channels_, kLanes)),
-        values_(scratch.take<float>(heads_ * floats_)),
+        values_(scratch.take<float>(heads_ * floats_ + 2 * kLanes)),  // `rotate` reads past a row
         first_(scratch.take<float>(floats_)),
         second_(scratch.take<float>(floats_)) {}
 
@@ -47,21 +58,31 @@ class Token {
       load_row(source_, source_.at(slot.row, slot.token, head), channels_, row(head));
   }
 
-  // The result is rounded to the source's type.
-  void rotate(const Problem& problem, Index position) {
-    const Index angles = problem.rotary_cos.shape[3];
-    const Index step = problem.rotary_interleaved ? 2 : 1, apart = problem.rotary_interleaved ? 1 : angles;
-    float *const cos = first_, *const sin = second_;
-    load_row(problem.rotary_cos, problem.rotary_cos.at(0, 0, position), angles, cos);
-    load_row(problem.rotary_sin, problem.rotary_sin.at(0, 0, position), angles, sin);
-    for (Index head = 0; head < heads_; ++head) {
-      float* x = row(head);
-      for (Index i = 0; i < angles; ++i, x += step) {
-        const float a = x[0], b = x[apart];
-        x[0] = a * cos[i] - b * sin[i];
-        x[apart] = a * sin[i] + b * cos[i];
+  // The tables are (1, rows, positions, angles).
+  void rotate(const Tensor& cos, const Tensor& sin, Slot position, bool interleaved) {
+    const Index angles = cos.shape[3];
+    load_row(cos, cos.at(0, position.row, position.token), angles, first_);
+    load_row(sin, sin.at(0, position.row, position.token), angles, second_);
+    for (Index i = 0; i < angles; i += kLanes) {
+      const Floats c = load(first_ + i), s = load(second_ + i);
+      const Ints turns = lane_numbers() < int32_t(angles - i);
+      const auto turn = [&](Floats a, Floats b) FAC_LAMBDA {
+        return Pair{turns ? a * c - b * s : a, turns ? a * s + b * c : b};
+      };
+      for (float *x = values_, *const end = row(heads_); x < end; x += floats_) {
+        if (interleaved) {
+          const Floats low = load(x + 2 * i), high = load(x + 2 * i + kLanes);
+          const auto [a, b] = turn(shuffle<unzipped<0>>(low, high), shuffle<unzipped<1>>(low, high));
+          store(x + 2 * i, shuffle<zipped<0>>(a, b)), store(x + 2 * i + kLanes, shuffle<zipped<1>>(a, b));
+        } else {
+          const auto [a, b] = turn(load(x + i), load(x + i + angles));
+          store(x + i, a), store(x + i + angles, b);  // in this order, since a's idle lanes may lie on b
+        }
       }
     }
+  }
+
+  void round_to_source_type() {
     with_float_format(source_.dtype, [&](auto format) {
       for (float* x = values_; x < row(heads_); x += kLanes) {
         const auto narrow = format.narrow(load(x));
@@ -108,8 +129,9 @@ class Token {
       if (scale.stride[3]) load_row(scale, scales, channels_, first_);
       for (Index c = 0; c < floats_; c += kLanes) {
         const Floats divisor = scale.stride[3] ? load(first_ + c) : shared;
-        const Floats exact = divisor != 0 ? load(row(head) + c) / divisor : 0;
-        const Floats steps = exact < lowest ? lowest : exact > highest ? highest : exact;
+        const Floats x = load(row(head) + c), exact = x / divisor;
+        const Floats clamped = exact < lowest ? lowest : exact > highest ? highest : exact;
+        const Floats steps = divisor != 0 ? clamped - (x - x) : 0;  // infinity becomes NaN
         store(codes + c,
               __builtin_convertvector(to.dtype == Dtype::uint8 ? to_float8(steps) : to_integers(steps), Bytes));
       }
@@ -121,11 +143,27 @@ class Token {
   }
 
  private:
+  struct Pair {
+    Floats a, b;
+  };
+
   float* row(Index head) const { return values_ + head * floats_; }
 
   const Tensor& source_;
   const Index heads_, channels_, floats_;
   float *const values_, *const first_, *const second_;  // the last two are working rows
 };
+
+// Calls body(token, n) for each n below `count`, with a Token for x.
+template <class Body>
+void for_each_token(const Tensor& x, Index count, int threads, Body body) {
+  constexpr Index kValuesPerTask = 1 << 14;
+  const Index step = ceil_div(kValuesPerTask, x.shape[2] * x.shape[3]);
+  parallel_for(ceil_div(count, step), threads, [&](Index task) {
+    Scratch scratch;
+    Token token(x, scratch);
+    for (Index n = task * step; n < std::min(count, (task + 1) * step); ++n) body(token, n);
+  });
+}
 
 }  // namespace fac::FAC_ISA

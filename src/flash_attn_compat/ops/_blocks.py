@@ -9,14 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._core.dispatch.tensors import is_traced, runs_eagerly
+from .._core.dispatch.tensors import is_plain, is_traced, runs_eagerly
 
 # Elements in a block. A CPU thread's share stays in its caches, and each share outweighs the cost of starting kernels.
 CPU_BLOCK, _ACCELERATOR_BLOCK = 2**19, 2**26
 
 
+def may_use_function(*tensors: Tensor | None) -> bool:
+    """Whether one of our autograd functions can serve. A dispatch mode has no say, since a checkpoint may make only one
+    of its passes under it, and both must save alike. The function itself then uses its formula.
+    """
+    return not is_traced(by_modes=False) and all(x is None or is_plain(x) for x in tensors)
+
+
 def repays_blocks(x: Tensor, *others: Tensor | None) -> bool:
-    return not is_traced() and x.numel() > CPU_BLOCK and runs_eagerly(t for t in (x, *others) if t is not None)
+    return not is_traced(by_modes=False) and x.numel() > CPU_BLOCK and may_use_function(x, *others)
 
 
 def rows_per_block(x: Tensor, width: int) -> int:

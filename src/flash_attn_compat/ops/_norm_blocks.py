@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._core.dispatch.tensors import is_traced
 from ._blocks import cast, formula_gradients, needs_formula, widened
 
 
@@ -35,10 +36,16 @@ class AddNorm(torch.autograd.Function):
         dtype: torch.dtype,
         sum_dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor | None]:
-        total = None if sum_dtype is None else x.new_empty(x.shape, dtype=sum_dtype)
-        if not is_rms_norm and None is residual is total and x.dtype == dtype and _has_mixed_kernel(x, weight):
+        total = None
+        if is_traced():
+            exact = cast(x, weight.dtype) if residual is None else cast(x, weight.dtype) + residual
+            out = cast(formula(exact, weight, bias, eps, is_rms_norm), dtype)
+            total, means = None if sum_dtype is None else cast(exact, sum_dtype), exact.mean(1, keepdim=True)
+            scales = ((exact if is_rms_norm else exact - means).square().mean(1, keepdim=True) + eps).rsqrt()
+        elif not is_rms_norm and None is residual is sum_dtype and x.dtype == dtype and _has_mixed_kernel(x, weight):
             out, means, scales = torch.native_layer_norm(x, weight.shape, weight, bias, eps)
         else:
+            total = None if sum_dtype is None else x.new_empty(x.shape, dtype=sum_dtype)
             out, (means, scales) = x.new_empty(x.shape, dtype=dtype), weight.new_empty(2, len(x), 1)
             residuals = None if residual is None else widened(residual, weight.dtype)
             for rows, block in widened(x, weight.dtype, out if is_rms_norm or total is None else total):

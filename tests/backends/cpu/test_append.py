@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import flash_attn_compat as fa
 from flash_attn_compat import fa3
+from flash_attn_compat._backends import cpu
+from flash_attn_compat._core.attention import rotary
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 STORED = {"int8": torch.int8, "int4": torch.int32, "fp8": torch.float8_e4m3fn}
@@ -72,8 +74,8 @@ def test_random_appends(seed):
 def test_every_fp16_value_is_quantised_alike(storage, scale):
     """That includes each tie, the subnormals, the infinities and NaN."""
     values = torch.arange(2**16).short().view(torch.float16).view(1, 256, 1, 256)
-    if scale != "token" and storage != torch.float8_e4m3fn:  # which refuse them
-        values = values.nan_to_num()
+    if scale != "token":  # a shared scale refuses the others
+        values = values.nan_to_num(torch.nan if storage == "fp8" else 0)
 
     def make_call():
         call = {"q": values[:, :1], "k": values, "v": values.transpose(1, 3), "cache_seqlens": 0}
@@ -110,3 +112,22 @@ def test_packed_tokens_with_positions_of_their_own(causal):
         }  # fmt: skip
 
     assert_appends_alike(fa3.flash_attn_with_kvcache, make_call)
+
+
+def assert_rotates_alike(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    tokens, dim = rng.choice([(1, 1), (3, 5), (2, 70), (9,)]), rng.choice([2, 7, 16, 40, 64, 131])
+    x = strided(torch.randn(*tokens, rng.randint(1, 3), dim).to(rng.choice(FLOATS)), rng)
+    x[..., 0, rng.randrange(dim)] = rng.choice([0, torch.inf, torch.nan])
+    shape = *rng.choice([tokens, tokens[-1:]]), rng.choice([dim // 2, rng.randint(1, dim // 2)])
+    arguments = x, *(strided(torch.randn(shape).to(rng.choice(FLOATS)), rng) for _ in "cs"), rng.random() < 0.5
+    assert_close(rotary.rotate_on_cpu(*arguments), rotary.rotate(*arguments), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("instruction_set", cpu.instruction_sets())
+def test_the_rotation_by_itself(instruction_set):
+    assert rotary.rotate_on_cpu is not rotary.rotate
+    with cpu.use_instruction_set(instruction_set):
+        for seed in range(60):
+            assert_rotates_alike(seed)

@@ -1,9 +1,12 @@
 """Values that a quantised cache cannot hold are refused, or show in the output."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import flash_attn_compat as fa
+from flash_attn_compat._core.append import checks
 
 SHARED = ["tensor", "head", "channel"]
 BACKENDS = ["cpu", "vanilla"]
@@ -48,16 +51,54 @@ def test_a_token_that_is_not_finite_reaches_the_queries_that_see_it(backend, dty
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("granularity", SHARED)
-def test_a_shared_scale_cannot_mark_nan(backend, granularity):
+@pytest.mark.parametrize(("kind", "value"), [("int8", torch.nan), ("int4", torch.inf), ("fp8", torch.inf)])
+def test_a_shared_scale_cannot_mark_what_is_not_finite(backend, granularity, kind, value):
     x = torch.randn(1, 4, 2, 8)
-    caches = [fa.quantize_kv(x, "int8", granularity) for _ in "kv"]
-    before, bad = caches[0][0].clone(), x.index_fill(1, torch.tensor([2]), torch.nan)
-    with pytest.raises(ValueError, match=r'^v holds nan.*"token"'):
+    caches = [fa.quantize_kv(x, kind, granularity) for _ in "kv"]
+    before, bad = caches[0][0].clone(), x.index_fill(1, torch.tensor([2]), -value)
+    with pytest.raises(ValueError, match=f'^v holds {value}.*"token"'):
         append(caches, -x, bad, backend=backend)
-    assert torch.equal(caches[0][0], before)
+    assert torch.equal(caches[0][0].float(), before.float())
     for options in {"granularity": granularity}, {"scale": caches[0][1]}:
         with pytest.raises(ValueError, match="x holds NaN"):
-            fa.quantize_kv(bad, "int4", **options)
+            fa.quantize_kv(bad, kind, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fp8_keeps_nan_with_a_shared_scale_and_never_saturates_infinity(backend, monkeypatch):
+    monkeypatch.setattr(checks, "_limits", lambda request: ())  # as on a device, or inside vLLM
+    x = torch.ones(1, 4, 1, 8)
+    caches = [fa.quantize_kv(x.index_fill(1, torch.tensor([3]), torch.nan), "fp8", "head") for _ in "kv"]
+    x[0, 1:, 0, 0] = torch.tensor([3e38, torch.inf, -torch.inf])
+    append(caches, torch.ones_like(x), x, backend=backend)
+    expected = torch.tensor([1, 1, torch.nan, torch.nan])
+    torch.testing.assert_close(fa.dequantize_kv(*caches[1])[0, :, 0, 0], expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("heads", [1, 2])
+def test_one_slot_cannot_tell_token_scales_from_shared_ones(backend, heads):
+    x = torch.rand(1, 1, heads, 8) / 100
+    with pytest.raises(ValueError, match=r"^k_scale .* only one slot"):
+        append([fa.quantize_kv(x * 0) for _ in "kv"], x, x, backend=backend)
+    shared = [(stored * 0, scale.view(-1, 1)) for stored, scale in (fa.quantize_kv(x, "int8", "head") for _ in "kv")]
+    for caches in shared, [fa.quantize_kv(torch.zeros(1, 2, heads, 8)) for _ in "kv"]:
+        torch.testing.assert_close(append(caches, x, x, backend=backend), x, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_a_hidden_token_that_overflows_when_it_is_dequantised_changes_nothing(backend, dtype, kind, tokens):
+    q, x = torch.randn(2, 1, tokens, 1, 64)
+    stored, scale = fa.quantize_kv(x, kind)
+    scale = scale.to(dtype)
+    huge = scale.index_fill(1, torch.tensor([tokens - 1]), 1e38)
+    attend = partial(fa.flash_attn_with_kvcache, q, stored, stored, causal=True, backend=backend)
+    expected = attend(k_scale=scale, v_scale=scale)[:, :-1]
+    for k_scale, v_scale in (huge, scale), (scale, huge):
+        torch.testing.assert_close(attend(k_scale=k_scale, v_scale=v_scale)[:, :-1], expected)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -206,6 +206,17 @@ def test_varlen():
     assert_close(got, (expected, *torch.autograd.grad(expected.square().sum(), inputs)))
 
 
+def test_varlen_leaves_the_other_rows_of_its_buffer():
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    if not hasattr(varlen, "varlen_attn_out"):
+        pytest.skip("this release has no in-place form")
+    (*inputs, out), offsets = torch.randn(4, 9, 2, 8), torch.tensor([2, 7], dtype=torch.int32)
+    expected = out.clone()
+    expected[2:7] = sdpa(*(x[2:7].transpose(0, 1) for x in inputs)).transpose(0, 1)
+    varlen.varlen_attn_out(out, *inputs, offsets, offsets, 5, 5)
+    assert_close(out, expected)
+
+
 @pytest.mark.parametrize("fullgraph", [None, False, True])
 def test_flex_attention_that_was_imported_before(fullgraph):
     blocks, attend = create_block_mask(lambda b, h, i, j: i >= j, None, None, 5, 7, "cpu", 4), flex_attention

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from ..._core.append.backend import Appended, Backend
+from ..._core.attention import rotary
 from ..._core.attention.new_tokens import lengths_after
 from ..._core.attention.request import Facts, Request
 from . import attention, extension
@@ -28,4 +32,12 @@ class Appender(NamedTuple):
         return Appended(rotated, lengths_after(request))
 
 
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    extension.kernels.rotate(extension.instruction_set(), torch.get_num_threads(), x, cos, sin, bool(interleaved), out)
+    return out
+
+
+if extension.kernels:
+    rotary.rotate_on_cpu = rotate
 BACKEND = Cpu()

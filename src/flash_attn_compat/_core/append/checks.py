@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..attention.new_tokens import lengths_after
-from ..attention.quantization import QUANTIZED, own_scales
+from ..attention.quantization import QUANTIZED, own_scales, without_storable_nan
 from ..attention.request import Request
 from ..attention.sequences import padding_of
 from ..dispatch.buffers import check_writable, overlaps, shared_memory
@@ -22,6 +22,11 @@ def check_caches(request: Request) -> dict[str, Tensor]:
             written[name] = own
         elif scale is not None:
             read[name] = scale
+            if cache.shape[:2] == (1, 1) and scale.shape[-3:] == (*cache.shape[1:3], 1):
+                raise ValueError(
+                    f'{name} could be for each "token" or shared, since the cache has only one slot; '
+                    f"give the cache a second slot, or pass a shared scale as {name}.view(-1, 1)"
+                )
     for name, x in written.items():
         check_writable(name, x)
     for first, second in overlaps(written, read):
@@ -52,8 +57,9 @@ def _limits(request: Request) -> Iterator[tuple[str, Tensor, float, str]]:
         if scale is None or not tokens.numel():
             continue
         if own_scales(cache, scale) is None:
-            if not cache.dtype.is_floating_point:
-                yield name, tokens, torch.finfo(torch.float32).max, 'only scales for each "token" can mark it'
+            if tokens.is_cpu or not cache.dtype.is_floating_point:  # on a device, fp8 stores NaN by itself
+                remedy = 'only scales for each "token" can mark it'
+                yield name, without_storable_nan(tokens, cache.dtype), torch.finfo(torch.float32).max, remedy
         elif scale.dtype == torch.float16 and tokens.dtype != torch.float16:
             yield name, tokens, torch.finfo(torch.float16).max * QUANTIZED[cache.dtype].highest, "use float32 scales"
 

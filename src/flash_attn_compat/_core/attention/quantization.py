@@ -79,11 +79,12 @@ def _unpack_on_cpu(stored: Tensor) -> Tensor:
 
 
 def encode(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds to nearest even and saturates. A zero scale stores zeros."""
+    """Rounds to nearest even and saturates, but infinity becomes NaN in fp8. A zero scale stores zeros."""
     _, lowest, highest = QUANTIZED[dtype]
     scale = scale.float()
     if dtype.is_floating_point:
-        return (values.float() / scale).clamp(lowest, highest).masked_fill_(scale == 0, 0).to(dtype)
+        steps = (values.float().nan_to_num(torch.nan, torch.nan, torch.nan) / scale).clamp(lowest, highest)
+        return steps.masked_fill_(scale == 0, 0).to(dtype)
     steps = (values.float() / scale.where(scale != 0, torch.inf)).clamp(lowest, highest).nan_to_num_().round_()
     if dtype == torch.int8:
         return steps.to(dtype)
@@ -107,6 +108,11 @@ def largest_magnitude(values: Tensor, shared_axes: list[int]) -> Tensor:
     reduce = torch.amax if largest.numel() else torch.sum  # an empty axis has no maximum
     largest = reduce(largest, shared_axes, keepdim=True) if shared_axes else largest
     return largest.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def without_storable_nan(values: Tensor, stored: torch.dtype) -> Tensor:
+    """What must be finite for a shared scale to hold these values. fp8 has a NaN of its own."""
+    return values.nan_to_num(0, torch.inf, -torch.inf) if stored.is_floating_point else values
 
 
 def fit_scale(largest: Tensor, stored: torch.dtype, dtype: torch.dtype = torch.float32) -> Tensor:

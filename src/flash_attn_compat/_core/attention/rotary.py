@@ -15,3 +15,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     rotated = torch.stack(parts, -1).reshape(*parts[0].shape[:-1], width) if interleaved else torch.cat(parts, -1)
     rotated = rotated.to(dtype=x.dtype)
     return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], dim=-1)
+
+
+# The CPU extension puts its own rotation here. It gives the same bits, for the calls that ops/_rotation.py makes.
+rotate_on_cpu = rotate

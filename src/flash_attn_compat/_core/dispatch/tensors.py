@@ -26,10 +26,10 @@ def is_plain(x: Any) -> bool:
     return type(x) in PLAIN and not (x.is_meta or is_lazy(x))
 
 
-def is_traced() -> bool:
+def is_traced(by_modes: bool = True) -> bool:
     return (
         is_compiling()
-        or torch_private.has_dispatch_mode() > 0
+        or (by_modes and torch_private.has_dispatch_mode() > 0)
         or torch_private.in_func_transform()
         or torch_private.in_forward_mode()
         or torch_private.is_jit_tracing()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._core.checks import FLOATS, INDICES, check_dtype, check_shape, check_tensor
+from ..._core.dispatch.tensors import is_traced
 from ...utils.distributed import all_reduce
 from .._blocks import cast, formula_gradients, is_readable, needs_formula, repays_blocks, wide, widened
 
@@ -92,6 +93,22 @@ def _row_sums(logits: Tensor, columns: Tensor, lse: Tensor | None, scale: float,
     return shift, log_sum, x.gather(1, columns[:, None])[:, 0], x.sum(1) if smooths else torch.zeros_like(shift)
 
 
+def _in_blocks(logits: Tensor, columns: Tensor, lse: Tensor | None, scale: float, smooths: bool) -> tuple[Tensor, ...]:
+    shift, sums, total = (logits.new_zeros(len(logits), 1, dtype=wide(logits.dtype)) for _ in range(3))
+    if lse is not None:
+        shift[:, 0] = lse
+    for rows, x in widened(logits, shift.dtype) if lse is None or smooths else ():
+        x = x if scale == 1 else x.mul_(scale)
+        if lse is None:
+            shift[rows] = x.amax(1, keepdim=True)
+        x.sub_(shift[rows])
+        if smooths:
+            total[rows] = x.sum(1, keepdim=True)
+        sums[rows] = _exp_(x).sum(1, keepdim=True)
+    chosen = _scaled(logits.gather(1, columns[:, None]), scale) - shift
+    return tuple(x.flatten() for x in (shift, sums.log() if lse is None else torch.zeros_like(sums), chosen, total))
+
+
 class _RowSums(torch.autograd.Function):
     """`_row_sums`, a block at a time."""
 
@@ -99,23 +116,11 @@ class _RowSums(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, columns: Tensor, lse: Tensor | None, scale: float, smooths: bool
     ) -> tuple[Tensor, ...]:
-        shift, sums, total = (logits.new_zeros(len(logits), 1, dtype=wide(logits.dtype)) for _ in range(3))
-        if lse is not None:
-            shift[:, 0] = lse
-        for rows, x in widened(logits, shift.dtype) if lse is None or smooths else ():
-            x = x if scale == 1 else x.mul_(scale)
-            if lse is None:
-                shift[rows] = x.amax(1, keepdim=True)
-            x.sub_(shift[rows])
-            if smooths:
-                total[rows] = x.sum(1, keepdim=True)
-            sums[rows] = _exp_(x).sum(1, keepdim=True)
-        chosen = _scaled(logits.gather(1, columns[:, None]), scale) - shift
-        ctx.save_for_backward(logits, columns, lse, shift, sums)
+        shift, log_sum, *sums = (_row_sums if is_traced() else _in_blocks)(logits, columns, lse, scale, smooths)
+        ctx.save_for_backward(logits, columns, lse, shift[:, None], log_sum[:, None].exp())
         ctx.scale, ctx.smooths = scale, smooths
-        results = [x.flatten() for x in (shift, sums.log() if lse is None else torch.zeros_like(sums), chosen, total)]
-        ctx.mark_non_differentiable(results[0])
-        return tuple(results)
+        ctx.mark_non_differentiable(shift)
+        return shift, log_sum, *sums
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -93,7 +93,7 @@ def test_every_half_rounds_to_the_same_fp8(interpret):
     k, v = torch.zeros(2, *new.shape).to(torch.float8_e4m3fn)
     fields = {"k_new": new, "v_new": new, "k_scale": torch.ones(()), "v_scale": torch.ones(()), "seqused_k": ints(0)}
     Appender(CPU).forward(Request.of(new, k, v, **fields))
-    want = new.float().clamp(-448, 448).to(k.dtype)
+    want = new.float().clamp(-448, 448).where(new.isfinite(), torch.nan).to(k.dtype)
     torch.testing.assert_close(k.float(), want.float(), atol=0, rtol=0, equal_nan=True)
 
 

@@ -171,7 +171,7 @@ def _store(target: Target, at: Place, values: tl.tensor) -> None:
         else:
             scale = load_tile(target.scale, at).to(tl.float32)
         exact, scale = tl.broadcast(exact, scale)
-        steps = tl.where(scale == 0, 0.0, tl.div_rn(exact, scale))
+        steps = tl.where(scale == 0, 0.0, tl.div_rn(tl.where(tl.abs(exact) == INFINITY, float("nan"), exact), scale))
         steps = tl.where(steps < target.lowest, target.lowest, tl.where(steps > target.highest, target.highest, steps))
         store_tile(target.cache, at, _encode(steps, target.cache.base.dtype.element_ty))
 
