@@ -30,11 +30,10 @@ __attribute__((noinline)) void merge(const Problem& problem, const Task& task, I
 
 __attribute__((noinline)) void write_merged(const Problem& problem, const Task& task, Index head_k, const float* sums) {
   const Index floats = partial_floats(problem), group = problem.group(), rows = task.queries.size() * group;
-  const ScoreRules rules(problem, task.sequence, head_k);
+  const RowWriter writer(problem, ScoreRules(problem, task.sequence, head_k), task.sequence, head_k);
   const float* row = sums + (head_k - task.heads_k.first) * rows * floats;
   for (Index r = 0; r < rows; ++r, row += floats) {
-    write_row(problem, rules, task.sequence, task.queries.first + r / group, head_k * group + r % group, row,
-              row[floats - 2], row[floats - 1]);
+    writer.write(task.queries.first + r / group, head_k * group + r % group, row, row[floats - 2], row[floats - 1]);
   }
 }
 

@@ -28,6 +28,17 @@ struct Sequence {
   Index first_seen = 0;       // the first key in any of those
 };
 
+// One sequence's part of a tensor with a row for each query and head. A copy of the strides can stay in registers.
+struct TokenRows {
+  FAC_INLINE TokenRows(const Tensor& x, const Sequence& sequence)
+      : base(x.at(sequence.q_row, sequence.q_start, 0)), token_stride(x.stride[1]), head_stride(x.stride[2]) {}
+
+  FAC_INLINE char* at(Index query, Index head) const { return base + query * token_stride + head * head_stride; }
+
+  char* const base;
+  const Index token_stride, head_stride;
+};
+
 // attn_bias, attn_mask or tree_mask, as (sequence, head, query, key).
 struct DenseMask {
   Tensor x;

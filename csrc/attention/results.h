@@ -20,25 +20,50 @@ inline void write_partial(const Problem& problem, float* partials, Index row, co
   partial[floats - 1] = total;
 }
 
-// Adds the sink, normalises, and writes the output and the LSE.
-inline void write_row(const Problem& problem, const ScoreRules& rules, Index sequence_index, Index query, Index head,
-                      const float* values, float max, float total) {
-  const Sequence& sequence = problem.sequences[sequence_index];
-  const Index token = sequence.q_start + query;
-  float factor = total == 0 ? 0 : rules.dropout.survivor_scale / total;
-  if (problem.lse || problem.s_aux) {
-    double lse = total == 0 ? -kInfinity : max * double(rules.plain ? rules.scale : 1) + std::log(total);
-    const double sink = problem.s_aux ? load_scalar(problem.s_aux, problem.s_aux.at(0, 0, 0, head)) : -kInfinity;
-    if (sink != -kInfinity) {
-      const double with_sink = std::max(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
-      factor *= std::exp(lse - with_sink);
-      lse = with_sink;
-    }
-    if (problem.lse) store(problem.lse.at(0, sequence.q_row, head, token), float(lse));
+// Writes the rows of one sequence and key head.
+class RowWriter {
+ public:
+  FAC_INLINE RowWriter(const Problem& problem, const ScoreRules& rules, Index sequence, Index head_k)
+      : problem_(problem),
+        sequence_(problem.sequences[sequence]),
+        out_(problem.out, sequence_),
+        dtype_(problem.out.dtype),
+        channels_(problem.head_dim_v()),
+        needs_lse_(problem.lse || problem.s_aux),
+        to_score_(rules.plain ? rules.scale : 1),
+        scale_(rules.dropout.survivor_scale) {
+    if (const Tensor& descale = problem.v_descale) scale_ *= load_scalar(descale, descale.at(0, 0, sequence, head_k));
   }
-  if (const Tensor& descale = problem.v_descale)
-    factor *= load_scalar(descale, descale.at(0, 0, sequence_index, head / problem.group()));
-  store_row(problem.out, problem.out.at(sequence.q_row, token, head), problem.head_dim_v(), values, factor);
-}
+
+  // Adds the sink, normalises, and writes the output and the LSE.
+  FAC_INLINE void write(Index query, Index head, const float* values, float max, float total) const {
+    float factor = total == 0 ? 0 : scale_ / total;
+    if (needs_lse_) factor *= write_lse(problem_, sequence_, query, head, max * double(to_score_), total);
+    with_float_format(dtype_, [&](auto format) FAC_LAMBDA {
+      store_row_as<decltype(format)>(out_.at(query, head), channels_, values, factor);
+    });
+  }
+
+ private:
+  // Returns the share of the weight that the sink leaves to the keys.
+  static __attribute__((noinline)) float write_lse(const Problem& problem, const Sequence& sequence, Index query,
+                                                   Index head, double max, float total) {
+    const double of_keys = total == 0 ? -kInfinity : max + std::log(total);
+    const double sink = problem.s_aux ? load_scalar(problem.s_aux, problem.s_aux.at(0, 0, 0, head)) : -kInfinity;
+    const double lse =
+        sink == -kInfinity ? of_keys : std::max(of_keys, sink) + std::log1p(std::exp(-std::abs(of_keys - sink)));
+    if (problem.lse) store(problem.lse.at(0, sequence.q_row, head, sequence.q_start + query), float(lse));
+    return sink == -kInfinity ? 1 : std::exp(of_keys - lse);
+  }
+
+  const Problem& problem_;
+  const Sequence& sequence_;
+  const TokenRows out_;
+  const Dtype dtype_;
+  const Index channels_;
+  const bool needs_lse_;
+  const float to_score_;
+  float scale_;
+};
 
 }  // namespace fac::FAC_ISA

@@ -4,6 +4,8 @@
 #include <map>
 #include <numeric>
 
+#include "attention/tiles.h"
+
 namespace fac {
 namespace {
 
@@ -15,7 +17,7 @@ constexpr Index kFewKeys = 256, kMostRowsOfFewKeys = 384;
 constexpr Index kMostParts = 128, kMostDividedRows = 256;
 
 // Parts meet at multiples of this. The packed products' tiles do too.
-Index part_step(bool direct) { return direct ? 128 : 256; }
+Index part_step(bool direct) { return direct ? 128 : kMostTileKeys; }
 
 double channels(const Problem& problem) { return problem.head_dim() + problem.head_dim_v(); }
 

@@ -16,19 +16,23 @@ TileWalk::TileWalk(const Problem& problem, Index sequence, Index head_k, Range q
                    bool careful)
     : problem_(problem),
       sequence_index_(sequence),
-      head_k_(head_k),
       group_(problem.group()),
       tile_size_(tile_size),
       sequence_(problem.sequences[sequence]),
       queries_(queries),
-      keys_(keys.within(problem.seen_keys(sequence_, queries))),
+      all_keys_(keys.within(problem.seen_keys(sequence_, queries))),
       least_key_(std::max(keys.first, problem.first_seen(sequence_))),
       careful_(careful),
       extents_(queries.size()) {
   for (Index i = 0; i < queries.size(); ++i) extents_[i] = problem.extent(sequence_, queries.first + i);
-  if (!problem.block_indices || !keys_.size()) return;
-  blocks_ = {keys_.first / problem.block_k, ceil_div(keys_.end, problem.block_k)};
-  problem.gathers(sequence_) ? marks_.resize(ceil_div(blocks_.size(), 64)) : sort_queries_by_block();
+  restart(head_k);
+}
+
+void TileWalk::restart(Index head_k) {
+  head_k_ = head_k, keys_ = all_keys_, query_ = -1;
+  if (!problem_.block_indices || !keys_.size()) return;
+  blocks_ = {keys_.first / problem_.block_k, ceil_div(keys_.end, problem_.block_k)};
+  problem_.gathers(sequence_) ? marks_.resize(ceil_div(blocks_.size(), 64)) : sort_queries_by_block();
 }
 
 TileWalk::~TileWalk() = default;
@@ -69,7 +73,7 @@ bool TileWalk::take_chosen_keys() {
   Tile& tile = *tile_;
   tile.gathered = true;
   tile.count = std::min<Index>(tile_size_, chosen_.size() - taken_);
-  std::fill(std::copy_n(&chosen_[taken_], tile.count, tile.chosen), std::end(tile.chosen), -1);
+  std::fill(std::copy_n(&chosen_[taken_], tile.count, tile.chosen), tile.chosen + tile_size_, -1);
   taken_ += tile.count;
   // A row is finished by the tile that reaches the end of its keys.
   tile.keys = {tile.chosen[0],

@@ -5,7 +5,7 @@
 
 namespace fac {
 
-constexpr Index kMostTileKeys = 256;
+constexpr Index kMostTileKeys = 512;
 
 // A row is one query under one head of a GQA group: row = (query - queries.first) * group + head in the group.
 // A column is a key's place in the tile.
@@ -41,6 +41,9 @@ class TileWalk {
            bool careful);
   ~TileWalk();
 
+  // Goes over the same queries and keys again, for another head.
+  void restart(Index head_k);
+
   // Null at the end. The tile before this one stays valid too, so that a caller can look ahead.
   const Tile* next();
 
@@ -62,12 +65,13 @@ class TileWalk {
   void take_run_of_rows();
 
   const Problem& problem_;
-  const Index sequence_index_, head_k_, group_, tile_size_;
+  const Index sequence_index_, group_, tile_size_;
   const Sequence& sequence_;
-  const Range queries_;
-  Range keys_;
+  const Range queries_, all_keys_;
   const Index least_key_;
   const bool careful_;
+  Index head_k_;
+  Range keys_;                   // that remain
   bool skipped_ = true;          // a dense mask hid the tile from the last query
   std::vector<Extent> extents_;  // by query
   Range blocks_{};               // that keys_ reaches into, under block_indices

@@ -28,6 +28,7 @@ struct Float64 {
 
 struct BFloat16 {
   using Word = float;
+  using Pair = Bf16Pair;
   static constexpr int kBits = 16;
   static FAC_INLINE Floats load(const char* row, Index c) { return load_bfloat16(row + 2 * c); }
   static FAC_INLINE Halves narrow(Floats x) {
@@ -161,6 +162,16 @@ template <class Format>
 FAC_INLINE void store_row_as(char* row, Index channels, const float* values, float factor) {
   constexpr Index kBytes = kElementBytes<Format>;
   const auto narrowed = [&](Index c) FAC_LAMBDA { return Format::narrow(load(values + c) * factor); };
+  if constexpr (std::is_same_v<Format, BFloat16> && kFused<Bf16Pair>) {
+    if (const Index last = channels - 2 * kLanes; last >= 0) {
+      const auto store_pairs = [&](Index c) FAC_LAMBDA {
+        store(row + 2 * c,
+              round_to(typename Format::Pair(), load(values + c) * factor, load(values + c + kLanes) * factor));
+      };
+      for (Index c = 0; c < last; c += 2 * kLanes) store_pairs(c);
+      return store_pairs(last);
+    }
+  }
   const Index last = channels - kLanes;
   if (last < 0) {
     const auto all = narrowed(0);

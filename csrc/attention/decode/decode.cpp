@@ -122,13 +122,15 @@ class DecodePass {
     const Task& task = member.task;
     const Index count = task.queries.size() * problem_.group();
     for (Index head_k = 0; head_k < heads_; ++head_k) {
-      for (Index i = 0, r = head_k * head_rows_ + member.first_row; i < count; ++i, ++r) {
+      const Index first = head_k * head_rows_ + member.first_row;
+      const RowWriter writer(problem_, *rows_[first].rules, task.sequence, task.heads_k.first + head_k);
+      for (Index i = 0, r = first; i < count; ++i, ++r) {
         const DecodeRow& row = rows_[r];
         const float total = sum_of(row.total);
         finite.add(outputs_.out(r), values_.padded_channels);
         // An empty sequence's scales may be NaN.
         const float* values = total == 0 ? outputs_.out(r) : outputs_.finish_row(r, head_k);
-        task.partial < 0 ? write_row(problem_, *row.rules, task.sequence, row.query, row.head, values, row.max, total)
+        task.partial < 0 ? writer.write(row.query, row.head, values, row.max, total)
                          : write_partial(problem_, partials, task.partial + head_k * count + i, values, row.max, total);
       }
     }
@@ -235,14 +237,17 @@ class DecodePass {
     float* line = scores_.line(i);
     const Floats max = splat(row.max), to_log2 = splat(rules.to_log2);
     Floats total{};
-    for (Index j = 0; j < columns; j += 2 * kLanes) {
-      Floats weights[2];
+    const auto step = [&](auto count, Index j) FAC_LAMBDA {
+      constexpr int kCount = count();
+      Floats weights[kCount];
       set_each(weights, [&](int n) FAC_LAMBDA { return (load(line + j + n * kLanes) - max) * to_log2; });
       exp2_each<Coarse>(weights);
-      total += weights[0] + weights[1];
-      store(line + j, weights[0]);
-      store(line + j + kLanes, weights[1]);
-    }
+      FAC_UNROLL
+      for (int n = 0; n < kCount; ++n) total += weights[n], store(line + j + n * kLanes, weights[n]);
+    };
+    Index j = 0;
+    for (; j + 4 * kLanes <= columns; j += 4 * kLanes) step(Fixed<4>(), j);
+    if (j < columns) step(Fixed<2>(), j);
     row.total = row.total * rescale_[i] + total;
     for (Index j = 0; rules.dropout && j < columns; j += kLanes) {
       store(line + j, rules.dropout.kept(row.dropout_hash, keys.from(j)) ? load(line + j) : 0);

@@ -12,9 +12,12 @@ constexpr Index kRowsPerBlock = 48;
 // Rows an odd number of cache lines apart spread over all cache sets.
 constexpr Index spread_stride(Index words) { return (ceil_div(words, 16) | 1) * 16; }
 
-// The keys of a tile. One panel of their values is then about the size of L1.
+// The keys of a tile. One panel of their values should be about the size of L1. But the bf16 products are so quick that
+// halving what a row spends on each tile besides them gains more than L1 does.
 template <class Word>
-constexpr Index kTileKeys = std::min(kMostTileKeys, 8192 / kPanel * kPerWord<Word>);
+constexpr Index kTileKeys = std::is_same_v<Word, Bf16Pair>&& kLanes == 16
+                                ? kMostTileKeys
+                                : std::min<Index>(256, 8192 / kPanel * kPerWord<Word>);
 
 // A row's line holds its products with a tile's keys, and after them the largest of those in each lane.
 constexpr Index kPeaks = kMostTileKeys, kLine = spread_stride(kPeaks + kLanes);
@@ -33,7 +36,7 @@ FAC_INLINE void store_products(float* line, Index column, Product product) {
 }
 
 struct PrefillRow : Row {
-  enum { kWaiting, kStarted, kFinished } stage;  // only a started row has the fields below
+  enum { kWaiting, kStarted, kFinished } stage;  // only a started row has q and out
   float max;                                     // the largest score so far; a product if the rules are plain
   double total;                                  // the sum of the weights so far
   void* q;                                       // in the form that the products want

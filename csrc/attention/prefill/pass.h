@@ -46,7 +46,8 @@ class PrefillPass {
         state_floats_(spread_stride(query_words_ + reader_.value_floats())),
         rows_(scratch_.take<PrefillRow>(count_)),
         fresh_(scratch_.take<float>(count_ * state_floats_)),
-        freed_(scratch_.take<float*>(count_)) {
+        freed_(scratch_.take<float*>(count_)),
+        walk_(problem, task.sequence, task.heads_k.first, task.queries, task.keys, kTileKeys<Word>, task.careful) {
     block_.lines = scratch_.take<float>(kRowsPerBlock * kLine);
   }
 
@@ -58,12 +59,14 @@ class PrefillPass {
       for (Index head = head_k * group_; head < (head_k + 1) * group_; ++head, ++row) {
         rules.describe(*row, query, head);
         row->stage = PrefillRow::kWaiting;
+        row->max = std::numeric_limits<float>::lowest();
+        row->total = 0;
       }
     }
     finished_ = 0;
-    TileWalk walk(problem_, task_.sequence, head_k, task_.queries, task_.keys, kTileKeys<Word>, task_.careful);
-    for (const Tile *tile = walk.next(), *following; tile; tile = following) {
-      following = walk.next();
+    if (head_k > task_.heads_k.first) walk_.restart(head_k);
+    for (const Tile *tile = walk_.next(), *following; tile; tile = following) {
+      following = walk_.next();
       run_tile(rules, *tile, following);
     }
     if (finished_ < count_) finish_other_rows(rules);
@@ -83,12 +86,15 @@ class PrefillPass {
       }
       softmax<Word>(rules, block_);
       values_.add_to_outputs(block_);
-      for (Index i = 0; i < block_.count; ++i) {
-        PrefillRow& row = *block_.rows[i];
+      PrefillRow* ended[kRowsPerBlock];
+      Index ending = 0;
+      for (Index i = 0, count = block_.count, end = ending_at(tile); i < count; ++i) {
+        PrefillRow& row = *(ended[ending] = block_.rows[i]);
         row.max = block_.max[i];
         row.total = row.total * block_.rescale[i] + block_.total[i];
-        if (ends_within(row, tile)) finish(rules, row);
+        ending += row.keys.end <= end;
       }
+      if (ending) finish(rules, ended, ending);
     }
   }
 
@@ -101,7 +107,7 @@ class PrefillPass {
       const Index number = tile.rows[listed.first + i];
       PrefillRow& row = rows_[number];
       if (row.stage == PrefillRow::kWaiting) {
-        start(*(started[starting++] = &row), keys.first);
+        started[starting++] = &row;
       } else if (long_sums_) {
         long_sums_.enter(number, row, keys.first, rules.to_log2);
       }
@@ -115,46 +121,61 @@ class PrefillPass {
     block_.count = listed.size();
     block_.keys = keys_of(tile);
     block_.columns = columns;
-    if (starting) keys_.load_queries(started, starting);
+    if (!starting) return;
+    start(started, starting, keys.first);
+    keys_.load_queries(started, starting);
   }
 
   // Those that see no key, and those whose last visible block was not selected.
   void finish_other_rows(const ScoreRules& rules) {
     for (Index r = 0; r < count_; ++r) {
-      if (rows_[r].stage == PrefillRow::kFinished) continue;
-      if (rows_[r].stage == PrefillRow::kWaiting) start(rows_[r], 0);
-      finish(rules, rows_[r]);
+      PrefillRow* const row = rows_ + r;
+      if (row->stage == PrefillRow::kWaiting) start(&row, 1, 0);
+      if (row->stage == PrefillRow::kStarted) finish(rules, &row, 1);
     }
   }
 
-  FAC_INLINE bool ends_within(const Row& row, const Tile& tile) const {
-    return std::min(row.keys.end, task_.keys.end) <= tile.keys.end;
+  // This tile is the last of the rows whose keys end here or earlier.
+  FAC_INLINE Index ending_at(const Tile& tile) const {
+    return task_.keys.end <= tile.keys.end ? sequence_.seqlen_k : tile.keys.end;
   }
 
-  FAC_INLINE void start(PrefillRow& row, Index key) {
+  __attribute__((noinline)) void start(PrefillRow* const* rows, Index count, Index key) {
+    const Index query_words = query_words_, floats = reader_.value_floats();
     // The memory of a finished row is still in cache.
-    float* state = freed_count_ ? freed_[--freed_count_] : std::exchange(fresh_, fresh_ + state_floats_);
-    row.stage = PrefillRow::kStarted;
-    row.q = state;
-    row.out = state + query_words_;
-    row.max = std::numeric_limits<float>::lowest();
-    row.total = 0;
-    clear_floats(row.out, reader_.value_floats());
-    if (long_sums_) long_sums_.start(&row - rows_, key);
+    const Index reused = std::min(count, freed_count_);
+    float *const *const freed = freed_ + (freed_count_ -= reused), *const fresh = fresh_;
+    for (Index i = 0, stride = state_floats_; i < count; ++i) {
+      float* const state = i < reused ? freed[i] : fresh + (i - reused) * stride;
+      PrefillRow& row = *rows[i];
+      row.stage = PrefillRow::kStarted;
+      row.q = state;
+      row.out = state + query_words;
+      clear_floats(state + query_words, floats);
+    }
+    fresh_ += (count - reused) * state_floats_;
+    for (Index i = 0; long_sums_ && i < count; ++i) long_sums_.start(rows[i] - rows_, key);
   }
 
-  FAC_INLINE void finish(const ScoreRules& rules, PrefillRow& row) {
-    if (long_sums_) long_sums_.finish(&row - rows_, row, rules.to_log2);
-    finite_.add(row.out, reader_.value_floats());
-    if (task_.partial < 0) {
-      write_row(problem_, rules, task_.sequence, row.query, row.head, row.out, row.max, row.total);
-    } else {
-      const Index number = (head_k_ - task_.heads_k.first) * count_ + (&row - rows_);
-      write_partial(problem_, partials_, task_.partial + number, row.out, row.max, row.total);
+  __attribute__((noinline)) void finish(const ScoreRules& rules, PrefillRow* const* rows, Index count) {
+    for (Index i = 0; long_sums_ && i < count; ++i) long_sums_.finish(rows[i] - rows_, *rows[i], rules.to_log2);
+    const RowWriter writer(problem_, rules, task_.sequence, head_k_);
+    const Index floats = reader_.value_floats(), partial = task_.partial;
+    float** const freed = freed_ + freed_count_;
+    FiniteCheck finite = finite_;
+    for (Index i = 0; i < count; ++i) {
+      PrefillRow& row = *rows[i];
+      finite.add(row.out, floats);
+      if (partial < 0) {
+        writer.write(row.query, row.head, row.out, row.max, row.total);
+      } else {
+        const Index number = (head_k_ - task_.heads_k.first) * count_ + (&row - rows_);
+        write_partial(problem_, partials_, partial + number, row.out, row.max, row.total);
+      }
+      row.stage = PrefillRow::kFinished;
+      freed[i] = static_cast<float*>(row.q);
     }
-    row.stage = PrefillRow::kFinished;
-    freed_[freed_count_++] = static_cast<float*>(row.q);
-    ++finished_;
+    finite_ = finite, freed_count_ += count, finished_ += count;
   }
 
   // Lists what to fetch during a block: its outputs, the next block's queries, and its share of the next tile.
@@ -163,27 +184,31 @@ class PrefillPass {
     const Index all = tile.rows.size();
     ahead.clear();
     const TokenRows outs(problem_.out, sequence_), queries(problem_.q, sequence_);
-    for (Index i = 0; i < block_.count; ++i) {
+    const Index out_bytes = prefetched_bytes(problem_.out), query_bytes = prefetched_bytes(problem_.q);
+    for (Index i = 0, count = block_.count, end = ending_at(tile); i < count; ++i) {
       const PrefillRow& row = *block_.rows[i];
-      if (ends_within(row, tile)) ahead.add(outs.at(row.query, row.head), outs.bytes);
+      if (row.keys.end <= end) ahead.add(outs.at(row.query, row.head), out_bytes);
     }
     if (const Tile* of = listed.end < all ? &tile : following) {
       const Index first = listed.end < all ? listed.end : 0,
                   end = std::min<Index>(first + kRowsPerBlock, of->rows.size());
-      for (Index i = first; i < end; ++i) {
-        const PrefillRow& row = rows_[of->rows[i]];
+      const bool masked = !problem_.dense_masks.empty() && !of->gathered;
+      const PrefillRow* const rows = rows_;
+      for (const int32_t *number = of->rows.data() + first, *const last = of->rows.data() + end; number < last;
+           ++number) {
+        const PrefillRow& row = rows[*number];
         if (row.stage == PrefillRow::kWaiting) {
-          ahead.add(queries.at(row.query, row.head), queries.bytes);
+          ahead.add(queries.at(row.query, row.head), query_bytes);
         } else {
           ahead.add(row.q, 4 * query_words_);
         }
-        if (has_holes(row, keys_of(*of)) && !of->gathered) ahead.add_masks(problem_, task_.sequence, row, of->keys);
+        if (masked && has_holes(row, keys_of(*of))) ahead.add_masks(problem_, task_.sequence, row, of->keys);
       }
     } else if (next_) {
       const TokenRows later(problem_.q, problem_.sequences[next_->sequence]);
       const Index count = std::min(kRowsPerBlock, next_->queries.size() * group_);
       for (Index i = 0, query = next_->queries.first, g = 0; i < count; ++i) {
-        ahead.add(later.at(query, next_head_k_ * group_ + g), later.bytes);
+        ahead.add(later.at(query, next_head_k_ * group_ + g), query_bytes);
         if (++g == group_) g = 0, ++query;
       }
     }
@@ -216,6 +241,7 @@ class PrefillPass {
   const Index query_words_, state_floats_;
   PrefillRow* const rows_;
   float *fresh_, **const freed_;
+  TileWalk walk_;
   Index freed_count_ = 0, finished_ = 0, head_k_ = 0, next_head_k_ = 0;
   const Task* next_ = nullptr;  // with next_head_k_, what follows this head
   RowBlock block_;

@@ -9,20 +9,6 @@ namespace fac::FAC_ISA {
 // From the start of a row. Past a limit, the hardware takes over.
 FAC_INLINE Index prefetched_bytes(const Tensor& x) { return std::min<Index>(x.shape[3] * x.stride[3], 1024); }
 
-// One sequence's part of a tensor with a row for each query and head. A copy of the strides can stay in registers.
-struct TokenRows {
-  FAC_INLINE TokenRows(const Tensor& x, const Sequence& sequence)
-      : base(x.at(sequence.q_row, sequence.q_start, 0)),
-        token_stride(x.stride[1]),
-        head_stride(x.stride[2]),
-        bytes(prefetched_bytes(x)) {}
-
-  FAC_INLINE char* at(Index query, Index head) const { return base + query * token_stride + head * head_stride; }
-
-  char* const base;
-  const Index token_stride, head_stride, bytes;
-};
-
 // Rows to be fetched a few at a time, while arithmetic hides both the wait and the work of finding their cache lines.
 class Prefetcher {
  public:

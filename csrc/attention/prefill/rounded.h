@@ -109,8 +109,8 @@ class RoundedKeys {
   Pair* const staged_;
   float* const floats_;
   bool packed_exactly_ = false;
-  alignas(64) float steps_[kMostTileKeys];
-  float largest_so_far_[kMostTileKeys];
+  alignas(64) float steps_[kTileKeys<Pair>];
+  float largest_so_far_[kTileKeys<Pair>];
 };
 
 // Each token's values have a step, which goes into its weights. Each row's weights within the tile then get one too.
@@ -126,7 +126,7 @@ class RoundedValues {
         weights_(scratch.take<Pair>(kRowsPerBlock * kWeightStride)),
         floats_(zeroed_rows(round_up(columns_, 2 * kLanes), scratch)),
         margins_(scratch.take<float>(columns_)) {
-    for (int32_t n = 0; n < kMostTileKeys; n += kLanes) {
+    for (int32_t n = 0; n < kTileKeys<Pair>; n += kLanes) {
       const Floats turns = to_floats(lane_numbers() + n) * 0.618034f;
       store(dither_ + n, turns - nearest_integer(turns));
     }
@@ -158,9 +158,9 @@ class RoundedValues {
  private:
   // The length of the weights is at most kMostElement steps, and that of a channel within the tile at most 2^16.
   static constexpr float kMostValue = 4096;
-  static_assert(kMostValue * kMostValue * kMostTileKeys <= 0x1p32f);
+  static_assert(kMostValue * kMostValue * kTileKeys<Pair> <= 0x1p32f);
   static constexpr float kCancelling = 1.5f;  // room for a channel whose values cancel better than its errors do
-  static constexpr Index kWeightStride = spread_stride(kMostTileKeys / 2);
+  static constexpr Index kWeightStride = spread_stride(kTileKeys<Pair> / 2);
 
   void round_group(Range part) {
     const RowGroup group{floats_, part.size(), round_up(columns_, 2 * kLanes)};
@@ -258,8 +258,8 @@ class RoundedValues {
   float *const floats_, *const margins_;  // the margin_of each channel, over the tokens so far
   Index usable_ = 0;                      // the tokens before the first that cannot be rounded
   bool packed_exactly_ = false;
-  alignas(64) float steps_[kMostTileKeys], dither_[kMostTileKeys];
-  alignas(64) float least_margins_[kMostTileKeys];  // among the channels, up to each token
+  alignas(64) float steps_[kTileKeys<Pair>], dither_[kTileKeys<Pair>];
+  alignas(64) float least_margins_[kTileKeys<Pair>];  // among the channels, up to each token
   alignas(64) float sums_[kRowsPerBlock], lengths_[kRowsPerBlock];
 };
 

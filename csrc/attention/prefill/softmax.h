@@ -53,6 +53,9 @@ FAC_INLINE Floats exponentiate(const ScoreRules& rules, const RowBlock& block, I
     }
   };
   Index j = columns.first;
+  if constexpr (kScalesByExponent) {
+    for (; j + 8 * kLanes <= columns.end; j += 8 * kLanes) step(Fixed<8>(), j);
+  }
   for (; j + 4 * kLanes <= columns.end; j += 4 * kLanes) step(Fixed<4>(), j);
   for (; j < columns.end; j += kPerWord<Word> * kLanes) step(Fixed<kPerWord<Word>>(), j);
   return total;

@@ -40,7 +40,7 @@ def test_nan_in_a_real_token_reaches_the_output(name, queries, dtype, instructio
     assert fa.flash_attn_func(**inputs, backend="cpu")[0, 0, 0, 0].isnan()
 
 
-def attention_with_bf16_weights(q, k, v, tile=256):
+def attention_with_bf16_weights(q, k, v, tile):
     """In float64, but each weight is rounded as flash-attn does it: relative to the largest score up to its tile."""
     scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) * q.shape[-1] ** -0.5
     so_far = torch.stack([part.amax(-1) for part in scores.split(tile, -1)], -1).cummax(-1).values
@@ -52,12 +52,12 @@ def attention_with_bf16_weights(q, k, v, tile=256):
 @pytest.mark.parametrize("outlier", [0, 10, 30, 60, 1000])
 @pytest.mark.parametrize(("q_size", "k_size"), [(1, 1), (4, 4), (30, 30), (1e-25, 1e25), (1e-15, 1e15), (0, 1)])
 def test_bf16_prefill_errs_little_more_than_its_output_must(outlier, q_size, k_size, instruction_set):
-    q, k, v = torch.randn(3, 1, 300, 1, 72).unbind()
+    q, k, v = torch.randn(3, 1, 600, 1, 72).unbind()
     q[..., 0] += outlier
     k[..., 1] += outlier
-    q, k, v = (q * q_size).bfloat16(), (k * k_size).bfloat16(), v.bfloat16()
+    q, k, v = (q[:, :300] * q_size).bfloat16(), (k * k_size).bfloat16(), v.bfloat16()
     if instruction_set in ("avx512_bf16", "amx", "neon_bf16"):  # their products take only bf16
-        want = attention_with_bf16_weights(q, k, v)
+        want = attention_with_bf16_weights(q, k, v, tile=256 if instruction_set == "neon_bf16" else 512)
     else:
         want = fa.flash_attn_func(q.double(), k.double(), v.double(), backend="vanilla")
     error = (fa.flash_attn_func(q, k, v, backend="cpu") - want).norm()
