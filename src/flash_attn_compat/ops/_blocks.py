@@ -26,16 +26,11 @@ def repays_blocks(x: Tensor, *others: Tensor | None) -> bool:
     return not is_traced(by_modes=False) and x.numel() > CPU_BLOCK and may_use_function(x, *others)
 
 
-def rows_per_block(x: Tensor, width: int) -> int:
-    if x.is_cpu:  # PyTorch gives each thread whole rows
-        return torch.get_num_threads() * -(-CPU_BLOCK // width)
-    return -(-_ACCELERATOR_BLOCK // width)
-
-
 def widened(x: Tensor, dtype: torch.dtype, result: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
     """A copy of each block of x (rows, width) to work on. It lies in the `result` to be, if that has the dtype."""
     rows, width = x.shape
-    step = rows_per_block(x, width)
+    # On a CPU, PyTorch gives each thread whole rows.
+    step = torch.get_num_threads() * -(-CPU_BLOCK // width) if x.is_cpu else -(-_ACCELERATOR_BLOCK // width)
     buffer = result if result is not None and result.dtype == dtype else x.new_empty(x[:step].shape, dtype=dtype)
     for start in range(0, rows, step):
         block = slice(start, start + step)

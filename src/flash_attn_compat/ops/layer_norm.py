@@ -101,7 +101,10 @@ def dropout_add_layer_norm_parallel_residual(
     )  # fmt: skip
 
 
-class DropoutAddLayerNorm(nn.Module):
+class _DropoutAddNorm(nn.Module):
+    _is_rms_norm = False
+    bias: Tensor | None
+
     def __init__(
         self,
         hidden_size: int,
@@ -115,18 +118,23 @@ class DropoutAddLayerNorm(nn.Module):
         super().__init__()
         self.prenorm, self.p, self.eps, self.residual_in_fp32 = prenorm, p, eps, residual_in_fp32
         self.weight = nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty_like(self.weight))
+        self.register_parameter("bias", None if self._is_rms_norm else nn.Parameter(torch.empty_like(self.weight)))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
-        nn.init.zeros_(self.bias)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, x0: Tensor, residual: Tensor | None = None) -> Any:
-        return dropout_add_layer_norm(
-            x0, residual, self.weight, self.bias, self.p if self.training else 0.0, self.eps,
-            prenorm=self.prenorm, residual_in_fp32=self.residual_in_fp32,
+        return DropoutAddLayerNormFn.apply(
+            x0, residual, self.weight, self.bias, None, None, self.p if self.training else 0.0, self.eps,
+            residual_in_fp32=self.residual_in_fp32, prenorm=self.prenorm, is_rms_norm=self._is_rms_norm,
         )  # fmt: skip
+
+
+class DropoutAddLayerNorm(_DropoutAddNorm):
+    pass
 
 
 class DropoutAddLayerNormFn:

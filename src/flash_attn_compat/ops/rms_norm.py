@@ -6,7 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ._norm import dropout_add, normalize
-from .layer_norm import DropoutAddLayerNormFn, DropoutAddLayerNormParallelResidualFn, DropoutAddLayerNormSubsetFn
+from .layer_norm import (
+    DropoutAddLayerNormFn,
+    DropoutAddLayerNormParallelResidualFn,
+    DropoutAddLayerNormSubsetFn,
+    _DropoutAddNorm,
+)
 
 __all__ = [
     "DropoutAddRMSNorm",
@@ -104,28 +109,5 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
-class DropoutAddRMSNorm(nn.Module):
-    def __init__(
-        self,
-        hidden_size: int,
-        prenorm: bool = False,
-        p: float = 0.0,
-        eps: float = 1e-5,
-        residual_in_fp32: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        self.prenorm, self.p, self.eps, self.residual_in_fp32 = prenorm, p, eps, residual_in_fp32
-        self.weight = nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
-        self.register_parameter("bias", None)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
-
-    def forward(self, x0: Tensor, residual: Tensor | None = None) -> Any:
-        return dropout_add_rms_norm(
-            x0, residual, self.weight, None, self.p if self.training else 0.0, self.eps,
-            prenorm=self.prenorm, residual_in_fp32=self.residual_in_fp32,
-        )  # fmt: skip
+class DropoutAddRMSNorm(_DropoutAddNorm):
+    _is_rms_norm = True
