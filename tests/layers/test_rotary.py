@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -12,7 +13,6 @@ from tests.support.formulas import assert_same, assert_same_under_transforms, se
 
 ANGLES = torch.rand(20, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 6
 COS, SIN = ANGLES.cos(), ANGLES.sin()
-pytestmark = pytest.mark.usefixtures("any_size")
 
 
 def turned(x, angles, interleaved=False):
@@ -95,6 +95,22 @@ def test_second_derivatives_and_transforms(interleaved):
         lambda x: batch_turned(x, ANGLES, interleaved),
         leaf(2, 3, 1, 7),
     )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_kernel_has_every_derivative(interleaved):
+    assert_same_under_transforms(
+        lambda x: rotary.apply_rotary_emb(x, COS.float(), SIN.float(), interleaved),
+        lambda x: batch_turned(x.double(), ANGLES, interleaved).float(),
+        torch.randn(2, 3, 1, 7, requires_grad=True),
+    )
+
+
+def test_freed_storage_never_reaches_the_kernel():
+    x = torch.ones(1, 2, 1, 8)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        rotary.apply_rotary_emb(x, COS.float(), SIN.float())
 
 
 def test_a_rotation_in_place_is_recorded():
@@ -263,5 +279,7 @@ def test_traces_and_transforms_see_a_rotation_in_place(form):
     want = rotate(x)
     if hasattr(torch.jit, "trace"):
         assert_close(torch.jit.trace(rotate, example)(x), want)
+    for pre_dispatch in False, True:
+        assert_close(make_fx(rotate, pre_dispatch=pre_dispatch)(-x)(x), want)
     assert_close(torch.func.jvp(rotate, (-x,), (x,)), (-want, want))  # a rotation is linear
     assert_close(torch.vmap(rotate)(x[None])[0], want)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.attention import rotary
-from .._core.dispatch.tensors import is_traced
+from .._core.dispatch.tensors import has_memory, is_traced
 from ._blocks import has_values, may_use_function
 
 _DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
@@ -21,6 +21,8 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 def _fits_kernel(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if not (x.is_cpu and cos.is_cpu and sin.is_cpu and {x.dtype, cos.dtype, sin.dtype} <= _DTYPES):
+        return False
+    if not (has_memory(x) and has_memory(cos) and has_memory(sin)):
         return False
     shape, table = x.shape, cos.shape
     if cos.requires_grad or sin.requires_grad or table != sin.shape or not 1 < len(table) < len(shape) <= 4:

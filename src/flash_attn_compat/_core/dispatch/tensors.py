@@ -30,6 +30,7 @@ def is_traced(by_modes: bool = True) -> bool:
     return (
         is_compiling()
         or (by_modes and torch_private.has_dispatch_mode() > 0)
+        or (torch_private.has_function_mode() > 0 and torch_private.has_pre_dispatch_mode() > 0)
         or torch_private.in_func_transform()
         or torch_private.in_forward_mode()
         or torch_private.is_jit_tracing()

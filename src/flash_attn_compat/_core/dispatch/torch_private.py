@@ -36,6 +36,9 @@ def _assume_so(*arguments: Any) -> bool:
 
 # A dispatch mode, such as fake tensors or the FLOP counter, sees only the calls that go through an operator.
 has_dispatch_mode: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _assume_so)
+# `make_fx(pre_dispatch=True)` keeps its mode on another stack. It also sets a function mode, which is quicker to see.
+has_function_mode: Callable[[], int] = _find("_C._len_torch_function_stack", _assume_so)
+has_pre_dispatch_mode: Callable[[], int] = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _assume_so)
 # The tensors of torch.func look plain, and have no memory.
 in_func_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _assume_so)
 # Autograd stands in for zeros with a tensor that has no memory either.

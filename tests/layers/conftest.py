@@ -1,1 +1,0 @@
-from tests.ops.conftest import any_size  # noqa: F401
