@@ -82,6 +82,12 @@ def test_the_hint_for_a_symptom(options, crash, hint):
     assert [hint in line for line in hints(caught.value, options)] == [True] * bool(hint)
 
 
+def test_an_option_that_went_to_the_program(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--redirect-cuda"])
+    (hint,) = hints(RuntimeError("CUDA is required"), [])
+    assert "Put --redirect-cuda before" in hint
+
+
 def test_a_crash_after_importing_fa3_names_the_option(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", ModuleType("flash_attn_interface"))
     (hint,) = hints(RuntimeError("expected 4 dimensions, got 3"), ["fa3"])
@@ -92,7 +98,7 @@ def test_a_crash_after_importing_fa3_names_the_option(monkeypatch):
     ("program", "hinted"),
     [
         ("sys.excepthook = print; 8 // torch.cuda.device_count()", True),
-        ("torch.cuda.is_available(); raise SystemExit('Type fp16 is not supported')", True),
+        ("torch.accelerator.is_available(); raise SystemExit('Type fp16 is not supported')", True),
         ("torch.manual_seed(0); 8 // 0", False),
     ],
 )

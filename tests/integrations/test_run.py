@@ -48,6 +48,7 @@ def test_run_passes_arguments_and_the_exit_code(tmp_path):
         ("", "nothing to run"),
         ("--fa3", "nothing to run"),
         ("--fa4 x.py", "--fa4; the options are --fa3, "),
+        ("no-such-tool serve", "no file or command named 'no-such-tool'"),
         ("-I x.py", "-I stops"),
         ("-u -I x.py", "-I stops"),
         ("-Es x.py", "-E stops"),
@@ -65,7 +66,9 @@ def test_run_refuses_a_bad_command_line(sandbox, capsys, argv, message):
 @pytest.mark.parametrize(
     "argv", ["x.py -I", "-u -mIPython -E", "-c I -S", "-Wignore::ImportWarning x.py", "- -I", "sh -E"]
 )
-def test_run_leaves_the_programs_own_flags_alone(sandbox, monkeypatch, argv):
+def test_run_leaves_the_programs_own_flags_alone(sandbox, monkeypatch, tmp_path, argv):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "x.py", "")
     started = []
     monkeypatch.setattr(os, "execv", lambda program, command: started.extend(command))
     first, *rest = argv.split()
@@ -112,7 +115,7 @@ def test_an_option_that_takes_names(sandbox, monkeypatch, capsys):
     served = []
     monkeypatch.setitem(options.OPTIONS, "fruit", options.Option("--eat", "", served.append, ("fig", "star_fruit")))
     monkeypatch.setattr(os, "execv", lambda *command: None)
-    run.main(["--eat", "fig", "--eat=Star-Fruit,fig", "x.py"])
+    run.main(["--eat", "fig", "--eat=Star-Fruit,fig", __file__])
     install()
     assert served == [["fig", "star_fruit"]]
     with pytest.raises(SystemExit, match="2"):

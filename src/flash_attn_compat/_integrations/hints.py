@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, wraps
+from itertools import product
 from types import ModuleType
 from typing import Any
 
@@ -88,7 +89,8 @@ def hints(error: BaseException, options: Collection[str], question: str | None =
     for name, cause in causes.items():
         if name not in options and not (name == "redirect_cuda" and _has_cuda()):
             flag = OPTIONS[name].flag
-            yield f"{cause}. Start it with `python -m flash_attn_compat run {flag}`, or give `provide` that option."
+            step = f"Start it with `python -m flash_attn_compat run {flag}`, or give `provide` that option."
+            yield f"{cause}. {f'Put {flag} before the name of the program.' if flag in sys.argv else step}"
     if re.search(_BEFORE_2_7, text, re.DOTALL):
         yield (
             "this code expects the private functions of flash-attn 2.6. To get them, run "
@@ -110,8 +112,8 @@ def _print_hints() -> None:
 
 def _note_questions(torch: ModuleType) -> None:
     if "torch._dynamo" not in sys.modules:  # it knows these functions by identity, and would trace into new ones
-        for name in "is_available", "device_count":
-            setattr(torch.cuda, name, _noting_no(getattr(torch.cuda, name)))
+        for owner, name in product((torch.cuda, torch.accelerator), ("is_available", "device_count")):
+            setattr(owner, name, _noting_no(getattr(owner, name)))
 
 
 def _noting_no(ask: Callable[[], Any]) -> Callable[[], Any]:

@@ -86,7 +86,9 @@ def _names(name: str, value: Any, choices: tuple[str, ...]) -> list[str]:
     words = ",".join(map(str, value) if isinstance(value, list | tuple | set) else [str(value or "")]).split(",")
     names = [word.strip().lower().replace("-", "_") for word in words if word.strip()]
     if unknown := [word for word in names if word not in choices]:
-        raise ValueError(f"{name} has {unknown[0]!r}; the known ones are {', '.join(choices)}")
+        raise ValueError(
+            f"{OPTIONS[name].flag} ({name}) cannot take {unknown[0]!r}; the known ones are {', '.join(choices)}"
+        )
     return names
 
 

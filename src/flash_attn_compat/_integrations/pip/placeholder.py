@@ -13,7 +13,8 @@ IN_BUILDS = "_FLASH_ATTN_COMPAT_PLACEHOLDER"  # `run` sets it to the options of 
 
 
 def check_known(version: str) -> None:
-    if not re.match(r"(0\.2|1\.0|2\.[0-8])\b", version):
+    release = [int(part) for part in re.findall(r"\d+", version)[:2]]
+    if "!" in version or not [0, 2] <= release <= [2, 8]:
         raise ValueError(f"we cannot behave as flash-attn {version}; the releases that we know are 0.2 to 2.8")
 
 

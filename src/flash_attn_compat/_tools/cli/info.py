@@ -48,11 +48,10 @@ def _provided() -> list[str]:
 
 
 def _status(state: dict[str, Any]) -> str:
+    no_device = "" if state["devices"] else f"PyTorch sees no {' or '.join(state['runs_on'])} device"
     if state["unavailable"]:
-        return f"unavailable: {state['unavailable']}"
-    if not state["devices"]:
-        return f"unused: this machine has no {' or '.join(state['runs_on'])} device"
-    return f"ready on {', '.join(state['devices'])}"
+        return f"unavailable: {no_device and no_device + ', and '}{state['unavailable']}"
+    return f"unused: {no_device}" if no_device else f"ready on {', '.join(state['devices'])}"
 
 
 def _entry(name: str, text: str) -> str:

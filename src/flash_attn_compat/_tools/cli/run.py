@@ -69,6 +69,8 @@ def _find(name: str) -> str | None:
 def _command(words: list[str]) -> list[str]:
     if not _is_script(Path(words[0])) and (program := _find(words[0])):
         return [program, *words[1:]]
+    if not words[0].startswith("-") and not os.path.exists(words[0]):
+        raise ValueError(f"there is no file or command named {words[0]!r}")
     return [sys.executable, *words]
 
 
