@@ -7,6 +7,7 @@ import sys
 import sysconfig
 
 import pytest
+import torch
 
 from flash_attn_compat import install
 from flash_attn_compat._integrations import options
@@ -90,6 +91,13 @@ def test_run_takes_a_program_by_its_path(tmp_path):
 def test_run_does_not_import_torch(option):
     result = python("-X", "importtime", "-m", "flash_attn_compat", "run", option, "-c", "pass")
     assert result.returncode == 0 and "flash_attn_compat" in result.stderr and " torch\n" not in result.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is redirected")
+def test_the_redirection_does_not_wait_for_our_kernels():
+    """`from . import module` in its folder would import the whole package."""
+    program = "import sys, torch; print('flash_attn_compat' in sys.modules, torch.ones(1).cuda().is_cuda)"
+    assert python("-m", "flash_attn_compat", "run", "--redirect-cuda", "-c", program).stdout == "False True\n"
 
 
 def test_the_summary_counts_beside_verify_mode(monkeypatch):

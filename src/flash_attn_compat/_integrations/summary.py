@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import tempfile
 from collections import Counter
 from contextlib import suppress
 from functools import cache
@@ -22,6 +21,8 @@ def start() -> None:
     after_import("flash_attn_compat._core.dispatch.op", _count_calls)
     atexit.register(_report)
     if _MARK not in os.environ:
+        import tempfile  # every Python under `run` imports this module
+
         os.environ[_MARK] = os.path.join(tempfile.gettempdir(), f"flash_attn_compat-{os.urandom(8).hex()}")
         atexit.register(_report_none, Path(os.environ[_MARK]), os.getpid())
 

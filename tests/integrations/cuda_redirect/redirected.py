@@ -476,6 +476,12 @@ def test_a_choice_of_cudas_attention_kernels():
             torch.testing.assert_close(F.scaled_dot_product_attention(q, q, q), expected)
 
 
+def test_nvidia_smi_can_be_logged_but_not_queried():
+    assert b"redirected to cpu" in subprocess.check_output(["/no/cuda/nvidia-smi"])
+    with pytest.raises(FileNotFoundError, match="cannot be redirected"):
+        subprocess.check_output(["/no/cuda/nvidia-smi", "--query-gpu=name"])
+
+
 def test_what_cannot_be_redirected_says_so():
     from torch.utils import cpp_extension
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import marks
 from .callers import Function
 from .gpu import GPU, HOST, Device, names_cuda
-from .marks import BACKEND, KEYS, LAYOUTS, THREAD, alias, kind_of, place_of, running, set_data, settle
+from .marks import BACKEND, KEYS, LAYOUTS, THREAD, alias, kind_of, place_of, prepare, running, set_data, settle
 from .private import around_kernel, aten_operator, aten_operators, map_tensors, operators_with_kernel, tensors_in
 
 _C: Any = torch._C
@@ -29,7 +28,7 @@ _libraries: list[Any] = []  # a library's kernels last as long as it does
 def patch() -> None:
     if GPU.real.type != "cpu":
         return
-    marks.prepare(_intercept_layout)
+    prepare(_intercept_layout)
     _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
     everywhere, aten = _libraries
     for kind in "CPU", *LAYOUTS:
