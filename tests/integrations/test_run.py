@@ -94,10 +94,11 @@ def test_run_does_not_import_torch(option):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is redirected")
-def test_the_redirection_does_not_wait_for_our_kernels():
+def test_the_redirection_starts_whole_and_does_not_wait_for_our_kernels():
     """`from . import module` in its folder would import the whole package."""
-    program = "import sys, torch; print('flash_attn_compat' in sys.modules, torch.ones(1).cuda().is_cuda)"
-    assert python("-m", "flash_attn_compat", "run", "--redirect-cuda", "-c", program).stdout == "False True\n"
+    program = "import sys, torch.utils._device; print('flash_attn_compat' in sys.modules, torch.ones(1).cuda().is_cuda)"
+    result = python("-m", "flash_attn_compat", "run", "--redirect-cuda", "-Werror::RuntimeWarning", "-c", program)
+    assert result.stdout == "False True\n", result.stderr
 
 
 def test_the_summary_counts_beside_verify_mode(monkeypatch):

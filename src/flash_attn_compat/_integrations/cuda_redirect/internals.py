@@ -101,7 +101,7 @@ def _place_by_default(module: Any) -> None:
     wrap(module.DeviceContext, "__init__", placing)
     constructors = module._device_constructors()  # it knows them by identity
     for new, real in REPLACED.items():
-        if new in constructors or real in constructors:
+        if any(known is new or known is real for known in constructors):  # pybind's methods have no hash
             constructors |= {new, real}
 
 
