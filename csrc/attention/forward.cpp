@@ -82,12 +82,16 @@ void forward(const Problem& problem, int threads) {
   const Index floats = partial_floats(problem), count = schedule.tasks.size();
   const std::unique_ptr<float[]> partials(new float[schedule.partial_rows * floats]);
   const std::unique_ptr<std::atomic<Index>[]> parts_done(new std::atomic<Index>[schedule.shared.size()]());
-  parallel_for(count, schedule.threads, [&](Index i) {
-    const Task &task = schedule.tasks[i], *next = i + schedule.threads < count ? &task + schedule.threads : nullptr;
-    task.parts > 1 ? run_parts_in_turn(problem, task, next) : run(problem, task, next, partials.get());
-    for (const Task* part = &task; part; part = part->joined) {
-      if (part->whole >= 0 && ++parts_done[part->whole] == schedule.shared[part->whole].parts)
-        merge_parts(problem, schedule.shared[part->whole], partials.get());
+  parallel_for(schedule.batches, schedule.threads, [&](Index batch) {
+    const auto start = [&](Index of) { return count * of / schedule.batches; };
+    for (Index i = start(batch), end = start(batch + 1); i < end; ++i) {
+      const Index following = i + 1 < end ? i + 1 : start(batch + schedule.threads);
+      const Task &task = schedule.tasks[i], *next = following < count ? &schedule.tasks[following] : nullptr;
+      task.parts > 1 ? run_parts_in_turn(problem, task, next) : run(problem, task, next, partials.get());
+      for (const Task* part = &task; part; part = part->joined) {
+        if (part->whole >= 0 && ++parts_done[part->whole] == schedule.shared[part->whole].parts)
+          merge_parts(problem, schedule.shared[part->whole], partials.get());
+      }
     }
   });
 }

@@ -10,7 +10,7 @@ namespace fac {
 namespace {
 
 constexpr double kRowsPerRead = 8;  // fetching a key costs about as much as this many rows' arithmetic on it
-constexpr double kSharedPartCost = 3e5;
+constexpr double kSharedPartCost = 3e5, kMostBatchCost = 2e6;
 constexpr Index kTasksPerThread = 4;
 constexpr Index kLeastRows = 96, kMostDirectTaskRows = 256;
 constexpr Index kFewKeys = 256, kMostRowsOfFewKeys = 384;
@@ -124,7 +124,7 @@ void add_sequence(ForwardSchedule& schedule, const Problem& problem, Index index
   Index heads = 1;
   if (direct && heads_are_adjacent(problem)) {
     const Index most_heads = std::max<Index>(1, kMostDirectTaskRows / (step * problem.group()));
-    heads = std::clamp<double>(share / (part_cost * step / all.size()) + 0.5, 1, most_heads);
+    heads = std::clamp<double>(1.1 * share / (part_cost * step / all.size()) + 0.5, 1, most_heads);
   } else if (!direct) {
     // The next head lies beside this one, and can be prefetched. With few keys, that traffic is much of the work.
     const Index tasks = few_keys ? kTasksPerThread : 4 * kTasksPerThread;
@@ -246,6 +246,7 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   const double total = total_cost(problem, {0, Index(problem.sequences.size())}) * problem.heads_k();
   schedule.threads = total < kLeastParallelCost ? 1 : threads;
   const double share = schedule.threads > 1 ? total / threads : HUGE_VAL;
+  schedule.tasks.reserve(problem.sequences.size() + 2 * threads);
   std::map<Index, std::vector<Index>> families;
   for (Index index = 0, count = problem.sequences.size(); index < count; ++index) {
     if (const Index family = count > 1 ? family_of(problem, index, direct_rows) : -1; family >= 0) {
@@ -261,6 +262,10 @@ ForwardSchedule schedule_forward(const Problem& problem, Index direct_rows, int 
   const auto costlier = [](const Task& a, const Task& b) { return a.cost > b.cost; };
   if (schedule.threads > 1 && !std::is_sorted(schedule.tasks.begin(), schedule.tasks.end(), costlier)) {
     std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(), costlier);
+  }
+  if (const Index count = schedule.tasks.size()) {
+    const Index together = std::max(1.0, std::min(kMostBatchCost, share / kTasksPerThread) / schedule.tasks[0].cost);
+    schedule.batches = std::min(count, round_up(ceil_div(count, together), schedule.threads));
   }
   return schedule;
 }

@@ -39,6 +39,7 @@ struct ForwardSchedule {
   std::vector<Task> shared;  // those whose parts are tasks of their own. Part i starts at partial + i * rows
   std::forward_list<Task> joined;
   Index partial_rows = 0;
+  Index batches = 0;  // of consecutive tasks. A thread claims one at a time, and each claim waits for another core
   int threads = 1;
 };
 
