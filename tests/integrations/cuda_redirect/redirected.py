@@ -569,6 +569,16 @@ def test_torchscript():
         def forward(self, x: torch.Tensor):
             return x.cpu().div_(2)
 
+    class Shift(nn.Module):
+        __constants__ = ("step",)
+
+        def __init__(self):
+            super().__init__()
+            self.step, self.norm = 2, nn.LayerNorm(2)
+
+        def forward(self, x: torch.Tensor):
+            return self.norm(x.to(self.norm.weight.device).add_(self.step))
+
     @torch.jit.script
     def zeroed(x: torch.Tensor, other: torch.Tensor):
         return x.to(other.device).zero_()
@@ -577,3 +587,16 @@ def test_torchscript():
     assert zeroed(x, x.cpu()).is_cpu and zeroed(x, x.cuda(1)).device.index == 1
     assert torch.jit.script(nn.Sequential(Halve()))(x).tolist() == [0.5, 0.5]
     assert shifted(x, torch.device("cuda")).tolist() == [1, 2]
+    data = torch.ones(2)
+    assert torch.jit.script(nn.TransformerEncoderLayer(2, 1, 2).cuda())(x[None]).is_cuda and x.tolist() == [1, 1]
+    shifted = torch.jit.script(nn.Sequential(Shift(), nn.Identity()).cuda())(data)
+    assert (shifted.is_cuda, shifted.tolist(), data.tolist()) == (True, [0, 0], [1, 1])
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:0", "cuda:1"])
+@pytest.mark.parametrize("source", ["cpu", "cuda:0", "cuda:1"])
+def test_the_operator_of_a_move(source, target):
+    to, x, other = torch.ops.aten.to, torch.ones(2, device=source), torch.ones(2, device=target)
+    for y in to(x, target), to.other(x, other), to.device(x, other.device, x.dtype), to.dtype_layout(x, device=target):
+        assert (str(y.device), y.data_ptr() == x.data_ptr()) == (target, source == target)
+    assert (str((y := to(x, other.half())).device), y.dtype) == (target, torch.float16)

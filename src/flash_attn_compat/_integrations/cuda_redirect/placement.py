@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from .callers import Function, for_all, for_program, has_a_host, nothing, on_import, program_asks, show, stand_in, wrap
 from .gpu import GPU, HOST, Device, names_cuda
 from .marks import arrived, at_home, place_of, settle
-from .private import ByStorage, default_device, map_tensors, move_offsets, tensors_in, wrapped_in
+from .private import ByStorage, aten_operators, default_device, map_tensors, move_offsets, tensors_in, wrapped_in
 
 # Each takes `device` by keyword, and most take `pin_memory`.
 _FROM_NOTHING = """
@@ -42,6 +43,8 @@ def patch() -> None:
         wrap(torch, name, _on_the_host)
     on_import("torchvision.io.image", lambda module: wrap(module, "read_file", _on_the_host))
     wrap(Tensor, "to", _to)
+    for operator in torch.ops.aten.to, *aten_operators("to.device to.dtype_layout to.other"):
+        operator._op = partial(_operator_to, operator._op)
     for_all(Tensor, "cuda", _cuda)
     for_all(Tensor, "cpu", _cpu)
     wrap(Tensor, "type_as", lambda real: lambda self, other: real(_beside(self, other), other))
@@ -209,6 +212,17 @@ def _to(real: Function) -> Function:
         return result
 
     return to
+
+
+def _operator_to(real: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.ops.aten.to`, which is left with the change of dtype."""
+    target = next((given for given in (*args, *kwargs.values()) if isinstance(given, Tensor | Device | str)), None)
+    if target is None or torch.compiler.is_compiling() or not program_asks(2):
+        return real(x, *args, **kwargs)
+    x = x.to(true_device(target) if isinstance(target, Tensor) else target)
+    device = target if isinstance(target, Tensor) else _real_device(x)
+    args = tuple(device if given is target else given for given in args)
+    return real(x, *args, **{name: device if given is target else given for name, given in kwargs.items()})
 
 
 def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **memory_format: Any) -> Tensor:

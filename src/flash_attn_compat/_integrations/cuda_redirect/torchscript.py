@@ -2,23 +2,28 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from .callers import REPLACED, Function, wrap
 from .gpu import GPU, HOST
-from .marks import settle
+from .marks import place_of, settle
 from .placement import placed
+from .private import tensors_in
 
-_MOVE = re.compile(r"\bDevice\b|aten::(cpu|cuda|type_as)\b")
+_USES_A_DEVICE = re.compile(r"\bDevice\b|aten::(cpu|cuda|type_as)\b")
+_NAMES_A_DEVICE = re.compile(r"Device = prim::Constant|aten::(cpu|cuda|device)\b")
 
 
 def patch() -> None:
     wrap(torch.jit, "load", _placing)
     if GPU.is_split:
         wrap(torch.jit, "script", _serving_moves)
-        wrap(getattr(torch.jit, "ScriptFunction", None), "__call__", _preferring_the_source)
+        for kind in "ScriptFunction", "ScriptMethod":
+            wrap(getattr(torch, kind, None), "__call__", _preferring_the_source)
     if builtins := sys.modules.get("torch.jit._builtins"):  # which goes with TorchScript
         for new, real in REPLACED.items():
             if operator := builtins._find_builtin(real):
@@ -36,32 +41,37 @@ def _placing(real: Function) -> Function:
 
 
 def _serving_moves(real: Function) -> Function:
-    """A function that names a device runs as Python. A module's `x.cpu()`, which would return `x`, gets a clone."""
+    """Compiled code sees one CPU, so a function or method in which that could show runs as Python."""
 
     def script(obj: Any, optimize: Any = None, _frames_up: int = 0, *args: Any, **kwargs: Any) -> Any:
         result = real(obj, optimize, _frames_up + 1, *args, **kwargs)
-        for graph in _graphs(result) if result is not obj else ():
-            if isinstance(result, torch.jit.ScriptFunction) and _MOVE.search(str(result.inlined_graph)):
-                vars(result)["source"] = obj
-            for node in graph.findAllNodes("aten::cpu"):
-                if (source := node.inputsAt(0)).node().kind() != "aten::clone":
-                    with graph.insert_point_guard(node):
-                        node.replaceInput(0, graph.insert("aten::clone", [source]))
+        for compiled, source, module in _sources(result, obj) if result is not obj else ():
+            if _USES_A_DEVICE.search(graph := str(compiled.inlined_graph)):
+                # A method's Python may want attributes that the compiled module lacks, so it is the last resort.
+                vars(compiled).update(source=source, module=None if _NAMES_A_DEVICE.search(graph) else module)
         return result
 
     return script
 
 
+def _sources(script: Any, original: Any) -> Iterator[tuple[Any, Function, Any]]:
+    """Each compiled function or method, its Python, and its module."""
+    if isinstance(script, torch.jit.ScriptFunction):
+        yield script, original, None
+    elif isinstance(script, torch.jit.ScriptModule) and not isinstance(original, torch.jit.ScriptModule):
+        for name, method in vars(script).items():
+            if isinstance(method, torch.ScriptMethod) and hasattr(type(original), name):
+                yield method, partial(getattr(type(original), name), script), script
+        for name, child in script._modules.items():
+            yield from _sources(child, original._modules[name])
+
+
 def _preferring_the_source(real: Function) -> Function:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        source = None if torch.jit.is_tracing() else vars(self).get("source")
+        source, module = None if torch.jit.is_tracing() else vars(self).get("source"), vars(self).get("module")
+        if source and module is not None:
+            tensors = *tensors_in((args, kwargs)), *module.parameters(), *module.buffers()
+            source = source if len({id(place_of(x)) for x in tensors}) > 1 else None
         return source(*args, **kwargs) if source else real(self, *args, **kwargs)
 
     return call
-
-
-def _graphs(script: Any) -> list[Any]:
-    if isinstance(script, torch.jit.ScriptModule):
-        compiled: list[Any] = [module._c for module in script.modules()]
-        return [each._get_method(name).graph for each in compiled for name in each._method_names()]
-    return [script.graph] if isinstance(script, torch.jit.ScriptFunction) else []
