@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import flash_attn_compat as fa
-from tests.support.attention import CASES, Case, prepare, run
+from tests.support.attention import CASES, Case, prepare, random_case, random_masked_case, run
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)
@@ -38,6 +38,13 @@ def test_nan_in_a_real_token_reaches_the_output(name, queries, dtype, instructio
     inputs = {name: torch.ones(1, queries if name == "q" else 700, 1, 32, dtype=dtype) for name in "qkv"}
     inputs[name][0, 0, 0, 0] = math.nan
     assert fa.flash_attn_func(**inputs, backend="cpu")[0, 0, 0, 0].isnan()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_calls_that_span_the_largest_tiles(seed):
+    case = (random_case if seed % 2 else random_masked_case)(seed)
+    lengths = tuple((queries + 20, keys + 400 + 30 * seed) for queries, keys in case.lengths)
+    run(replace(case, lengths=lengths), "cpu", torch.bfloat16, may_decline=False)
 
 
 def attention_with_bf16_weights(q, k, v, tile):

@@ -74,7 +74,7 @@ MASK_CASES = {
 
 def tile_edge_cases():
     """Lengths from two below each size of a vector, a block of rows or a tile to one above it."""
-    lengths = [size + offset for size in (16, 32, 48, 64, 96, 128, 256) for offset in (-2, -1, 0, 1)]
+    lengths = [size + offset for size in (16, 32, 48, 64, 96, 128, 256, 512) for offset in (-2, -1, 0, 1)]
     forms = [{"attn_mask": "qk"}, {"attn_bias": "hqk"}, {"key_ranges": "random"}, {"tree": "one"}]
     for (number, length), form in product(enumerate(lengths), forms):
         queries = [length, 2, lengths[-1 - number]][(number + forms.index(form)) % 3]
