@@ -40,27 +40,22 @@ FAC_INLINE void for_each_head(const Sweep& shared_sweep, Index width, Body body)
 }
 
 // In a function of its own, `body` gets all the registers.
-template <class Body>
-__attribute__((noinline)) void apart(const Body& body) {
-  body();
+template <class Rows, class Body>
+__attribute__((noinline)) void sweep_rows(const Sweep& sweep, Index width, Rows rows, const Body& shared_body) {
+  const Body body = shared_body;  // a copy cannot be aliased by what it stores
+  for_each_head(sweep, width, [&](Index row, Index column, Step step) FAC_LAMBDA { body(rows, row, column, step); });
 }
 
-// The same for up to four rows at a time, whose number comes first.
+// Calls body(number of rows, first row, first column, step) for up to four rows at a time.
 template <class Body>
-FAC_INLINE void for_each_step(const Sweep& sweep, Index width, const Body& shared_body) {
-  if (sweep.rows <= 4) {
-    return with_constant<4>(sweep.rows, [&](auto rows) FAC_LAMBDA {
-      apart([&]() FAC_LAMBDA {
-        const Body body = shared_body;  // a copy cannot be aliased by what it stores
-        for_each_head(sweep, width, [&](auto... place) FAC_LAMBDA { body(rows, place...); });
-      });
-    });
-  }
+FAC_INLINE void for_each_step(const Sweep& sweep, Index width, const Body& body) {
+  if (sweep.rows <= 4)
+    return with_constant<4>(sweep.rows, [&](auto rows) FAC_LAMBDA { sweep_rows(sweep, width, rows, body); });
   for_each_head(sweep, width, [&, all = sweep.rows](Index row, Index column, Step step) FAC_LAMBDA {
     for (Index left = all, count; left > 0; left -= count, row += count, step.ahead = nullptr) {
       count = next_rows<4>(left);
       with_constant<3>(count - 1, [&](auto fewer) FAC_LAMBDA {
-        shared_body(std::integral_constant<int, fewer() + 1>(), row, column, step);
+        body(std::integral_constant<int, fewer() + 1>(), row, column, step);
       });
     }
   });

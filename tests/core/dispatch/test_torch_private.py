@@ -65,6 +65,7 @@ import flash_attn_compat as fa
 from flash_attn_compat._core.dispatch import torch_private
 operator.attrgetter = attrgetter
 assert len(torch_private.missing) >= 7, torch_private.missing
+torch.manual_seed(0)
 q = torch.randn(1, 9, 2, 8, requires_grad=True)
 heads_first = q.transpose(1, 2)
 outs = fa.flash_attn_func(q, q, q), torch.nn.functional.scaled_dot_product_attention(*[heads_first] * 3).transpose(1, 2)
