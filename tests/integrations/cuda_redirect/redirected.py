@@ -592,6 +592,19 @@ def test_torchscript():
     shifted = torch.jit.script(nn.Sequential(Shift(), nn.Identity()).cuda())(data)
     assert (shifted.is_cuda, shifted.tolist(), data.tolist()) == (True, [0, 0], [1, 1])
 
+    class HalveByName(nn.Module):
+        def forward(self, x: torch.Tensor):
+            return x.to("cpu").div_(2)
+
+    def loaded(module):
+        return torch.jit.load(io.BytesIO(torch.jit.script(module).save_to_buffer()), "cuda")
+
+    for module in nn.Sequential(Halve()), HalveByName():
+        assert (loaded(module)(x).tolist(), x.tolist()) == ([0.5, 0.5], [1, 1])
+    assert loaded(Shift())(x.clone()).is_cuda
+    with pytest.raises(NotImplementedError, match="move the inputs"):
+        loaded(Shift())(data)
+
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:0", "cuda:1"])
 @pytest.mark.parametrize("source", ["cpu", "cuda:0", "cuda:1"])

@@ -35,9 +35,31 @@ def _placing(real: Function) -> Function:
         module = real(f, place := placed(map_location), *args, **kwargs)
         for x in (*module.parameters(), *module.buffers()) if GPU.holds(place or HOST) else ():
             settle(x, place or HOST)
+        if GPU.is_split:
+            _guard_moves(module)
         return module
 
     return load
+
+
+def _guard_moves(loaded: Any) -> None:
+    """It has no Python. So its moves to the host get a copy, and it refuses tensors of several places."""
+    methods = [(each._c._get_method(name), each) for each in loaded.modules() for name in each._c._method_names()]
+    for graph in (method.graph for method, _ in methods):
+        for node in *graph.findAllNodes("aten::cpu"), *graph.findAllNodes("aten::to"):
+            devices = (x.node() for x in node.inputs() if str(x.type()) == "Device")
+            if node.kind() == "aten::cpu" or any(_NAMES_A_DEVICE.search(str(device)) for device in devices):
+                with graph.insert_point_guard(node):
+                    node.replaceInput(0, graph.insert("aten::clone", [node.inputsAt(0)]))
+    for method, module in methods:  # afterwards, since inlining keeps a copy of each graph
+        if _USES_A_DEVICE.search(str(method.inlined_graph)):
+            vars(getattr(module, method.name)).update(source=_refuse_several_places, module=module)
+
+
+def _refuse_several_places(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        "loaded TorchScript cannot move tensors between redirected devices; move the inputs to the module's device"
+    )
 
 
 def _serving_moves(real: Function) -> Function:
