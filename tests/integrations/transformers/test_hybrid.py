@@ -44,6 +44,10 @@ def test_a_recurrence_that_we_lack_refuses_packed_samples(implementation, name):
     assert_close(ours(tokens).logits, eager(tokens).logits, atol=1e-4, rtol=1e-4)
     with pytest.raises(NotImplementedError, match="MiniMaxLightningAttention cannot keep these packed samples apart"):
         ours(tokens, **{name: PACKINGS[name]})
+    compiled = torch.compile(ours, backend="eager")
+    assert_close(compiled(tokens, position_ids=torch.arange(13)[None]).logits, ours(tokens).logits)
+    with pytest.raises(RuntimeError, match="MiniMaxLightningAttention cannot keep these packed samples apart"):
+        compiled(tokens, **{name: PACKINGS[name]})
 
 
 @pytest.mark.parametrize("name", PACKINGS)

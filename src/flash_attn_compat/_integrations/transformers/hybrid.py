@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.activations import ACT2FN
 
+from ..._core.dispatch import torch_private
 from ...linear import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from .deferred import tracing
 from .names import is_served
@@ -121,17 +122,24 @@ def _code(kind: Any) -> Any:
     return inspect.unwrap(kind.forward).__code__
 
 
+def _by_name(positional: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(positional, args)), **kwargs}  # noqa: B905  # torch 2.6 cannot compile `strict`
+
+
 def _refusing_packed(forward: Callable[..., Any], others: tuple[type, ...], takes_seq_idx: bool) -> Callable[..., Any]:
     """The state of a layer of those kinds would run on from one packed sample into the next."""
     positional = list(inspect.signature(forward).parameters)[1:]
 
     @wraps(forward)
     def run_model(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(positional, args, strict=False)) | kwargs
+        given = _by_name(positional, args, kwargs)
         is_told = takes_seq_idx and given.get("seq_idx") is not None
-        if is_served(self.config) and not (is_told or tracing()) and _seq_idx(given) is not None:
-            for name in (type(layer).__name__ for layer in self.modules() if isinstance(layer, others)):
-                raise NotImplementedError(f"{name} cannot keep these packed samples apart; pad them instead")
+        samples = _seq_idx(given) if is_served(self.config) and not is_told else None
+        if samples is not None and (found := [layer for layer in self.modules() if isinstance(layer, others)]):
+            refusal = f"{type(found[0]).__name__} cannot keep these packed samples apart; pad them instead"
+            if not tracing():
+                raise NotImplementedError(refusal)
+            torch_private.assert_in_graph((samples == 0).all(), refusal)
         return forward(self, *args, **kwargs)
 
     return run_model
@@ -158,7 +166,7 @@ def _announcing(forward: Callable[..., Any], indexed: bool) -> Callable[..., Any
     @wraps(forward)
     def run_model(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_served(self.config):
-            seq_idx = _seq_idx(dict(zip(positional, args, strict=False)) | kwargs)
+            seq_idx = _seq_idx(_by_name(positional, args, kwargs))
             kwargs |= {_ASKED: True} if seq_idx is None else {_ASKED: True, "seq_idx": seq_idx}
             if seq_idx is not None and indexed and not tracing():
                 kwargs = _offsets(seq_idx) | {name: x for name, x in kwargs.items() if x is not None}
